@@ -1,0 +1,66 @@
+"""Files that survive a crash: atomic writes, versioned JSON, and folders that we own."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from alma.errors import AlmaError
+
+UNFINISHED = ".alma-partial"
+"""The suffix of a file that is still being written."""
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + UNFINISHED)
+    try:
+        with unfinished.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_bytes(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # Cloned, because safetensors refuses tensors that share memory.
+    plain = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
+    write_bytes(path, safetensors.torch.save(plain))
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read a JSON object whose `format` this release understands."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise AlmaError(f"{path} cannot be read ({error}). Restore or remake it.") from error
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise AlmaError(f"{path} was not written by alma. Name a folder that alma made.")
+    if content["format"] > newest_format:
+        raise AlmaError(
+            f"{path} has format {content['format']}, and this release reads up to "
+            f"{newest_format}. Upgrade alma."
+        )
+    return content
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise AlmaError(
+            f"{path} is missing, truncated or not a safetensors file ({error}). "
+            "Copy or make it again."
+        ) from error
