@@ -1,0 +1,1 @@
+"""Architectures, checkpoint readers and training. The models are plain `nn.Module`s."""

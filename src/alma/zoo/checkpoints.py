@@ -1,0 +1,147 @@
+"""Reading weight files without running anything that they contain."""
+
+import argparse
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alma.errors import AlmaError
+from alma.storage import read_tensors
+
+_NESTING_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model_state",
+    "model",
+    "module",
+    "net",
+    "weights",
+)
+_WRAPPER_PREFIXES = ("model.", "module.")
+_BATCH_COUNTER = "num_batches_tracked"
+
+
+class _CheckpointCallback:
+    """Stands in for a class that old Lightning files use as a dictionary key."""
+
+
+class _StoppingCallback:
+    """Likewise. It is a class of its own so that the two keys stay distinct."""
+
+
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    (_CheckpointCallback, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
+    (_StoppingCallback, "pytorch_lightning.callbacks.early_stopping.EarlyStopping"),
+]
+
+
+def read_checkpoint(path: Path) -> Mapping[str, Any]:
+    """Return the dictionary in a safetensors or `torch.save` file, with its tensors on the CPU."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise AlmaError(f"{path} cannot be read ({error.strerror}). Name a weight file.") from error
+    # A safetensors file starts with eight bytes of length and then a JSON object.
+    if start[8:] == b"{":
+        return read_tensors(path)
+    content = _read_pickled(path, is_zip=start.startswith(b"PK"))
+    if not isinstance(content, Mapping):
+        raise AlmaError(
+            f"{path} holds a {type(content).__name__}, not a dictionary of weights. "
+            "Save the model's state_dict() instead."
+        )
+    return content
+
+
+def _read_pickled(path: Path, *, is_zip: bool) -> object:
+    # Leaving safe_globals withdraws its entries, even those that the caller had allowed before.
+    allowed_before = torch.serialization.get_safe_globals()
+    harmless = [entry for entry in _HARMLESS if entry not in allowed_before]
+    try:
+        with torch.serialization.safe_globals(harmless), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise AlmaError(
+                f"{path} holds a pickled {refused[1]}, and loading that could run code. "
+                "Where you trust the file, save its state_dict alone and give that."
+            ) from error
+        raise AlmaError(
+            f"{path} is truncated, damaged or not a file of weights. Copy it again, or save "
+            "the model's state_dict with torch.save or safetensors."
+        ) from error
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    """Fill a module from a file, whatever trainer or wrapper the weights were saved through."""
+    own_names = _bare_names(module.state_dict())
+    weights = find_weights(read_checkpoint(path), path)
+    fill(module, {own_names.get(name, name): value for name, value in weights.items()}, path)
+
+
+def find_weights(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Return the state dict inside a checkpoint, without the prefixes of wrappers."""
+    for key in _NESTING_KEYS:
+        if isinstance(checkpoint.get(key), Mapping):
+            return find_weights(checkpoint[key], path)
+    has_tensors = any(isinstance(value, Tensor) for value in checkpoint.values())
+    if not has_tensors or not all(isinstance(key, str) for key in checkpoint):
+        raise AlmaError(
+            f"{path} has no weights among its entries ({_some(list(checkpoint)) or 'none'}). "
+            "Save the model's state_dict alone, or under the key 'state_dict'."
+        )
+    return {bare: checkpoint[name] for bare, name in _bare_names(checkpoint).items()}
+
+
+def _bare_names(names: Collection[str]) -> dict[str, str]:
+    """Map each name as it would be without wrappers to the name itself."""
+    # torch.compile may wrap any submodule, so its mark can sit in the middle of a name.
+    bare = {name.replace("_orig_mod.", ""): name for name in names}
+    while bare and (prefix := _shared_wrapper(bare)):
+        bare = {short.removeprefix(prefix): name for short, name in bare.items()}
+    return bare
+
+
+def _shared_wrapper(names: Collection[str]) -> str | None:
+    shared = (p for p in _WRAPPER_PREFIXES if all(name.startswith(p) for name in names))
+    return next(shared, None)
+
+
+def fill(module: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+    """Copy weights into a module, or say how they differ from it and change nothing."""
+    own = module.state_dict()
+    # Batch counters play no part in the output, and older files lack them.
+    complete = {name: own[name] for name in own if name.endswith(_BATCH_COUNTER)} | dict(weights)
+    differences = {
+        "missing": [name for name in own if name not in complete],
+        "unexpected": [name for name in complete if name not in own],
+        "of another shape": [
+            f"{name} is {_shape(complete[name])} and should be {_shape(value)}"
+            for name, value in own.items()
+            if name in complete
+            and not nn.parameter.is_lazy(value)
+            and _shape(complete[name]) != _shape(value)
+        ],
+    }
+    if found := [f"{kind}: {_some(names)}" for kind, names in differences.items() if names]:
+        raise AlmaError(
+            f"The weights in {path} do not fit the model ({'; '.join(found)}). "
+            "Check that both have the same architecture and settings."
+        )
+    module.load_state_dict(complete)
+
+
+def _shape(value: object) -> list[int] | None:
+    return list(value.shape) if isinstance(value, Tensor) else None
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(map(str, names[:3]))
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
