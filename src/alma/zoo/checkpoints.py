@@ -25,6 +25,9 @@ _NESTING_KEYS = (
 _WRAPPER_PREFIXES = ("model.", "module.")
 _BATCH_COUNTER = "num_batches_tracked"
 
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What building a model raises when a file's settings are missing or make no sense."""
+
 
 class _CheckpointCallback:
     """Stands in for a class that old Lightning files use as a dictionary key."""
@@ -112,6 +115,10 @@ def _bare_names(names: Collection[str]) -> dict[str, str]:
 def _shared_wrapper(names: Collection[str]) -> str | None:
     shared = (p for p in _WRAPPER_PREFIXES if all(name.startswith(p) for name in names))
     return next(shared, None)
+
+
+def entries_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): value for k, value in tensors.items() if k.startswith(prefix)}
 
 
 def fill(module: nn.Module, weights: Mapping[str, Any], path: Path) -> None:

@@ -8,6 +8,10 @@ from typing import Any
 from alma.errors import AlmaError
 from alma.zoo import vae, vqvae
 from alma.zoo.base import Shape, ZooModel, spell
+from alma.zoo.diffae import config as diffae
+from alma.zoo.diffae.model import DiffAE
+from alma.zoo.nvae import config as nvae
+from alma.zoo.nvae.model import NVAE
 
 ARCHITECTURES = ("small", "paper")
 
@@ -37,8 +41,20 @@ _FAMILIES = {
         Architecture(vqvae.small_config, 3e-3),
         Architecture(vqvae.paper_config, 3e-3),
     ),
+    "nvae": _Family(
+        NVAE,
+        nvae.NVAEConfig,
+        Architecture(nvae.small_config, 1e-2),
+        Architecture(nvae.paper_config, 1e-3),
+    ),
+    "diffae": _Family(
+        DiffAE,
+        diffae.DiffAEConfig,
+        Architecture(diffae.small_config, 4e-3),
+        Architecture(diffae.paper_config, 1e-4),
+    ),
 }
-FAMILIES = ("beta-vae", "tc-vae", "vq-vae", "nvae", "diffae")
+FAMILIES = tuple(_FAMILIES)
 
 
 def build(

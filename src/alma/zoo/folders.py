@@ -8,7 +8,7 @@ from typing import Any
 from alma.errors import AlmaError
 from alma.storage import read_json, read_tensors, write_json, write_tensors
 from alma.zoo.base import ZooModel
-from alma.zoo.checkpoints import fill
+from alma.zoo.checkpoints import MALFORMED, fill
 from alma.zoo.families import rebuild
 from alma.zoo.seeding import seeded
 
@@ -34,10 +34,10 @@ def read_folder(folder: Path) -> ZooModel:
     try:
         with seeded(0):
             model = rebuild(description["family"], description["config"])
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+    except MALFORMED as error:
         raise AlmaError(
-            f"{folder / CONFIG_FILE} does not describe a model that this release knows ({e}). "
+            f"{folder / CONFIG_FILE} does not describe a model that this release knows ({error}). "
             "Restore the file, or upgrade alma."
-        ) from e
+        ) from error
     fill(model, read_tensors(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
     return model.eval()

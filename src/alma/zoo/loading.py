@@ -12,8 +12,10 @@ from alma.errors import AlmaError
 from alma.storage import read_json
 from alma.zoo import vae
 from alma.zoo.base import ZooModel
-from alma.zoo.checkpoints import fill, find_weights, read_checkpoint
+from alma.zoo.checkpoints import MALFORMED, fill, find_weights, read_checkpoint
+from alma.zoo.diffae import published as diffae
 from alma.zoo.folders import CONFIG_FILE, STATE_FILE, read_folder
+from alma.zoo.nvae import published as nvae
 from alma.zoo.seeding import seeded
 
 _OWN_MODEL = "For a model of your own, give file.py:factory --weights FILE."
@@ -51,6 +53,24 @@ def _read_published(path: Path) -> ZooModel:
         weights = find_weights(checkpoint, path)
     except AlmaError:
         weights = {}
+    try:
+        return _read_by_family(checkpoint, weights, path)
+    except AlmaError:
+        raise
+    except MALFORMED as error:
+        raise AlmaError(
+            f"{path} has missing or senseless settings ({error!r}). "
+            "Give the checkpoint as its training program wrote it."
+        ) from error
+
+
+def _read_by_family(
+    checkpoint: Mapping[str, Any], weights: Mapping[str, Any], path: Path
+) -> ZooModel:
+    if nvae.recognises(weights):
+        return nvae.read(checkpoint, weights, path)
+    if diffae.recognises(weights):
+        return diffae.read(checkpoint, weights, path)
     if _is_authors_vae(weights):
         return _read_authors_vae(weights, path)
     raise AlmaError(

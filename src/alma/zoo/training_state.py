@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from alma.errors import AlmaError
 from alma.storage import UNFINISHED, read_tensors, write_tensors
-from alma.zoo.checkpoints import fill
+from alma.zoo.checkpoints import entries_under, fill
 from alma.zoo.folders import FORMAT, STATE_FILE
 
 SAVE_EVERY_SECONDS = 5.0
@@ -56,9 +56,9 @@ class TrainingState:
             return
         tensors = read_tensors(self.path)
         require_same_run(self._header(tensors), self.run, self.path.parent)
-        fill(self.model, _under("model.", tensors), self.path)
+        fill(self.model, entries_under("model.", tensors), self.path)
         moments: dict[int, dict[str, Tensor]] = {}
-        for key, value in _under("optimizer.", tensors).items():
+        for key, value in entries_under("optimizer.", tensors).items():
             index, name = key.split(".")
             moments.setdefault(int(index), {})[name] = value.clone()
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
@@ -95,7 +95,3 @@ def require_same_run(stored: Mapping[str, Any], run: Mapping[str, Any], folder: 
             f"{folder} holds a different training run ({'; '.join(differences)}). "
             "Repeat that run's command, or train into another folder."
         )
-
-
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): value for k, value in tensors.items() if k.startswith(prefix)}
