@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from alma.errors import AlmaError
@@ -34,10 +34,12 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
     # Cloned, because safetensors refuses tensors that share memory.
     plain = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
-    write_bytes(path, safetensors.torch.save(plain))
+    write_bytes(path, safetensors.torch.save(plain, metadata))
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
@@ -64,3 +66,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} is missing, truncated or not a safetensors file ({error}). "
             "Copy or make it again."
         ) from error
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}

@@ -1,0 +1,110 @@
+"""An attack that is ready for one model at one budget, and takes batch after batch."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from alma.attacks.execution import Execution, gains_from_bfloat16, gains_from_channels_last
+from alma.attacks.landscape import Landscape, PerImage, Terrain
+from alma.attacks.lineup import lineup
+from alma.attacks.settings import Settings
+from alma.attacks.tournament import Tournament
+from alma.attacks.universal import MINIBATCH
+from alma.autoencoder import Tracer
+from alma.errors import AlmaError, is_out_of_memory
+from alma.gradients import Relaxation, diagnose
+from alma.optimize import OPTIMIZERS
+from alma.progress import Progress, silent
+from alma.rows import generator_for
+from alma.threat import Threat
+
+_WORTH_REDUCING = 2**22
+"""Input values × steps below which a search is too short to gain from lower precision."""
+
+
+@dataclass(frozen=True)
+class Found:
+    delta: Tensor
+    methods: list[str]
+
+
+class Attacker:
+    """`sample` is a few of the `count` images to come. It decides the repairs for all of them."""
+
+    def __init__(
+        self, tracer: Tracer, settings: Settings, eps: float, sample: Tensor, count: int
+    ) -> None:
+        self.tracer, self.settings = tracer, settings
+        self.threat = Threat(settings.norm, eps, tracer.bounded)
+        diagnosis = diagnose(tracer, sample, self.threat)
+        self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
+        if not self.diagnosis.own_gradient_runs and self.diagnosis.movements is None:
+            raise AlmaError(
+                "PyTorch raises an error when it differentiates this model. Leave repairs on, or "
+                "name the step at fault in Autoencoder(model, surrogates={name: stand_in})."
+            )
+        noisy = tracer.random or (settings.universal and count > 2 * MINIBATCH)
+        self.methods = lineup(tracer, self.diagnosis, settings, sample, noisy)
+        self.terrain = Terrain(tracer, self.threat, self.diagnosis, Execution(), settings.seed)
+        self.terrain = replace(self.terrain, execution=self._execution(sample, count))
+
+    def search(
+        self, landscape: Landscape, progress: Progress = silent, start: Tensor | None = None
+    ) -> Found:
+        """Find each row's worst perturbation, or with `start`, carry an earlier search on."""
+        if self.threat.eps == 0:
+            nothing = torch.zeros_like(landscape.region.low)
+            return Found(nothing, ["none"] * len(nothing))
+        settings, budget = self.settings, self.settings.budget
+        if self.tracer.random and not settings.steps:
+            budget = budget * 3 // 4  # each step needs a clean pass of its own
+        tournament = Tournament(landscape, self.methods, budget, settings.seed, progress)
+        plan = self.methods[0].schedule
+        with self.terrain.execution.applied_to(self.tracer.model.module):
+            if start is not None:
+                run = tournament.single(replace(plan.refine), landscape.region.project(start))
+            elif settings.optimizer != "sign":
+                run = tournament.single(OPTIMIZERS[settings.optimizer]())
+            elif budget < 2 * plan.fresh_steps:
+                run = tournament.single(replace(plan.fresh[0]))
+            else:
+                run = tournament.play()
+        return Found(run.delta.contiguous(), [self.methods[i].name for i in run.method.tolist()])
+
+    def _execution(self, sample: Tensor, count: int) -> Execution:
+        """Take the fastest way of running the search that leaves its gradient intact."""
+        tracer, plain = self.tracer, Execution()
+        convolves = any(isinstance(module, nn.Conv2d) for module in tracer.model.modules())
+        # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
+        coarse = (
+            self.settings.precision == "auto"
+            and count * sample[0].numel() * self.settings.budget >= _WORTH_REDUCING
+            and all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
+            and tracer.model._placement()[1] == torch.float32
+            and gains_from_bfloat16(tracer.device)
+        )
+        arranged = convolves and sample.ndim == 4 and gains_from_channels_last(tracer.device)
+        options = [Execution(arranged, coarse), Execution(arranged), Execution(bfloat16=coarse)]
+        options = [option for option in dict.fromkeys(options) if option != plain]
+        if not options or self.threat.eps == 0:
+            return plain
+        sample = sample[:2].to(tracer.device)
+        expected = self._trial_gradient(plain, sample)
+        for option in options:
+            try:
+                gradient = self._trial_gradient(option, sample)
+            except (RuntimeError, TypeError) as error:  # such as a view of a channels-last tensor
+                if is_out_of_memory(error):
+                    raise
+                continue
+            if torch.cosine_similarity(gradient, expected, 0, 1e-30) > 0.9:
+                return option
+        return plain
+
+    def _trial_gradient(self, execution: Execution, sample: Tensor) -> Tensor:
+        landscape = PerImage(replace(self.terrain, execution=execution), sample, range(len(sample)))
+        delta = landscape.region.random(generator_for("trial"))
+        with execution.applied_to(self.tracer.model.module):
+            relaxation = Relaxation(sample.new_ones(len(sample)))
+            return landscape.slope(delta, self.methods[0], relaxation, coarse=True)[1].flatten()

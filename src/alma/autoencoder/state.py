@@ -1,0 +1,83 @@
+"""Borrow a model, and give it back as it came."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to evaluation mode, and restore each module's own mode afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def private_randomness(device: torch.device) -> Iterator[None]:
+    """Restore the global generators of PyTorch, NumPy and Python afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    kind = device.type if accelerators else "cuda"
+    try:
+        with torch.random.fork_rng(devices=accelerators, device_type=kind):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed."""
+    with ExitStack() as undo:
+        # The caller may be inside no_grad, inference_mode or autocast; attacks need none of them.
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.autocast(device.type, enabled=False))
+        undo.enter_context(private_randomness(device))
+        for module in model.modules():
+            _remember_attributes(module, undo)
+        for buffer in model.buffers():
+            undo.callback(_restore_values, buffer, buffer.detach().clone())
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.requires_grad_(False)
+        undo.enter_context(evaluating(model))
+        yield
+
+
+def _remember_attributes(module: nn.Module, undo: ExitStack) -> None:
+    attributes = vars(module)
+    undo.callback(_refill, attributes, dict(attributes))
+    for value in attributes.values():
+        if isinstance(value, dict | list) and len(value) < 10_000:
+            undo.callback(_refill, value, value.copy())
+        elif isinstance(value, torch.Generator):
+            undo.callback(value.set_state, value.get_state())
+
+
+def _refill(container: dict[Any, Any] | list[Any], saved: Any) -> None:
+    if isinstance(container, list):
+        container[:] = saved
+    else:
+        container.clear()
+        container.update(saved)
+
+
+def _restore_values(buffer: Tensor, saved: Tensor) -> None:
+    if buffer.grad_fn is not None:
+        buffer.detach_()
+    if buffer.layout == torch.strided and not torch.equal(buffer, saved):
+        buffer.detach().resize_as_(saved).copy_(saved)

@@ -1,0 +1,48 @@
+"""Budgets as people write them: 8/255, 0.03, or a list."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from alma.errors import AlmaError
+
+MOST_BUDGETS = 64
+
+
+def parse_number(value: Any) -> float:
+    try:
+        if not isinstance(value, str):
+            return float(value)
+        top, slash, bottom = value.partition("/")
+        return float(top) / (float(bottom) if slash else 1)
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise AlmaError(f"eps is {value!r}. Give a number such as 8/255 or 0.03.") from None
+
+
+def parse_budgets(values: Any) -> tuple[float, ...]:
+    """Return the distinct budgets in the order given."""
+    several = (
+        isinstance(values, Iterable) and getattr(values, "ndim", 1) and not isinstance(values, str)
+    )
+    parts: list[Any] = []
+    for value in values if several else [values]:
+        if isinstance(value, str) and re.fullmatch(r"\s*0,\d+\s*", value):
+            raise AlmaError(f"eps is {value!r}. Write decimals with a point, as in 0.03.")
+        parts += _split(value) if isinstance(value, str) else [value]
+        if len(parts) > MOST_BUDGETS:
+            raise AlmaError(f"There are over {MOST_BUDGETS} values of eps, the limit. Give fewer.")
+    if not parts:
+        raise AlmaError("There is no eps. Give at least one, such as 8/255.")
+    return tuple(dict.fromkeys(map(parse_number, parts)))
+
+
+def _split(text: str) -> list[str]:
+    return re.findall(r"[^\s,;\[\]]+", re.sub(r"\s*/\s*", "/", text))
+
+
+def spell(eps: float, in_levels: bool) -> str:
+    """Write a budget in grey levels where it is a whole, half or quarter number of them."""
+    levels = eps * 255
+    if in_levels and eps and abs(4 * levels - round(4 * levels)) < 1e-4 and levels > 0.2:
+        return f"{round(4 * levels) / 4:g}/255"
+    return f"{eps:.3g}"

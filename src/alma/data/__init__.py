@@ -1,0 +1,6 @@
+"""The user's data, from files or from Python, as rows that are read when they are needed."""
+
+from alma.data.samples import Reading, Samples
+from alma.data.sources import open_samples
+
+__all__ = ["Reading", "Samples", "open_samples"]

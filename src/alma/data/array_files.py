@@ -1,0 +1,99 @@
+"""NumPy and IDX files, mapped from disk so that memory follows the batch."""
+
+import gzip
+import math
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from alma.errors import AlmaError, first_line
+
+MOST_UNPACKED_BYTES = 64 * 2**30
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_USUAL_KEYS = ("images", "x_test", "x", "data", "arr_0")
+
+Mapped = Callable[[], Any]
+
+
+def map_array_file(path: Path, key: str | None) -> Mapped:
+    """Return a function that maps the file's array afresh."""
+    try:
+        if path.suffix.lower() == ".npz":
+            mapped = _npz(path, key)
+        elif path.suffix.lower() == ".npy":
+            mapped = _npy(path.open("rb"))
+        else:
+            mapped = _idx(path)
+        mapped()
+    except AlmaError:
+        raise
+    except (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+        raise AlmaError(
+            f"{path} is truncated or not an array of numbers ({first_line(error)}). "
+            "Give a picture, a folder, an IDX file, or an array saved by numpy.save."
+        ) from error
+    return mapped
+
+
+def _npy(file: IO[bytes]) -> Mapped:
+    formats = np.lib.format
+    version = formats.read_magic(file)
+    header = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
+    shape, fortran, dtype = header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which alma never loads")
+    offset = file.tell()
+    return lambda: np.memmap(file, dtype, "r", offset, shape, "F" if fortran else "C")
+
+
+def _npz(path: Path, key: str | None) -> Mapped:
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        usual = [name for name in members if name.lower() in _USUAL_KEYS or len(members) == 1]
+        key = usual[0] if key is None and len(usual) == 1 else key
+        if key is None or key not in members:
+            raise AlmaError(
+                f"{path} holds the arrays {', '.join(list(members)[:12]) or '(none)'}. "
+                f"Name the one to read, as in {path.name}:{next(iter(members), 'images')}."
+            )
+        _check_unpacked(path, members[key].file_size)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the mapping)
+        with archive.open(members[key]) as packed:
+            shutil.copyfileobj(packed, copy)
+    copy.seek(0)
+    return _npy(copy)
+
+
+def _idx(path: Path) -> Mapped:
+    zipped = path.suffix.lower() == ".gz"
+    file: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
+    zero, code, rank = struct.unpack(">HBB", file.read(4))
+    if zero or code not in _IDX_TYPES:
+        raise ValueError("it has no IDX header")
+    shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code])
+    if not zipped:
+        return lambda: np.memmap(file, dtype, "r", 4 + 4 * rank, shape)
+    left = _check_unpacked(path, math.prod(shape) * dtype.itemsize)
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with file:
+        while left and (block := file.read(min(left, 2**20))):
+            left -= copy.write(block)
+    copy.flush()
+    return lambda: np.memmap(copy, dtype, "r", 0, shape)
+
+
+def _check_unpacked(path: Path, size: int) -> int:
+    if size > MOST_UNPACKED_BYTES:
+        raise AlmaError(
+            f"{path} unpacks to {size / 2**30:,.0f} GiB, over the limit of "
+            f"{MOST_UNPACKED_BYTES // 2**30} GiB. Save it as a plain .npy, which is read in place."
+        )
+    return size

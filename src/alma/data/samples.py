@@ -1,0 +1,173 @@
+"""Numbered rows of one shape, and the limits on them."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from alma.errors import AlmaError, choose, require_positive
+from alma.progress import Progress, silent
+from alma.rows import evenly_spaced
+
+MOST_VALUES_EACH = 4 * 4096 * 4096
+MOST_ROWS = 100_000_000
+LAYOUTS = ("nchw", "nhwc", "nhw", "chw", "hwc", "hw", "raw")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to turn a source into rows."""
+
+    bounded: bool = True
+    """Whether values are pixels in [0, 1], as against raw numbers."""
+    size: tuple[int, int] | None = None
+    """Height and width."""
+    layout: str | None = None
+    limit: int | None = None
+    crops: int | None = None
+    seed: int = 0
+    skip_unreadable: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("limit", self.limit)
+        require_positive("crops", self.crops)
+        if self.layout is not None:
+            choose("layout", self.layout, LAYOUTS)
+        if self.size is not None:
+            require_positive("size", min(self.size))
+            check_size("The size", self.crops or 1, (3, *self.size))
+
+
+def check_size(what: str, count: int, shape: Sequence[int]) -> None:
+    if count < 1 or min(shape, default=1) < 1:
+        raise AlmaError(f"{what} holds no data. Give at least one image or row.")
+    if math.prod(shape) > MOST_VALUES_EACH:
+        raise AlmaError(
+            f"{what} gives inputs of shape {tuple(shape)}, over the limit of {MOST_VALUES_EACH:,} "
+            "values each (4 × 4096 × 4096). Use a smaller --size."
+        )
+    if count > MOST_ROWS:
+        raise AlmaError(f"{what} has {count:,} rows, over the limit of {MOST_ROWS:,}. Use --limit.")
+
+
+@dataclass(frozen=True)
+class Samples:
+    count: int
+    shape: tuple[int, ...]
+    read: Callable[[Sequence[int]], Tensor]
+    bounded: bool
+    name: Callable[[int], str] = str
+    notes: tuple[str, ...] = ()
+    """What was done to the data on the way in, for the report."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    known_digest: str = ""
+
+    def __post_init__(self) -> None:
+        check_size("The data", self.count, self.shape)
+
+    def __len__(self) -> int:
+        return self.count
+
+    @property
+    def values_each(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def are_pictures(self) -> bool:
+        return self.bounded and len(self.shape) == 3 and self.shape[0] in (1, 3)
+
+    def take(self, indices: Sequence[int]) -> Tensor:
+        """Return a private copy of some rows, checked."""
+        rows = self.read(indices)
+        if not rows.isfinite().all():
+            first = indices[int((~rows.isfinite()).reshape(len(rows), -1).any(1).nonzero()[0])]
+            raise AlmaError(
+                f"Input {self.name(first)} holds NaN or infinity. Remove or fill those."
+            )
+        if self.bounded:
+            check_range(rows)
+        return rows
+
+    def probe(self) -> Tensor:
+        """Return the few rows on which a model is examined."""
+        return self.take(evenly_spaced(self.count, 4 if self.values_each <= 2**15 else 2))
+
+    def chunks(self, progress: Progress = silent) -> Iterator[Tensor]:
+        size = max(1, 2**18 // self.values_each)
+        for first in range(0, self.count, size):
+            yield self.take(range(first, min(first + size, self.count)))
+            progress(min(1, (first + size) / self.count))
+
+    def digest(self) -> str:
+        """Identify the contents. Reading them all also finds bad values before any work is done."""
+        digest = hashlib.sha256(f"{self.count} {self.shape} {self.known_digest}".encode())
+        for chunk in () if self.known_digest else self.chunks():
+            digest.update(chunk.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def subset(self, indices: Sequence[int]) -> "Samples":
+        return replace(
+            self,
+            count=len(indices),
+            read=lambda rows: self.read([indices[row] for row in rows]),
+            name=lambda row: self.name(indices[row]),
+            known_digest="",
+        )
+
+    def with_channels(self, channels: int) -> "Samples":
+        if not self.are_pictures or channels == self.shape[0]:
+            return self
+        if channels not in (1, 3):
+            raise AlmaError(f"Pictures cannot be given {channels} channels. Choose 1 or 3.")
+        note = "Colour was turned to grey." if channels == 1 else "Grey was copied to 3 channels."
+        return replace(
+            self,
+            shape=(channels, *self.shape[1:]),
+            read=lambda rows: to_channels(self.read(rows), channels),
+            notes=(*self.notes, note),
+        )
+
+
+def check_range(rows: Tensor) -> None:
+    low, high = float(rows.min()), float(rows.max())
+    if low < 0 or high > 1:
+        remedy = (
+            "Divide them by 255"
+            if low >= 0 and 2 < high <= 255
+            else "Undo any normalisation and give it to the model (value_range, mean, std)"
+        )
+        raise AlmaError(
+            f"The data has values in [{low:.7g}, {high:.7g}], but images must lie in [0, 1]. "
+            f"{remedy}, or for raw numbers set value_range=None (--value-range none)."
+        )
+
+
+def to_channels(images: Tensor, channels: int) -> Tensor:
+    if images.shape[1] == channels:
+        return images
+    if channels == 3:
+        return images.repeat(1, 3, 1, 1)
+    red, green, blue = images.split(1, dim=1)
+    # ITU-R 601 luma, arranged so that a grey pixel keeps its value exactly.
+    return (green + 0.299 * (red - green) + 0.114 * (blue - green)).clamp(0, 1)
+
+
+def fit(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Crop the centre to the proportions of `size`, and resize to it."""
+    height, width = images.shape[-2:]
+    if (height, width) == size:
+        return images
+    scale = min(height / size[0], width / size[1])
+    tall, wide = max(1, round(scale * size[0])), max(1, round(scale * size[1]))
+    top, left = (height - tall) // 2, (width - wide) // 2
+    centre = images[..., top : top + tall, left : left + wide]
+    resized = interpolate(centre, size, mode="bilinear", antialias=True)
+    return resized.clamp(centre.min(), centre.max())  # undoes rounding only
+
+
+def fitting_note(size: tuple[int, int]) -> str:
+    return f"Images were centre-cropped and resized to {size[1]}×{size[0]} (bilinear, antialiased)."

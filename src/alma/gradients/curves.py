@@ -1,0 +1,81 @@
+"""Saturation, however it is spelled.
+
+`tanh(200 * z)`, `z / (z.abs() + 1e-6)` and `1 / (1 + exp(-200 * z))` are all one function of each
+entry of one tensor. We record such a chain as it runs, replay it at shifted inputs, and so get both
+a test for saturation and a smoothed derivative, without knowing the function.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SATURATING = frozenset(
+    """tanh sigmoid expit erf erfc ndtr atan arctan softsign clamp clip clamp_min clamp_max hardtanh
+    hardsigmoid relu6 minimum maximum reciprocal rdiv rtruediv rsqrt""".split()  # noqa: SIM905
+)
+_OTHER = frozenset(
+    """add radd sub rsub mul rmul div truediv true_divide neg abs pow square sqrt exp expm1 log
+    log1p relu softplus clone contiguous""".split()  # noqa: SIM905
+)
+ELEMENTWISE = _SATURATING | _OTHER
+
+# Midpoints of eight equal shares of a logistic distribution, and that distribution's score there.
+_NODES = torch.logit((torch.arange(8) + 0.5) / 8)
+_SCORES = torch.tanh(_NODES / 2) / (torch.tanh(_NODES / 2) * _NODES).sum()
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A tensor known to equal `function(root)`, entry by entry."""
+
+    root: Tensor
+    function: Callable[[Tensor], Tensor] = lambda root: root
+    length: int = 0
+    may_saturate: bool = False
+
+    def then(self, name: str, func: Callable[..., Tensor], args: Any, kwargs: Any) -> "Curve":
+        """Extend the chain by `func`, whose `args` hold curves of this root and constants."""
+        curves = [arg for arg in args if isinstance(arg, Curve)]
+
+        def function(root: Tensor) -> Tensor:
+            values = [arg.function(root) if isinstance(arg, Curve) else arg for arg in args]
+            return func(*values, **kwargs)
+
+        # Two branches of one root can flatten each other, as in z / |z| or relu(z + 1) - relu(z).
+        flattens = name in _SATURATING or len(curves) > 1 or (name == "relu" and self.length > 2)
+        length = 1 + sum(curve.length for curve in curves)
+        return Curve(self.root, function, length, flattens or any(c.may_saturate for c in curves))
+
+    def smoothed(self, width: Tensor) -> Tensor:
+        """Return the function averaged over shifts of its input, with that average's slope."""
+        shape = (-1, *[1] * self.root.ndim)
+        nodes, scores = (_on(self.root, part).reshape(shape) for part in (_NODES, _SCORES))
+        values = self.function(self.root.detach() + width * nodes).nan_to_num()
+        slope = (values * scores).sum(0) / width
+        return values.mean(0) + slope * (self.root - self.root.detach())
+
+    def is_saturated(self, movement: float) -> bool:
+        """Whether most of the change within the attack's reach is invisible to the derivative."""
+        root, reach = self.root.detach().requires_grad_(), 8 * movement
+        here = self.function(root)
+        low, high = self.function(root.detach() - reach), self.function(root.detach() + reach)
+        secant = (high - low).abs() / (2 * reach)
+        tallest = torch.maximum(low.abs(), high.abs()).max()
+        if not here.requires_grad or not tallest <= 1.5 * here.abs().max():
+            return False  # it explodes instead of levelling off
+        slope = torch.autograd.grad(here.sum(), root)[0].nan_to_num(0, 0, 0).abs()
+        return bool(secant[slope < 0.1 * secant].sum() > 0.4 * secant.sum())
+
+
+_placed: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+
+
+def _on(like: Tensor, constant: Tensor) -> Tensor:
+    """Copy a constant to a device once, because each copy from the host would wait for it."""
+    key = (id(constant), like.device, like.dtype)
+    if key not in _placed:
+        _placed[key] = constant.to(like)
+    return _placed[key]

@@ -1,0 +1,198 @@
+"""The function mode that carries a gradient through operations that have none.
+
+The model sees the tensors it would always see. Where one has lost its graph (through `detach`,
+`no_grad`, a comparison, an integer cast or an argmin), we keep a twin that has not, and hand the
+twin to whichever operation reads that tensor next. Values stay exact and only derivatives change,
+as in BPDA (Athalye, Carlini and Wagner, 2018), unless the search asks for a relaxed pass.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from alma.gradients import choices, discrete
+from alma.gradients.curves import ELEMENTWISE, Curve
+from alma.gradients.shadows import Notes, map_tensors, tensors_in
+from alma.gradients.sites import Blocked, Key, Movement, Sites, plain_movement
+from alma.gradients.twins import Operation, Twins
+
+_EXPORTS = frozenset({"numpy", "array", "tolist"})
+_ABOUT_THE_GRAPH = frozenset(
+    """requires_grad grad grad_fn is_leaf _version _base set register_hook retain_grad backward
+    item repr format dlpack is_inference""".split()  # noqa: SIM905
+)
+_IN_PLACE_OPERATORS = frozenset(
+    {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
+)
+_LONGEST_CURVE = 24
+
+
+@dataclass(frozen=True)
+class _Site:
+    sites: Sites
+    key: Key
+
+    def width(
+        self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
+    ) -> Tensor | None:
+        return self.sites.width(self.key, value, movement, blocked)
+
+
+class Repair(TorchFunctionMode):
+    def __init__(self, sites: Sites) -> None:
+        super().__init__()
+        self.twins = Twins(sites)
+        self.paused = 0
+        """While above 0, operations run untouched, as inside a step that the user stands in for."""
+        self._sites = sites
+        self._calls: Counter[str] = Counter()
+        self._curves: Notes[Curve] = Notes()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, in_place = _identify(func, kwargs)
+        if self.paused or name in _ABOUT_THE_GRAPH:
+            return func(*args, **kwargs)
+        inputs = list(tensors_in((args, kwargs)))
+        self.twins.reconnect_imports(inputs)
+        if not any(map(self.twins.is_live, inputs)):
+            return func(*args, **kwargs)
+        if name in _EXPORTS:
+            self.twins.note_export(args[0])
+            return func(args[0].detach(), *args[1:], **kwargs)
+        self._calls[name] += 1
+        site = _Site(self._sites, (name, self._calls[name]))
+        tracked = torch.is_grad_enabled() and name not in ("detach", "data")
+        native = any(tensor.requires_grad for tensor in inputs)
+        with torch.inference_mode(False), torch.enable_grad():
+            if in_place:
+                return self._overwrite(Operation(name, func, args, kwargs, site), tracked)
+            result = self._run(Operation(name, func, args, kwargs, site))
+            if native and tracked:
+                return result
+            return map_tensors(lambda t: self._hide(t, site.key if native else None), result)
+
+    def _run(self, op: Operation) -> Any:
+        """Return the result with its graph; results that are not floats get twins."""
+        twins = self.twins
+        if any(map(twins.is_discrete, tensors_in((op.args, op.kwargs)))):
+            return discrete.follow(op, twins)
+        if op.name in ("detach", "data"):
+            source = twins.live(op.args[0])
+            return source.view_as(source)
+        args, kwargs = map_tensors(twins.live, (op.args, op.kwargs))
+        result = op.func(*args, **kwargs)
+        if op.name in choices.PICKS or op.name in choices.RANKINGS:
+            discrete.note_indices(op, args, kwargs, result, twins)
+        if not isinstance(result, Tensor):
+            return result
+        twins.carry_dense(op, result)
+        repaired = discrete.stand_in(op, args, kwargs, result, twins)
+        if repaired is None and self._sites.wants_curves and op.name in ELEMENTWISE:
+            repaired = self._follow_curve(op, args, kwargs, result)
+        return result if repaired is None else repaired
+
+    def _follow_curve(self, op: Operation, args: Any, kwargs: Any, result: Tensor) -> Tensor | None:
+        if not result.requires_grad or any(t.requires_grad for t in tensors_in(kwargs)):
+            return None
+        args = [
+            self._curves.get(arg) or Curve(arg)
+            if isinstance(arg, Tensor) and arg.requires_grad
+            else arg
+            for arg in args
+        ]
+        curves = [arg for arg in args if isinstance(arg, Curve)]
+        if any(curve.root is not curves[0].root for curve in curves):
+            return None
+        curve = curves[0].then(op.name, op.func, args, kwargs)
+        if curve.root.shape != result.shape or curve.length > _LONGEST_CURVE:
+            return None
+        width = (
+            op.site.width(curve.root, blocked=curve.is_saturated) if curve.may_saturate else None
+        )
+        if width is None:
+            self._curves.put(result, curve)
+            return None
+        return self.twins.blend(op.site.key, "saturated", result, curve.smoothed(width))
+
+    def _overwrite(self, op: Operation, tracked: bool) -> Any:
+        """Run an in-place operation as its plain form and a copy, so that one set of rules serves."""
+        twins, target = self.twins, op.args[0]
+        if not isinstance(target, Tensor):
+            return op.func(*op.args, **op.kwargs)
+        if op.name == "detach":
+            return target
+        if op.name in ("squeeze", "unsqueeze", "transpose", "t"):
+            return self._reshape_in_place(op)
+        before = self._snapshot(target)
+        value = self._run(_plain_form(op, before))
+        if not target.is_floating_point():
+            twins.move(value, target)
+            target.copy_(value)
+        else:
+            live = twins.live(target)
+            if not live.requires_grad:
+                live = live.detach()  # shares the values, but keeps a buffer out of the graph
+            if live is not target:
+                twins.put(target, live)
+            if not tracked and target.requires_grad:
+                self._sites.used(op.site.key, "cut", value)
+            live.copy_(value)
+            self._curves.drop(live)
+            if (curve := self._curves.get(value)) is not None:
+                self._curves.put(live, curve)
+        return None if op.name == "setitem" else target
+
+    def _snapshot(self, target: Tensor) -> Tensor:
+        live = self.twins.live(target)
+        before = live.clone()
+        if not target.is_floating_point():
+            self.twins.move(target, before)
+        if (curve := self._curves.get(live)) is not None:
+            self._curves.put(before, curve)
+        return before
+
+    def _reshape_in_place(self, op: Operation) -> Tensor:
+        twin = self.twins.get(op.args[0])
+        shaped = twin.slots if isinstance(twin, choices.Choice) else twin
+        if isinstance(shaped, Tensor):
+            op.func(shaped, *op.args[1:], **op.kwargs)
+        return op.func(*op.args, **op.kwargs)
+
+    def _hide(self, result: Tensor, cut_here: Key | None) -> Tensor:
+        """Give the model the tensor without its graph, as it expects, and keep the twin."""
+        if not result.requires_grad:
+            return result
+        if cut_here is not None:
+            self._sites.used(cut_here, "cut", result)
+        return self.twins.hide(result)
+
+
+def _identify(func: Callable[..., Any], kwargs: dict[str, Any]) -> tuple[str, bool]:
+    """Return one name for all spellings of an operation, and whether this one works in place."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        return getattr(getattr(func, "__self__", None), "__name__", ""), False
+    bare = name.strip("_").removeprefix("special_")
+    if bare in _IN_PLACE_OPERATORS:
+        return bare[1:], True
+    suffixed = name.endswith("_") and not name.endswith("__")
+    return bare, suffixed or bare == "setitem" or bool(kwargs.get("inplace"))
+
+
+def _plain_form(op: Operation, target: Tensor) -> Operation:
+    """Return `op` as a function that leaves its first argument alone."""
+
+    def func(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        copy = first.clone()
+        op.func(copy, *args, **kwargs)
+        return copy
+
+    return Operation(op.name, func, (target, *op.args[1:]), op.kwargs, op.site)

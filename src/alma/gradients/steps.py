@@ -1,0 +1,154 @@
+"""Smooth stand-ins for operations that jump: rounding, signs, comparisons and masks.
+
+Each takes a `Site` and the operation's arguments, and returns a tensor that follows the real result
+smoothly. Only its derivative is used, unless the search asks for a relaxed pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from alma.gradients.sites import Blocked, Key, Movement, plain_movement
+
+
+class Site(Protocol):
+    """One call of one operation, as a stand-in sees it."""
+
+    key: Key
+
+    def width(
+        self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
+    ) -> Tensor | None: ...
+
+
+StandIn = Callable[..., Tensor | None]
+
+
+def _staircase(site: Site, z: Tensor) -> Tensor:
+    """Soft rounding (Agustsson and Theis, 2020): the identity when wide, `round` when narrow."""
+    sharpness = 0.5 / _width(site, z).clamp(max=10)
+    edge = z.detach().floor() + 0.5
+    return edge + torch.tanh((z - edge) * sharpness) / (2 * torch.tanh(sharpness / 2))
+
+
+def _width(site: Site, value: Tensor) -> Tensor:
+    width = site.width(value)
+    assert width is not None  # only sites that ask whether they are blocked can be left alone
+    return width
+
+
+def rounded(site: Site, z: Tensor, decimals: int = 0) -> Tensor:
+    return _staircase(site, z * 10.0**decimals) / 10.0**decimals
+
+
+def floored(site: Site, z: Tensor) -> Tensor:
+    return _staircase(site, z - 0.5)
+
+
+def ceiled(site: Site, z: Tensor) -> Tensor:
+    return _staircase(site, z + 0.5)
+
+
+def truncated(site: Site, z: Tensor) -> Tensor:
+    return z.sign().detach() * floored(site, z.abs()).clamp(min=0)
+
+
+def divided(site: Site, a: Any, b: Any, rounding_mode: str | None = "floor") -> Tensor:
+    return floored(site, a / b) if rounding_mode == "floor" else truncated(site, a / b)
+
+
+def quantised(site: Site, z: Tensor, scale: Any, zero: Any, low: int, high: int) -> Tensor:
+    return (rounded(site, z / scale + zero).clamp(low, high) - zero) * scale
+
+
+def above(site: Site, a: Any, b: Any = 0) -> Tensor:
+    gap = a - b
+    return torch.sigmoid(gap / _width(site, gap))
+
+
+def below(site: Site, a: Any, b: Any = 0) -> Tensor:
+    return above(site, b, a)
+
+
+def signed(site: Site, z: Tensor) -> Tensor:
+    return 2 * above(site, z) - 1
+
+
+def bucketed(site: Site, z: Tensor, edges: Tensor, **_: Any) -> Tensor | None:
+    if edges.ndim != 1 or len(edges) < 1:
+        return None
+    width = _width(site, z)
+    nearest = torch.bucketize(z.detach().contiguous(), edges)
+    # Only the edges next to a value matter, so the cost does not grow with their number.
+    total = nearest.to(z.dtype)
+    for offset in range(-2, 2):
+        index = nearest + offset
+        step = torch.sigmoid((z - edges[index.clamp(0, len(edges) - 1)]) / width)
+        total = total + ((index >= 0) & (index < len(edges))) * (step - float(offset < 0))
+    return total
+
+
+def thresholded(site: Site, z: Tensor, threshold: float, value: float, **_: Any) -> Tensor:
+    return value + above(site, z, threshold) * (z - value)
+
+
+def shrunk(site: Site, z: Tensor, lambd: float = 0.5) -> Tensor:
+    return z * above(site, z.abs(), lambd)
+
+
+JUMPS: dict[str, StandIn] = {
+    "round": rounded,
+    "floor": floored,
+    "ceil": ceiled,
+    "trunc": truncated,
+    "fix": truncated,
+    "floor_divide": divided,
+    "floordiv": divided,
+    "remainder": lambda site, a, b: a - b * divided(site, a, b),
+    "mod": lambda site, a, b: a - b * divided(site, a, b),
+    "fmod": lambda site, a, b: a - b * divided(site, a, b, "trunc"),
+    "frac": lambda site, z: z - truncated(site, z),
+    "fake_quantize_per_tensor_affine": quantised,
+    "sign": signed,
+    "sgn": signed,
+    "copysign": lambda site, size, z: abs(size) * signed(site, z),
+    "heaviside": lambda site, z, values: above(site, z),
+    "threshold": thresholded,
+    "hardshrink": shrunk,
+}
+"""Operations whose floating-point result jumps."""
+
+TESTS: dict[str, StandIn] = {
+    **dict.fromkeys(("gt", "ge", "greater", "greater_equal"), above),
+    **dict.fromkeys(("lt", "le", "less", "less_equal", "signbit"), below),
+    "bucketize": bucketed,
+    "searchsorted": lambda site, edges, z, **_: bucketed(site, z, edges),
+}
+"""Operations that turn numbers into truth values or counts."""
+
+
+def _share(mask: Tensor) -> Tensor:
+    return mask if mask.is_floating_point() else mask.float()
+
+
+def _mixed(mask: Tensor, yes: Any, no: Any) -> Tensor:
+    # A branch that is not taken may hold infinity or NaN, which a mask hides and a product spreads.
+    yes, no = (torch.as_tensor(side).nan_to_num(0, 0, 0) for side in (yes, no))
+    return _share(mask) * yes + (1 - _share(mask)) * no
+
+
+def _either(a: Tensor, b: Tensor) -> Tensor:
+    return _share(a) + _share(b) - _share(a) * _share(b)
+
+
+LOGIC: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("invert", "logical_not", "bitwise_not"), lambda a: 1 - a),
+    **dict.fromkeys(("and", "logical_and", "bitwise_and"), torch.mul),
+    **dict.fromkeys(("or", "logical_or", "bitwise_or"), _either),
+    **dict.fromkeys(("xor", "logical_xor", "bitwise_xor"), lambda a, b: _either(a, b) - a * b),
+    "where": _mixed,
+    "masked_fill": lambda z, mask, value: _mixed(mask, value, z),
+}
+"""What operations on truth values become when those are shares between 0 and 1."""

@@ -1,0 +1,95 @@
+"""An audit's findings, as `summary.json` stores them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from alma.results.core import Blocker, Conditioning
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test of our own verdict."""
+
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Point:
+    eps: float
+    damage: float
+    noise_damage: float
+
+
+@dataclass(frozen=True)
+class BudgetResult:
+    """The findings at one eps. A mean is NaN if any image's value is."""
+
+    eps: float
+    images: int
+    mean_damage: float
+    std_damage: float
+    median_damage: float
+    max_damage: float
+    mean_noise_damage: float
+    mean_amplification: float
+    mean_input_error: float
+    """The authors' measure, ‖x_adv − Y(x_adv)‖₂."""
+    psnr: float | None
+    """Of the attacked reconstructions against the clean ones, from their mean squared error."""
+    mean_ssim: float | None
+    mean_png_damage: float | None
+    non_finite: int
+    methods: dict[str, int]
+    """How many images each method won."""
+    blockers: tuple[Blocker, ...]
+    checks: tuple[Check, ...]
+    checked_images: int
+    ladder: tuple[Point, ...]
+    """Damage to the checked images at this budget and at smaller ones."""
+
+    @property
+    def trusted(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def times_noise(self) -> float:
+        if not self.mean_noise_damage:
+            return math.inf if self.mean_damage else math.nan
+        return self.mean_damage / self.mean_noise_damage
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is needed to repeat a run."""
+
+    model: str
+    data: str
+    command: str
+    settings: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    guesses: tuple[str, ...]
+    data_notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: int
+    trusted: bool
+    """Whether every check passed. The damage is a lower bound either way."""
+    results: tuple[BudgetResult, ...]
+    warnings: tuple[str, ...]
+    clean_psnr: float | None
+    input_shape: tuple[int, ...]
+    pictures: bool
+    worst_cases: tuple[str, ...]
+    """The names of the rows in `examples.safetensors`, at the largest eps."""
+    conditioning: Conditioning
+    origin: Origin
+
+    @property
+    def headline(self) -> BudgetResult:
+        return max(self.results, key=lambda result: result.eps)

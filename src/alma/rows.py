@@ -1,0 +1,44 @@
+"""Operations on a batch that treat each row (one image, vector or signal) by itself."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+
+def row_sum(batch: Tensor) -> Tensor:
+    # Reducing over dimensions, not flattening, spares channels-last tensors a copy.
+    return batch.sum(tuple(range(1, batch.ndim))) if batch.ndim > 1 else batch
+
+
+def row_mean(batch: Tensor) -> Tensor:
+    return row_sum(batch) / (batch.numel() // len(batch))
+
+
+def row_norm(batch: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(batch.reshape(len(batch), -1), dim=1)
+
+
+def row_max(batch: Tensor) -> Tensor:
+    return batch.reshape(len(batch), -1).amax(1)
+
+
+def spread(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per row so that it broadcasts against `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def derive_seed(*parts: object) -> int:
+    """Return a seed that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def generator_for(*parts: object) -> torch.Generator:
+    """Return a private CPU generator, so that draws are the same on every device."""
+    return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """Pick up to `most` indices below `count`, since sorted data is unlike its first rows."""
+    taken = min(count, most)
+    return [position * count // taken for position in range(taken)]
