@@ -104,7 +104,8 @@ def _fit(
     batches = _batch_indices(len(images), recipe, first)
     for step in range(first, recipe.steps):
         progress(step / recipe.steps)
-        batch = _as_pixels(images[next(batches)].to(device))
+        # Channels-last makes the narrow convolutions of the small models a good deal faster.
+        batch = _as_pixels(images[next(batches)].to(device, memory_format=torch.channels_last))
         with seeded(derived_seed(recipe.seed, "noise", step), device), torch.enable_grad():
             loss = model.training_loss(batch, step / recipe.steps)
             loss.backward()

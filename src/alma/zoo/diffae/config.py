@@ -49,5 +49,5 @@ def small_config(shape: Shape) -> DiffAEConfig:
         # At high noise a briefly trained noise predictor says next to nothing about the image.
         predicts_velocity=True,
         inversion_steps=10,
-        render_steps=5,
+        render_steps=10,
     )

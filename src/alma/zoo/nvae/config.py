@@ -21,6 +21,9 @@ class NVAEConfig:
     """How often the sides are halved before the finest group, and doubled after it."""
     preprocess_cells: int = 2
     postprocess_cells: int = 2
+    tower_expansion: int = 6
+    """How many times wider a decoder cell is inside."""
+    postprocess_expansion: int = 3
     squeeze_excite: bool = True
     residual_posterior: bool = True
     mixtures: int = 10
@@ -56,6 +59,8 @@ def small_config(shape: Shape) -> NVAEConfig:
         decoder_cells=1,
         preprocess_cells=1,
         postprocess_cells=1,
+        tower_expansion=2,
+        postprocess_expansion=1,
         mixtures=2,
         # A Bernoulli likelihood rewards exact grey levels so little that β = 1 gives a blur.
         beta=0.1 if shape[0] == 1 else 1.0,

@@ -5,9 +5,6 @@ from torch import nn
 from alma.zoo.nvae.cells import Merge, Tap, decoder_cell, encoder_cell
 from alma.zoo.nvae.config import NVAEConfig
 
-TOWER_EXPANSION = 6
-POSTPROCESS_EXPANSION = 3
-
 
 def preprocess(config: NVAEConfig) -> nn.Sequential:
     cells, gated = nn.Sequential(), config.squeeze_excite
@@ -38,9 +35,9 @@ def decoder_tower(config: NVAEConfig) -> nn.ModuleList:
         width = config.decoder_width * config.growth(scale)
         if group > 0:
             if scale != scales[group - 1]:
-                cells.append(decoder_cell(2 * width, TOWER_EXPANSION, gated, up=True))
+                cells.append(decoder_cell(2 * width, config.tower_expansion, gated, up=True))
             for _ in range(config.decoder_cells):
-                cells.append(decoder_cell(width, TOWER_EXPANSION, gated))
+                cells.append(decoder_cell(width, config.tower_expansion, gated))
         cells.append(Merge(width, config.latent))
     return cells
 
@@ -49,7 +46,7 @@ def postprocess(config: NVAEConfig) -> nn.Sequential:
     cells, gated = nn.Sequential(), config.squeeze_excite
     for block in reversed(range(config.outer_blocks)):
         width = config.decoder_width * 2**block
-        cells.append(decoder_cell(2 * width, POSTPROCESS_EXPANSION, gated, up=True))
+        cells.append(decoder_cell(2 * width, config.postprocess_expansion, gated, up=True))
         for _ in range(config.postprocess_cells - 1):
-            cells.append(decoder_cell(width, POSTPROCESS_EXPANSION, gated))
+            cells.append(decoder_cell(width, config.postprocess_expansion, gated))
     return cells
