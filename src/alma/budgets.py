@@ -22,7 +22,9 @@ def parse_number(value: Any) -> float:
 def parse_budgets(values: Any) -> tuple[float, ...]:
     """Return the distinct budgets in the order given."""
     several = (
-        isinstance(values, Iterable) and getattr(values, "ndim", 1) and not isinstance(values, str)
+        isinstance(values, Iterable)
+        and getattr(values, "ndim", 1) != 0
+        and not isinstance(values, str)
     )
     parts: list[Any] = []
     for value in values if several else [values]:
@@ -38,11 +40,3 @@ def parse_budgets(values: Any) -> tuple[float, ...]:
 
 def _split(text: str) -> list[str]:
     return re.findall(r"[^\s,;\[\]]+", re.sub(r"\s*/\s*", "/", text))
-
-
-def spell(eps: float, in_levels: bool) -> str:
-    """Write a budget in grey levels where it is a whole, half or quarter number of them."""
-    levels = eps * 255
-    if in_levels and eps and abs(4 * levels - round(4 * levels)) < 1e-4 and levels > 0.2:
-        return f"{round(4 * levels) / 4:g}/255"
-    return f"{eps:.3g}"

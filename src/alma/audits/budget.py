@@ -14,7 +14,7 @@ from alma.audits.job import Job
 from alma.checks import examine
 from alma.errors import AlmaError
 from alma.progress import Progress, part_of
-from alma.results import BudgetResult, Point
+from alma.results import BudgetResult
 from alma.rows import evenly_spaced, row_norm
 from alma.runs import Shards
 
@@ -82,7 +82,7 @@ def conclude(
             "write to it together. Run one of them again with --overwrite."
         )
     sample = [scored[row] for row in evenly_spaced(len(scored), CHECKED_IMAGES)]
-    below = smaller and Point(smaller.eps, smaller.mean_damage, smaller.mean_noise_damage)
+    below = smaller.point if smaller else None
     found = examine(campaign, scores, sample, shards.perturbations(sample), below, progress)
     damage = scores["damage"]
 

@@ -48,7 +48,7 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.module = _assemble(module, encoder, decoder)
         self.value_range = _checked_range(value_range)
-        self._hints = {
+        self._hints: dict[str, Any] = {
             "value_range": value_range,
             "mean": mean,
             "std": std,

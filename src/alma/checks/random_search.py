@@ -23,16 +23,16 @@ def random_search(landscape: Landscape, queries: int, seed: int) -> Tensor:
 
 
 def _block(shape: torch.Size, share: float, draws: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return a mask over about `share` of a row, and signs: one per channel, where there are any."""
+    """Return a mask over about `share` of a row, and signs: one per channel, if any."""
     channels = shape[:1] if len(shape) > 1 else ()
     sides = shape[len(channels) :]
-    window: list[slice] = []
+    window = [slice(None)] * (1 + len(channels))
     for side in sides:
         length = max(1, round(side * share ** (1 / len(sides))))
         first = int(torch.randint(side - length + 1, (), generator=draws))
         window.append(slice(first, first + length))
     mask = torch.zeros(1, *shape, dtype=torch.bool)
-    mask[(..., *window)] = True
+    mask[tuple(window)] = True
     signs = torch.randn(
         (1, *channels, *[1] * len(sides)) if channels else (1, *shape), generator=draws
     )

@@ -33,8 +33,8 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
                 first, is_tensor = row, isinstance(item, Tensor)
             if row.shape != first.shape:
                 raise AlmaError(
-                    f"Item {count} of the data has shape {row.shape}, and item 0 has {first.shape}. "
-                    "Resize them to one shape."
+                    f"Item {count} of the data has shape {row.shape}, and item 0 has "
+                    f"{first.shape}. Resize them to one shape."
                 )
             spool.write(row.astype(first.dtype).tobytes())
             count += 1

@@ -97,8 +97,8 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
     size, notes = reading.size or _only_size(sizes, root), []
     if reading.crops:
         notes.append(
-            f"{reading.crops} random squares, each {_SMALLEST_CROP:.0%} to 100% of the shorter side, "
-            f"were cut from {len(readable)} pictures and resized to {size[1]}×{size[0]}."
+            f"{reading.crops} random squares, each {_SMALLEST_CROP:.0%} to 100% of the shorter "
+            f"side, were cut from {len(readable)} pictures and resized to {size[1]}×{size[0]}."
         )
     elif set(sizes) != {size}:
         notes.append(fitting_note(size))

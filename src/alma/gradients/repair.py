@@ -77,7 +77,8 @@ class Repair(TorchFunctionMode):
             result = self._run(Operation(name, func, args, kwargs, site))
             if native and tracked:
                 return result
-            return map_tensors(lambda t: self._hide(t, site.key if native else None), result)
+            cut = site.key if name in ("detach", "data") else ("no_grad", site.key[1])
+            return map_tensors(lambda t: self._hide(t, cut if native else None), result)
 
     def _run(self, op: Operation) -> Any:
         """Return the result with its graph; results that are not floats get twins."""
@@ -123,7 +124,7 @@ class Repair(TorchFunctionMode):
         return self.twins.blend(op.site.key, "saturated", result, curve.smoothed(width))
 
     def _overwrite(self, op: Operation, tracked: bool) -> Any:
-        """Run an in-place operation as its plain form and a copy, so that one set of rules serves."""
+        """Run an in-place operation as its plain form and a copy, so that the same rules serve."""
         twins, target = self.twins, op.args[0]
         if not isinstance(target, Tensor):
             return op.func(*op.args, **op.kwargs)
@@ -143,7 +144,7 @@ class Repair(TorchFunctionMode):
             if live is not target:
                 twins.put(target, live)
             if not tracked and target.requires_grad:
-                self._sites.used(op.site.key, "cut", value)
+                self._sites.used(("no_grad", op.site.key[1]), "cut", value)
             live.copy_(value)
             self._curves.drop(live)
             if (curve := self._curves.get(value)) is not None:

@@ -16,7 +16,8 @@ from alma.gradients.sites import Blocked, Key, Movement, plain_movement
 class Site(Protocol):
     """One call of one operation, as a stand-in sees it."""
 
-    key: Key
+    @property
+    def key(self) -> Key: ...
 
     def width(
         self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
@@ -26,9 +27,10 @@ class Site(Protocol):
 StandIn = Callable[..., Tensor | None]
 
 
-def _staircase(site: Site, z: Tensor) -> Tensor:
+def _staircase(site: Site, z: Tensor, offset: Tensor | float = 0.0) -> Tensor:
     """Soft rounding (Agustsson and Theis, 2020): the identity when wide, `round` when narrow."""
     sharpness = 0.5 / _width(site, z).clamp(max=10)
+    z = z + offset
     edge = z.detach().floor() + 0.5
     return edge + torch.tanh((z - edge) * sharpness) / (2 * torch.tanh(sharpness / 2))
 
@@ -44,15 +46,16 @@ def rounded(site: Site, z: Tensor, decimals: int = 0) -> Tensor:
 
 
 def floored(site: Site, z: Tensor) -> Tensor:
-    return _staircase(site, z - 0.5)
+    return _staircase(site, z, -0.5)
 
 
 def ceiled(site: Site, z: Tensor) -> Tensor:
-    return _staircase(site, z + 0.5)
+    return _staircase(site, z, 0.5)
 
 
 def truncated(site: Site, z: Tensor) -> Tensor:
-    return z.sign().detach() * floored(site, z.abs()).clamp(min=0)
+    side = z.detach().sign()
+    return side * (side * _staircase(site, z, -0.5 * side)).clamp(min=0)
 
 
 def divided(site: Site, a: Any, b: Any, rounding_mode: str | None = "floor") -> Tensor:
@@ -121,8 +124,15 @@ JUMPS: dict[str, StandIn] = {
 """Operations whose floating-point result jumps."""
 
 TESTS: dict[str, StandIn] = {
-    **dict.fromkeys(("gt", "ge", "greater", "greater_equal"), above),
-    **dict.fromkeys(("lt", "le", "less", "less_equal", "signbit"), below),
+    "gt": above,
+    "ge": above,
+    "greater": above,
+    "greater_equal": above,
+    "lt": below,
+    "le": below,
+    "less": below,
+    "less_equal": below,
+    "signbit": below,
     "bucketize": bucketed,
     "searchsorted": lambda site, edges, z, **_: bucketed(site, z, edges),
 }
@@ -143,11 +153,19 @@ def _either(a: Tensor, b: Tensor) -> Tensor:
     return _share(a) + _share(b) - _share(a) * _share(b)
 
 
+_BOOLEAN: dict[str, Callable[..., Tensor]] = {
+    "not": lambda a: 1 - a,
+    "and": torch.mul,
+    "or": _either,
+    "xor": lambda a, b: _either(a, b) - a * b,
+}
 LOGIC: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("invert", "logical_not", "bitwise_not"), lambda a: 1 - a),
-    **dict.fromkeys(("and", "logical_and", "bitwise_and"), torch.mul),
-    **dict.fromkeys(("or", "logical_or", "bitwise_or"), _either),
-    **dict.fromkeys(("xor", "logical_xor", "bitwise_xor"), lambda a, b: _either(a, b) - a * b),
+    **{
+        kind + name: rule
+        for name, rule in _BOOLEAN.items()
+        for kind in ("", "logical_", "bitwise_")
+    },
+    "invert": _BOOLEAN["not"],
     "where": _mixed,
     "masked_fill": lambda z, mask, value: _mixed(mask, value, z),
 }

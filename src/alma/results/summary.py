@@ -55,6 +55,10 @@ class BudgetResult:
         return all(check.passed for check in self.checks)
 
     @property
+    def point(self) -> Point:
+        return Point(self.eps, self.mean_damage, self.mean_noise_damage)
+
+    @property
     def times_noise(self) -> float:
         if not self.mean_noise_damage:
             return math.inf if self.mean_damage else math.nan

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks demo-model
+
+demo: .venv/.core
+	$(BIN)/alma demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/.benchmarks
+	$(BIN)/python -m benchmarks.speed
+
+demo-model: .venv/.core
+	mkdir -p build/demo-photographs
+	$(BIN)/python -c "import shutil; from alma import demo; \
+	[shutil.copy(demo.photograph_folder() / n, 'build/demo-photographs') for n in demo.TRAINING_PHOTOGRAPHS]"
+	$(BIN)/alma train build/demo-photographs --size 32 --crops 8000 --steps 5000 --out build/demo-model
+	cp build/demo-model/config.json build/demo-model/model.safetensors src/alma/demo/model/
+
+# torch goes first, so that nothing pulls in a CUDA build of several GB. pip prefers the CPU build
+# wherever its settings offer one; see "Install" in the README.
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.dev .venv/.benchmarks: .venv/.%: .venv/.core
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@

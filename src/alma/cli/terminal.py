@@ -1,0 +1,65 @@
+"""What the commands print. Users' text is never read as markup or as terminal codes."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from enum import IntEnum
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from alma.progress import Progress
+from alma.results.wording import printable
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILURE = 1
+    MISTAKE = 2
+    TOO_MUCH_DAMAGE = 3
+    UNTRUSTED = 4
+
+
+def say(text: str, style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(text), style))
+
+
+def complain(text: str, label: str = "Error: ") -> None:
+    Console(stderr=True, soft_wrap=True).print(Text.assemble((label, "bold red"), printable(text)))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for position, title in enumerate(header):
+        table.add_column(
+            Text(title), justify="left" if position < text_columns else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200  # a log has no edge to fold at
+    console.print(table)
+
+
+@contextmanager
+def working(label: str, shown: bool = True) -> Iterator[Progress]:
+    """Show a bar with the time left on a terminal. Keep the model's own prints off our output."""
+    bar = progress.Progress(
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=120,
+        disable=not (shown and sys.stderr.isatty()),
+    )
+    with redirect_stdout(sys.stderr), bar:
+        task = bar.add_task(label, total=1000)
+        # Whole thousandths, since Rich estimates the time left from its last 1,000 changes.
+        yield lambda done: bar.update(task, completed=int(1000 * done))

@@ -1,0 +1,23 @@
+"""Self-contained HTML reports, built from a run folder alone."""
+
+from pathlib import Path
+
+from alma import runs
+from alma.errors import AlmaError
+from alma.report.audit import audit_page
+from alma.storage import write_bytes
+
+_PAGES = {"audit": audit_page}
+
+
+def write_report(folder: Path) -> Path:
+    """Build the report of a finished run, and return its path."""
+    kind = runs.kind_of(folder)
+    if kind not in _PAGES:
+        raise AlmaError(
+            f"{folder} comes from `alma {kind}`, which has no report. Audit it instead."
+        )
+    if not (folder / runs.SUMMARY_FILE).exists():
+        raise AlmaError(f"The run in {folder} is unfinished. Repeat its command to continue it.")
+    write_bytes(folder / runs.REPORT_FILE, _PAGES[kind](folder).encode(errors="replace"))
+    return folder / runs.REPORT_FILE

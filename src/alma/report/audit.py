@@ -1,0 +1,56 @@
+"""The page of an audit."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from alma import runs, storage
+from alma.report import cases, charts
+from alma.report.page import render
+from alma.results import Summary, wording
+
+_MOST_LISTED_LAYERS = 1500
+
+
+def audit_page(folder: Path) -> str:
+    summary = runs.read_result(folder / runs.SUMMARY_FILE, Summary)
+    in_levels = wording.counts_in_levels(summary.origin, summary.pictures)
+    scores, _ = runs.Shards(folder, summary.results.index(summary.headline)).scores()
+    examples = storage.read_tensors(folder / runs.EXAMPLES_FILE)
+    parts = [
+        examples[name] for name in ("original", "attacked", "original_output", "attacked_output")
+    ]
+    worst = [
+        (name, float(damage), cases.panels(original, attacked, before, after, summary.pictures))
+        for name, damage, original, attacked, before, after in zip(
+            summary.worst_cases, examples["damage"], *parts, strict=True
+        )
+    ]
+    unit = "images" if summary.pictures else "inputs"
+    layers = summary.conditioning.layers
+    return render(
+        "audit.html",
+        summary=summary,
+        origin=summary.origin,
+        result=summary.headline,
+        unit=unit,
+        budget=lambda eps: wording.budget(eps, in_levels),
+        doubts=wording.doubts(summary.results, in_levels),
+        curve=charts.embedded(_curve(summary, in_levels)),
+        spread=charts.embedded(charts.spread(scores["damage"], scores["noise_damage"], unit)),
+        kappas=charts.embedded(charts.kappa_per_layer(layers)) if layers else "",
+        worst_layers=sorted((x for x in layers if x.kappa > 1), key=lambda x: -x.kappa)[:5],
+        layers=layers[:_MOST_LISTED_LAYERS],
+        worst=worst,
+    )
+
+
+def _curve(summary: Summary, in_levels: bool) -> Figure:
+    points = tuple(result.point for result in summary.results)
+    if len(points) == 1:
+        points = summary.headline.ladder or points
+    lines = [
+        charts.Line("attack", {p.eps: p.damage for p in points}, charts.ATTACK),
+        charts.Line("random noise", {p.eps: p.noise_damage for p in points}, charts.NOISE, "s--"),
+    ]
+    return charts.damage_against_eps(lines, in_levels)

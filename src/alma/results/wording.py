@@ -1,0 +1,89 @@
+"""Findings in plain words, for the terminal and the report alike."""
+
+import math
+import unicodedata
+
+from alma.results.summary import BudgetResult, Origin, Summary
+
+LOWER_BOUND = (
+    "Damage found is a lower bound, never a proof of robustness: a stronger attack may find more."
+)
+DOUBTED = "This figure cannot be trusted: the damage is probably understated."
+CHECK_TITLES = {
+    "finite": "The outputs are finite",
+    "gradient": "The attack has a working gradient",
+    "beats_noise": "The attack beats random noise",
+    "grows_with_eps": "Damage grows with eps",
+    "gradient_free": "A gradient-free search does no better",
+    "converged": "The attack had stopped improving",
+    "default_attack": "The default attack does no better",
+}
+
+
+def printable(text: object) -> str:
+    """Show control characters as escapes, so that a name cannot command a terminal or hide."""
+    return "".join(
+        ascii(c)[1:-1]
+        if unicodedata.category(c) in ("Cc", "Cs") or "\u202a" <= c <= "\u202e"
+        else c
+        for c in str(text)
+    )
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "∞"
+    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e7 or value == 0 else f"{value:#.3g}"
+
+
+def budget(eps: float, in_levels: bool) -> str:
+    """Write a budget in grey levels, where it is a whole number of quarter levels."""
+    quarters = eps * 255 * 4
+    if in_levels and quarters > 0.9 and abs(quarters - round(quarters)) < 1e-4:
+        return f"{round(quarters) / 4:g}/255"
+    return f"{eps:.3g}"
+
+
+def counts_in_levels(origin: Origin, pictures: bool) -> bool:
+    return pictures and origin.settings["norm"] == "linf"
+
+
+def verdict(summary: Summary) -> str:
+    result, settings = summary.headline, summary.origin.settings
+    size = budget(result.eps, counts_in_levels(summary.origin, summary.pictures))
+    size = f"L2 length {size}" if settings["norm"] == "l2" else size
+    change = f"one fixed change of {size}" if settings["universal"] else f"a change of {size}"
+    return _effect(result, change)
+
+
+def _effect(result: BudgetResult, change: str) -> str:
+    opening = change[0].upper() + change[1:]
+    if result.non_finite:
+        return (
+            f"With {change}, the model returns NaN or infinity for {result.non_finite} of "
+            f"{result.images} inputs."
+        )
+    if result.eps == 0:
+        return "A change of 0 moves nothing. Give a larger eps for a verdict."
+    if result.mean_damage == 0:
+        return f"The attack did not find {change} that moves the output."
+    if not math.isfinite(result.times_noise):
+        return (
+            f"{opening} moves the output by {number(result.mean_damage)}; random noise by nothing."
+        )
+    ratio = f"{result.times_noise:.0f}" if result.times_noise >= 10 else f"{result.times_noise:.1f}"
+    return f"{opening} moves the output {ratio} times as far as random noise does."
+
+
+def doubts(results: tuple[BudgetResult, ...], in_levels: bool) -> list[str]:
+    """Say why the figures cannot be trusted, once for each reason."""
+    reasons: dict[str, list[str]] = {}
+    for result in results:
+        for check in result.checks:
+            if not check.passed:
+                reasons.setdefault(check.detail, []).append(budget(result.eps, in_levels))
+    if len(results) == 1:
+        return list(reasons)
+    return [f"At {', '.join(sizes)}: {detail}" for detail, sizes in reasons.items()]
