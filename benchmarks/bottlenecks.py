@@ -134,7 +134,9 @@ def quantiser(pick: Step) -> Step:
 
     def step(z: Tensor) -> Tensor:
         flat = z.reshape(-1, 4)
-        squares = flat.square().sum(1, keepdim=True) - 2 * flat @ codes().T + codes().square().sum(1)
+        squares = (
+            flat.square().sum(1, keepdim=True) - 2 * flat @ codes().T + codes().square().sum(1)
+        )
         return pick(squares).reshape(z.shape)
 
     return step
@@ -158,7 +160,9 @@ CODEBOOK = Family(
         "top 1": quantiser(lambda d: codes()[d.topk(1, largest=False)[1].squeeze(-1)]),
         "argsort": quantiser(lambda d: codes()[d.argsort(1)[:, 0]]),
         "equals minimum": quantiser(lambda d: (d == d.amin(1, keepdim=True)).float() @ codes()),
-        "equals index": quantiser(lambda d: (d.argmin(1)[:, None] == torch.arange(64)).float() @ codes()),
+        "equals index": quantiser(
+            lambda d: (d.argmin(1)[:, None] == torch.arange(64)).float() @ codes()
+        ),
         "cold softmax": quantiser(lambda d: torch.softmax(-d / 1e-5, dim=1) @ codes()),
         "straight through": straight_through(nearest),
         "no_grad": torch.no_grad()(nearest),

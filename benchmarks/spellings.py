@@ -29,7 +29,9 @@ def main() -> int:
             passes = (time.perf_counter() - start) / one_pass
             holds = share >= 0.95 and passes <= 800
             short += not holds
-            print(f"  {spelling:18} {share:6.1%} {passes:5.0f} passes  {'ok' if holds else 'SHORT'}")
+            print(
+                f"  {spelling:18} {share:6.1%} {passes:5.0f} passes  {'ok' if holds else 'SHORT'}"
+            )
     return int(short > 0)
 
 

@@ -104,7 +104,11 @@ class Momentum:
 
 @dataclass
 class Adam:
-    """Adam (Kingma and Ba, 2015), with a rate that follows eps and decays by cosine."""
+    """Adam (Kingma and Ba, 2015), with a rate that follows eps and decays by cosine.
+
+    Under L2 the second moment is shared by a row's entries: scaling each by itself would lead to
+    a corner, and not to the optimum on the sphere.
+    """
 
     _mean: Tensor | float = 0.0
     _square: Tensor | float = 0.0
@@ -115,11 +119,10 @@ class Adam:
         gradient = region.norm.rescaled(gradient)
         self._count += 1
         mean = self._mean = 0.9 * self._mean + 0.1 * gradient
-        square = self._square = 0.999 * self._square + 0.001 * gradient.square()
+        square = self._square = 0.999 * self._square + 0.001 * region.norm.energy(gradient)
         root = (square / (1 - 0.999**self._count)).sqrt()
         direction = mean / (1 - 0.9**self._count) / (root + 1e-8)
-        entry = region.eps / spread(region.norm.size(torch.ones_like(delta)), delta)
-        return delta + _cosine(1.0, 0, done) * entry * direction
+        return delta + _cosine(1.0, 0, done) * region.eps * direction
 
 
 @dataclass

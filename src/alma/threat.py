@@ -8,49 +8,49 @@ import torch
 from torch import Tensor
 
 from alma.errors import AlmaError, choose
-from alma.rows import row_max, row_mean, row_norm, row_sum, spread
+from alma.rows import row_mean, row_norm, row_sum, spread
 
 _TINY = 1e-30
 
 
 class Norm(Protocol):
-    def size(self, delta: Tensor) -> Tensor:
-        """Return the norm of each row."""
-
     def steepest(self, gradient: Tensor) -> Tensor:
         """Return the direction of norm 1 that gains most along `gradient`."""
 
     def rescaled(self, gradient: Tensor) -> Tensor:
         """Return `gradient` at about the length of `steepest`, with its proportions kept."""
 
+    def energy(self, gradient: Tensor) -> Tensor:
+        """Return the squares whose root turns `gradient` into `steepest`."""
+
     def project(self, delta: Tensor, eps: float, low: Tensor, high: Tensor) -> Tensor:
         """Return the nearest point of the ball that lies between `low` and `high`."""
 
 
 class LInf:
-    def size(self, delta: Tensor) -> Tensor:
-        return row_max(delta.abs())
-
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
     def rescaled(self, gradient: Tensor) -> Tensor:
         return gradient / spread(row_mean(gradient.abs()) + _TINY, gradient)
 
+    def energy(self, gradient: Tensor) -> Tensor:
+        return gradient.square()
+
     def project(self, delta: Tensor, eps: float, low: Tensor, high: Tensor) -> Tensor:
         return torch.minimum(torch.maximum(delta, low), high)
 
 
 class L2:
-    def size(self, delta: Tensor) -> Tensor:
-        return row_norm(delta)
-
     def steepest(self, gradient: Tensor) -> Tensor:
         # Scaled first, because the squares of a vanishing gradient underflow.
         scaled = LInf().rescaled(gradient)
         return scaled / spread(row_norm(scaled) + _TINY, gradient)
 
     rescaled = steepest
+
+    def energy(self, gradient: Tensor) -> Tensor:
+        return spread(row_sum(gradient.square()), gradient)
 
     def project(self, delta: Tensor, eps: float, low: Tensor, high: Tensor) -> Tensor:
         # The answer is clamp(t * delta) for the largest t <= 1 that fits. Each round hands the

@@ -19,7 +19,7 @@ from alma.progress import Progress, silent
 from alma.rows import generator_for
 from alma.threat import Threat
 
-_WORTH_REDUCING = 2**22
+_WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
 
 

@@ -78,7 +78,5 @@ def train(
     shown = images[evenly_spaced(len(images), 16)].to(place) / 255
     with torch.no_grad():
         decibels = quality.psnr(float((model(shown) - shown).square().mean()))
-    say(
-        f"Trained a {family} on {len(images):,} pictures, reconstructed at {decibels:.1f} dB."
-    )
+    say(f"Trained a {family} on {len(images):,} pictures, reconstructed at {decibels:.1f} dB.")
     say(f"Model: {out}")

@@ -82,17 +82,16 @@ def diagnose(tracer: Tracer, sample: Tensor, threat: Threat) -> Diagnosis:
     if own is not None and not supplied and _is_sound(own, repaired, bool(found)):
         return Diagnosis(random)
     blockers = tuple(dict.fromkeys(found.values()))
-    usable = repaired is not None and (bool(found) or own is None)
-    if (
-        repaired is None
-        or not repaired.gradient.any()
-        or (not found and repaired.predicted < _BLIND)
-    ):
-        blockers = (*blockers, _locate(tracer, clean, noisy, wanted))
-    has_curves = any(blocker.kind == "saturated" for blocker in blockers)
-    movements = survey.movements if usable else None
-    leads = own is not None and bool(own.gradient.any()) and own.predicted > _SOUND
-    return Diagnosis((*blockers, *random), own is not None, leads, movements, has_curves)
+    diagnosis = Diagnosis(
+        blockers,
+        own_gradient_runs=own is not None,
+        own_gradient_leads=own is not None and bool(own.gradient.any()) and own.predicted > _SOUND,
+        movements=survey.movements if repaired and (found or own is None) else None,
+        has_curves=any(blocker.kind == "saturated" for blocker in blockers),
+    )
+    if not (repaired and repaired.gradient.any() and (found or repaired.predicted >= _BLIND)):
+        blockers += (_locate(tracer, clean, noisy, wanted, diagnosis if repaired else None),)
+    return replace(diagnosis, blockers=blockers + random)
 
 
 def _is_sound(own: _Trial, repaired: _Trial | None, suspects: bool) -> bool:
@@ -136,8 +135,10 @@ def input_gradient(loss: Tensor, images: Tensor) -> Tensor:
     return torch.zeros_like(images) if gradient is None else gradient
 
 
-def _locate(tracer: Tracer, clean: Tensor, noisy: Tensor, wanted: Wanted) -> Blocker:
-    """Name the first layer whose change the model's own gradient does not predict."""
+def _locate(
+    tracer: Tracer, clean: Tensor, noisy: Tensor, wanted: Wanted, repaired: Diagnosis | None
+) -> Blocker:
+    """Name the first layer whose change the gradient, with any repairs, does not predict."""
     layers, seeds = tracer.layers(wanted.output), range(len(clean))
     wanted = replace(wanted, layers=bool(layers))
     with torch.no_grad():
@@ -145,7 +146,10 @@ def _locate(tracer: Tracer, clean: Tensor, noisy: Tensor, wanted: Wanted) -> Blo
 
     def blind(depth: int) -> bool:
         def run(images: Tensor) -> Trace:
-            return Trace(tracer.trace(images, wanted, seeds).layers[depth])
+            if repaired is None:
+                return Trace(tracer.trace(images, wanted, seeds).layers[depth])
+            relaxation = Relaxation(clean.new_ones(len(clean)))
+            return Trace(repaired.trace(tracer, images, wanted, seeds, relaxation).layers[depth])
 
         trial = _try(run, clean, noisy, Trace(reference.layers[depth]))
         return trial is None or not trial.gradient.any() or trial.predicted < _BLIND

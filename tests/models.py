@@ -1,0 +1,64 @@
+"""Factories that the command-line tests name as `models.py:factory`."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+import alma
+from alma import demo
+
+
+class Altered(nn.Module):
+    def __init__(self, middle=lambda z: z, last=lambda images, output: output):
+        super().__init__()
+        self.vae, self.middle, self.last = alma.load(demo.MODEL).module, middle, last
+
+    def forward(self, images):
+        code = self.middle(self.vae.fc1(self.vae.encoder(images)))
+        return self.last(images, self.vae.decode(code))
+
+
+def codec():
+    return Altered(lambda z: torch.round(4 * z) / 4)
+
+
+def chatty():
+    print("building")
+    return Altered(lambda z: print("running") or z)
+
+
+def slow():
+    """Takes long enough to be killed midway."""
+    return Altered(lambda z: time.sleep(0.004) or z)
+
+
+def dies_on_second_worker():
+    def middle(z):
+        middle.calls += 1
+        if os.environ.get("DIE") and os.environ["RANK"] == "1" and middle.calls > 40:
+            os.kill(os.getpid(), 9)
+        return z
+
+    middle.calls = 0
+    return Altered(middle)
+
+
+def nan_on_bright():
+    def last(images, output):
+        return output.where(images.mean((1, 2, 3), keepdim=True) < 0.9, torch.nan)
+
+    return Altered(last=last)
+
+
+def detector():
+    return nn.Sequential(nn.Linear(40, 6), nn.Tanh(), nn.Linear(6, 40))
+
+
+def grey():
+    return nn.Sequential(nn.Conv2d(1, 2, 4, 2, 1), nn.ConvTranspose2d(2, 1, 4, 2, 1))
+
+
+def broken():
+    raise KeyError("config")

@@ -1,0 +1,59 @@
+"""Reports in a real browser."""
+
+import os
+import shutil
+from collections import OrderedDict
+
+import pytest
+from playwright.sync_api import sync_playwright
+from torch import nn
+
+import alma
+from tests.support import save_pictures
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+def opened(browser, report, width=1200):
+    """Open a report, and check that it is whole, silent, offline and as wide as the window."""
+    page, trouble, requests = browser.new_page(viewport={"width": width, "height": 800}), [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda what: trouble.append(what))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report.as_uri())
+    assert not trouble and requests == [report.as_uri()]
+    assert page.evaluate("[...document.images].every(i => i.complete && i.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    return page
+
+
+def test_the_demos_report_shows_the_verdict_and_every_picture(browser, cli, tmp_path):
+    code, out, _ = cli("demo", "--out", tmp_path)
+    assert code == 0
+    for width in (1200, 360):
+        page = opened(browser, tmp_path / "report.html", width)
+        verdict = page.locator("#verdict").inner_text()
+        assert verdict.startswith("A change of 8/255 moves the output") and verdict in out
+        assert page.locator("img:visible").count() == 3 + 4 * 6
+        assert page.locator("#doubt").count() == 0
+
+
+def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
+    names = ["<img src=x onerror=alert(1)>.png", "=1+1.png"]
+    layer = r"<script>alert(1)</script>$\frac$"
+    parts = {"encoder": vae.encoder, layer: vae.fc1, "wide": vae.fc3, "decoder": vae.decoder}
+    folder = save_pictures(images[:2], tmp_path / "odd", names)
+    report = alma.audit(nn.Sequential(OrderedDict(parts)), folder, steps=3).save(tmp_path / "run")
+    page = opened(browser, report)
+    assert all(name in page.locator("body").text_content() for name in [*names, layer])
+    assert page.locator("script, img[src=x]").count() == 0

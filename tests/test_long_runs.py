@@ -1,0 +1,105 @@
+"""Killing, resuming and sharding, with real processes."""
+
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from alma.cli import main
+from tests.support import MODELS, damages_in, summary_of
+
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+ALMA = [sys.executable, "-m", "alma"]
+TWO_WORKERS = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+    *("-m", "alma"),
+]
+
+
+def audit(factory, photos, out, *options):
+    settings = ("--steps", 8, "--batch-size", 2, "--out", out, *options)
+    return [str(part) for part in ("audit", f"{MODELS}:{factory}", photos, *settings)]
+
+
+def run(command, environment=ONE_THREAD, **options):
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=120, **options
+    )
+
+
+def finished_batches(folder):
+    files = folder.glob("perturbations/*.safetensors")
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+
+
+def test_a_killed_run_resumes_to_the_uninterrupted_result(photos, tmp_path):
+    assert (
+        run(ALMA + audit("slow", photos, tmp_path / "whole", "--eps", "0.01,0.03")).returncode == 0
+    )
+    folder, chance, seen = tmp_path / "killed", random.Random(0), {}
+    command = ALMA + audit("slow", photos, folder, "--eps", "0.01,0.03")
+    for how, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        wanted = len(seen) + chance.randint(1, 4)
+        with subprocess.Popen(
+            command, env=ONE_THREAD, stderr=subprocess.PIPE, text=True
+        ) as process:
+            while len(finished_batches(folder)) < wanted and process.poll() is None:
+                time.sleep(0.005)
+            time.sleep(chance.uniform(0, 0.08))
+            process.send_signal(how)
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == code
+        assert seen.items() <= finished_batches(folder).items()
+        seen = finished_batches(folder)
+    assert len(seen) < 16 and run(command).returncode == 0
+    assert seen.items() <= finished_batches(folder).items()
+    assert (folder / "images.csv").read_text() == (tmp_path / "whole/images.csv").read_text()
+    assert summary_of(folder)["results"] == summary_of(tmp_path / "whole")["results"]
+
+
+def test_a_full_disk_is_explained_and_loses_nothing(photos, tmp_path):
+    def allow_only_small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+
+    arguments = audit("Altered", photos, tmp_path)
+    stopped = run(ALMA + arguments, preexec_fn=allow_only_small_files)
+    assert stopped.returncode == 1 and "disk is full" in stopped.stderr
+    before = finished_batches(tmp_path)
+    assert len(before) == 8 and main(arguments) == 0 and finished_batches(tmp_path) == before
+
+
+def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_path):
+    assert main(audit("Altered", photos, tmp_path / "one")) == 0
+    command = TWO_WORKERS + audit("dies_on_second_worker", photos, tmp_path / "two")
+    assert run(command, ONE_THREAD | {"DIE": "1"}).returncode != 0
+    before = finished_batches(tmp_path / "two")
+    assert 0 < len(before) < 8
+    resumed = run(command)
+    assert resumed.returncode == 0 and resumed.stdout.count("Report:") == 1
+    assert before.items() <= finished_batches(tmp_path / "two").items()
+    torch.testing.assert_close(
+        damages_in(tmp_path / "two"), damages_in(tmp_path / "one"), rtol=1e-3, atol=0
+    )
+
+
+def test_two_workers_fit_the_same_universal_perturbation(photos, tmp_path):
+    assert main(audit("Altered", photos, tmp_path / "one", "--universal")) == 0
+    assert (
+        run(TWO_WORKERS + audit("Altered", photos, tmp_path / "two", "--universal")).returncode == 0
+    )
+    one, two = (
+        load_file(tmp_path / name / "perturbations/00-universal.safetensors")["perturbation"]
+        for name in ("one", "two")
+    )
+    assert torch.cosine_similarity(one.flatten(), two.flatten(), 0) == pytest.approx(1, abs=1e-3)
+    torch.testing.assert_close(
+        damages_in(tmp_path / "two"), damages_in(tmp_path / "one"), rtol=1e-3, atol=0
+    )
