@@ -1,18 +1,19 @@
-"""Models from other libraries. Each adapter is imported only when its library's model turns up."""
+"""Models from other libraries. A library is imported only to read one of its checkpoints."""
 
 from torch import nn
 
+from alma.adapters import codecs, diffusion, masked
+from alma.adapters.classes import library_class
+from alma.adapters.pretrained import load_pretrained
 from alma.autoencoder import Autoencoder
-from alma.errors import AlmaError
+
+__all__ = ["adapt", "load_pretrained"]
 
 
 def adapt(module: nn.Module) -> Autoencoder | None:
     """Wrap a model of a library that we know, or return None for any other."""
-    return None
-
-
-def load_pretrained(name: str) -> Autoencoder:
-    """Load a Hugging Face model by its name or folder."""
-    raise AlmaError(
-        f"{name} is not a model. Give file.py:factory, a checkpoint or a model's folder."
-    )
+    if kind := library_class(module, "diffusers", diffusion.CLASSES):
+        return diffusion.wrap(module, kind.__name__)
+    if library_class(module, "transformers", masked.CLASSES):
+        return masked.wrap(module)
+    return codecs.wrap(module) if codecs.follows_convention(module) else None
