@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks demo-model
+.PHONY: demo test lint installed-demo benchmarks demo-model
 
 demo: .venv/.core
 	$(BIN)/alma demo
@@ -15,8 +15,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+installed-demo: .venv/.dev
+	scripts/installed-demo.sh $(CURDIR)/$(BIN)/python
+
 benchmarks: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.spellings
+	$(BIN)/python -m benchmarks.scaling
 
 demo-model: .venv/.core
 	mkdir -p build/demo-photographs

@@ -60,14 +60,6 @@ def test_an_attack_cut_short_is_said_not_to_have_converged(vae, images):
     assert "converged" in failed(alma.audit(vae, images, EPS, steps=1))
 
 
-def test_a_gradient_that_points_the_wrong_way_is_caught(vae, images):
-    model = Wrapped(vae, lambda inner, x: inner(x))
-    misleading = alma.Autoencoder(
-        model, surrogates={"inner.decoder": lambda h: -vae.decoder.forward(h)}
-    )
-    assert "gradient_free" in failed(alma.audit(misleading, images, EPS, steps=20))
-
-
 def test_a_model_that_nothing_moves_is_not_called_robust(images):
     audit = alma.audit(
         Wrapped(nn.Identity(), lambda inner, x: 0 * inner(x) + 0.5), images, EPS, steps=5

@@ -9,7 +9,8 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 import alma
-from tests.support import save_pictures
+from alma.report import write_report
+from tests.support import ROOT, save_pictures
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -57,3 +58,10 @@ def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
     page = opened(browser, report)
     assert all(name in page.locator("body").text_content() for name in [*names, layer])
     assert page.locator("script, img[src=x]").count() == 0
+
+
+@pytest.mark.parametrize("kind", ["compare", "defend"])
+def test_the_other_reports_fit_a_phone(browser, tmp_path, kind):
+    run = shutil.copytree(ROOT / "tests" / "samples" / f"{kind}-format-1", tmp_path / "run")
+    page = opened(browser, write_report(run), 360)
+    assert page.locator("#verdict").is_visible() and page.locator("img:visible").count() >= 4

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from alma.attacks import Batches, Campaign, Settings
 from alma.audits import Audit, Job, run_audit
+from alma.audits.defence import run_defence
 from alma.autoencoder import traced
 from alma.budgets import parse_budgets, parse_number
 from alma.conditioning import profile
+from alma.defense import Defended, Plan, Split, fit
+from alma.defense.fitting import checked_perturbations
 from alma.inputs import Size, samples_for
 from alma.loading import wrap
 from alma.progress import Progress, silent
@@ -127,3 +130,47 @@ def audit(
     samples = samples_for(wrapped, images, size, layout=layout)
     job = Job(wrapped, samples, budgets, chosen, batch_size, export_png)
     return run_audit(job, None if out is None else Path(out), overwrite, progress)
+
+
+def defend(
+    model: nn.Module,
+    images: Any,
+    eps: float | str = 8 / 255,
+    *,
+    norm: str = "linf",
+    method: str = "fresh",
+    places: Sequence[str] | None = None,
+    max_psnr_drop: float = 0.5,
+    perturbations: Tensor | None = None,
+    steps: int = Plan.steps,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    effort: str = "standard",
+    size: Size = None,
+    layout: str | None = None,
+    progress: Progress = silent,
+) -> Defended:
+    """Return a copy of `model` with trained filters. It is an `Autoencoder`, with a `save` method.
+
+    Args:
+        images: Thousands are best. A quarter of them is kept out of training.
+        method: `fresh` trains against attacks made anew through the filters. `paper` trains against
+            fixed universal perturbations, and only looks like a defence. `hmc` is a baseline with
+            no filters, for Gaussian VAEs.
+        places: The layers to put filters before. The default follows the conditioning profile.
+        max_psnr_drop: The clean quality, in dB, that the filters may cost on unseen images.
+        perturbations: The universal perturbations for `paper`. The default is to fit one.
+        steps: Training steps.
+        out: Save the defence here with a before-and-after report. The same call can resume.
+        effort: Of the report's attacks.
+    """
+    named = (places,) if isinstance(places, str) else None if places is None else tuple(places)
+    plan = Plan(parse_number(eps), norm, method, named, max_psnr_drop, steps, seed)
+    wrapped = wrap(model)
+    samples = samples_for(wrapped, images, size, layout=layout)
+    job = Job(wrapped, samples, (plan.eps,), Settings(norm, effort=effort, seed=seed))
+    given = checked_perturbations(perturbations, samples, plan)
+    if out is None:
+        return fit(wrapped, Split.of(samples), plan, given, progress=progress)
+    return run_defence(job, plan, given, Path(out), overwrite, progress)

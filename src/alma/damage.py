@@ -10,8 +10,6 @@ from alma.autoencoder import Tracer
 from alma.rows import derive_seed, generator_for, row_norm
 from alma.threat import Threat
 
-SCORING_DRAWS = 8
-
 
 @dataclass(frozen=True)
 class Scorer:
@@ -21,6 +19,8 @@ class Scorer:
     clean: Tensor
     indices: Sequence[int]
     seed: int
+    draws: int
+    """How many draws the damage of a random model is averaged over."""
 
     def seeds(self, draw: int) -> list[int]:
         return [derive_seed(self.seed, "score", index, draw) for index in self.indices]
@@ -28,9 +28,9 @@ class Scorer:
     def reconstruct(self, images: Tensor, draw: int = 0) -> Tensor:
         return self.tracer.reconstruct(images, self.seeds(draw))
 
-    def damage(self, *attacked: Tensor, draws: int = SCORING_DRAWS) -> list[Tensor]:
+    def damage(self, *attacked: Tensor) -> list[Tensor]:
         """Return ‖Y(x_adv) − Y(x)‖₂ (Eq. 2) for each batch given, averaged over shared draws."""
-        draws = draws if self.tracer.random else 1
+        draws = self.draws if self.tracer.random else 1
         totals = [self.clean.new_zeros(len(self.clean)) for _ in attacked]
         for draw in range(draws):
             reference = self.reconstruct(self.clean, draw)

@@ -29,8 +29,17 @@ EXAMPLES_FILE = "examples.safetensors"
 
 _NUMBERED = "[0-9][0-9]-*"
 _REPORTED = (SUMMARY_FILE, REPORT_FILE, EXAMPLES_FILE, f"progress/{_NUMBERED}")
+_AUDIT = (*_REPORTED, TABLE_FILE, f"perturbations/{_NUMBERED}", f"png/{_NUMBERED}/*.png")
+DEFENCE_AUDITS = ("before", "after", "before-universal", "after-universal")
 _FILES = {
-    "audit": (*_REPORTED, TABLE_FILE, f"perturbations/{_NUMBERED}", f"png/{_NUMBERED}/*.png"),
+    "audit": _AUDIT,
+    "compare": (*_REPORTED, TABLE_FILE, "table.csv", f"figures/{_NUMBERED}"),
+    "defend": (
+        *_REPORTED,
+        "defence.json",
+        "filters.safetensors",
+        *(f"{audit}/{pattern}" for audit in DEFENCE_AUDITS for pattern in (RUN_FILE, *_AUDIT)),
+    ),
     "train": ("config.json", "model.safetensors", "training-state.safetensors"),
 }
 """What each kind of run writes. Overwriting removes these, and never anything else."""
@@ -85,12 +94,13 @@ def _difference(held: dict[str, Any], wanted: dict[str, Any]) -> str:
     for key, value in wanted["identity"].items():
         if held.get("identity", {}).get(key) != value:
             return str(key)
-    for before, now in zip(held.get("behaviour", ()), wanted["behaviour"], strict=False):
-        if before != now and not math.isclose(
-            float(before or 0), float(now or 0), rel_tol=1e-3, abs_tol=1e-4
-        ):
-            return "model output"
-    return ""
+    return "" if behaves_alike(held.get("behaviour", ()), wanted["behaviour"]) else "model output"
+
+
+def behaves_alike(before: Sequence[Any], now: Sequence[Any]) -> bool:
+    """Compare two stored lists of outputs, up to the rounding of another device."""
+    pairs = ((float(a or 0), float(b or 0)) for a, b in zip(before, now, strict=False))
+    return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
 
 
 def copy_run(source: Path, target: Path, overwrite: bool) -> None:

@@ -108,7 +108,7 @@ class Threat:
         if self.bounded and self.norm == "linf" and self.eps > 1:
             raise AlmaError(
                 f"An L∞ eps of {self.eps:g} exceeds the whole pixel range, 0 to 1: "
-                f"did you mean {self.eps:g}/255?"
+                f"did you mean {self.eps:g}/255? For raw numbers, use --value-range none."
             )
 
     def around(self, clean: Tensor) -> Region:

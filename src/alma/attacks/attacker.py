@@ -46,7 +46,10 @@ class Attacker:
             )
         noisy = tracer.random or (settings.universal and count > 2 * MINIBATCH)
         self.methods = lineup(tracer, self.diagnosis, settings, sample, noisy)
-        self.terrain = Terrain(tracer, self.threat, self.diagnosis, Execution(), settings.seed)
+        draws = min(max(settings.budget // 50, 1), 4)
+        self.terrain = Terrain(
+            tracer, self.threat, self.diagnosis, Execution(), settings.seed, draws
+        )
         self.terrain = replace(self.terrain, execution=self._execution(sample, count))
 
     def search(

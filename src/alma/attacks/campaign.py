@@ -95,7 +95,7 @@ class Campaign:
 
     def scorer(self, indices: Sequence[int]) -> Scorer:
         clean = self.samples.take(indices).to(self.tracer.device)
-        return Scorer(self.tracer, clean, indices, self.settings.seed)
+        return Scorer(self.tracer, clean, indices, self.settings.seed, self.settings.scoring_draws)
 
     def _scored(self, scorer: Scorer, found: Found) -> Attacked:
         threat = self.attacker.threat

@@ -16,8 +16,6 @@ from alma.gradients.diagnosis import input_gradient
 from alma.rows import derive_seed, row_sum
 from alma.threat import Region, Threat
 
-_JUDGING_DRAWS = 3
-
 
 class Landscape(Protocol):
     @property
@@ -48,6 +46,8 @@ class Terrain:
     diagnosis: Diagnosis
     execution: Execution
     seed: int
+    judging_draws: int
+    """How many fixed draws of a random model decide between two points."""
 
 
 @dataclass
@@ -94,7 +94,11 @@ class PerImage:
         return _score(trace.ends()[0].detach(), reference.ends()[0]), gradient
 
     def judge(self, delta: Tensor) -> Tensor:
-        draws = [("judge", draw) for draw in range(_JUDGING_DRAWS)] if self.noisy else [None]
+        draws = (
+            [("judge", draw) for draw in range(self.terrain.judging_draws)]
+            if self.noisy
+            else [None]
+        )
         scores = [
             _score(
                 self.terrain.tracer.reconstruct(self.clean + delta, self._seeds(draw)),

@@ -33,10 +33,10 @@ SMOOTH = Schedule(
     fresh_steps=17,
     mirror=SignSteps(power=0.5, gains=(1.5, 3), sizes=(2.5, 0.5), power_momentum=-0.3),
     mirror_steps=12,
-    refine=SignSteps(sizes=(1.5, 0.1)),
+    refine=SignSteps(sizes=(1.2, 0.05), momentum=0.5),
 )
-_STEADY = SignSteps(power=0.6, gains=(1.5, 3), sizes=(0.8, 0.05), power_momentum=0.5, momentum=0.5)
-ROUGH = Schedule((_STEADY,), 36, _STEADY, 36, SignSteps(sizes=(0.6, 0.02), momentum=0.5))
+_STEADY = SignSteps(power=0.3, gains=(2, 4), sizes=(1, 0.05), power_momentum=0.6, momentum=0.6)
+ROUGH = Schedule((_STEADY,), 46, _STEADY, 46, SignSteps(sizes=(0.9, 0.05), momentum=0.7))
 NOISY = Schedule(
     fresh=(SignSteps(power=0.4, gains=(1, 3), sizes=(1, 0.05), power_momentum=0.6, momentum=0.8),),
     fresh_steps=22,
@@ -63,4 +63,4 @@ class Method:
 
 def narrowing(done: float) -> float:
     """Return the surrogates' width during a run, in multiples of the movement under noise."""
-    return 3.0 * (0.7 / 3.0) ** done
+    return 3.5 * (1.0 / 3.5) ** done

@@ -51,6 +51,11 @@ class Settings:
         return self.steps or EFFORTS[self.effort]
 
     @property
+    def scoring_draws(self) -> int:
+        """A short search of a random model should not be outweighed by its scoring."""
+        return min(max(self.budget // 5, 2), 16)
+
+    @property
     def is_default_method(self) -> bool:
         chosen = (self.objective, self.distance, self.optimizer, self.repairs, self.encoder_only)
         return chosen == ("auto", "l2", "sign", True, False)

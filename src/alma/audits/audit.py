@@ -13,7 +13,7 @@ from torch import Tensor
 from alma import quality, runs, storage
 from alma.attacks import Batches, Campaign
 from alma.audits import png
-from alma.audits.budget import CHECKED_IMAGES, attack_remaining, conclude
+from alma.audits.budget import attack_remaining, checked_count, conclude
 from alma.audits.job import Job
 from alma.autoencoder import Tracer, traced
 from alma.conditioning import profile
@@ -63,26 +63,26 @@ def work_on(job: Job, folder: Path, overwrite: bool, progress: Progress) -> None
             "Only grey or colour pictures can be written as PNG. Leave that option out."
         )
     with traced(job.model, job.samples.probe(), job.settings.encoder_only) as tracer:
-        job.workers.from_leader(
-            lambda: runs.claim(folder, "audit", job.identity(), overwrite, job.behaviour(tracer))
-        )
-        if not (folder / runs.RUN_FILE).exists():
-            raise AlmaError(f"This worker cannot see {folder}. Put --out on a shared file system.")
+        job.claim(tracer, folder, "audit", overwrite)
         results = _all_budgets(job, tracer, folder, part_of(progress, 0, 0.95))
         if not job.workers.leads:
             return
         _write_table(job, folder)
         runs.write_result(folder / runs.SUMMARY_FILE, _summarise(job, tracer, folder, results))
+    finish(folder)
+    progress(1)
+
+
+def finish(folder: Path) -> None:
     from alma.report import write_report  # Matplotlib is slow to import
 
     write_report(folder)
-    progress(1)
 
 
 def _all_budgets(job: Job, tracer: Tracer, folder: Path, progress: Progress) -> list[BudgetResult]:
     batches = Batches.suited_to(job.samples.shape, tracer.device, job.batch_size)
     results: dict[float, BudgetResult] = {}
-    searching = len(job.samples) / (len(job.samples) + 0.7 * min(CHECKED_IMAGES, len(job.samples)))
+    searching = len(job.samples) / (len(job.samples) + 0.7 * checked_count(job))
     for position, eps in enumerate(sorted(job.budgets)):
         number, part = (
             job.budgets.index(eps),
@@ -130,7 +130,7 @@ def _summarise(job: Job, tracer: Tracer, folder: Path, results: list[BudgetResul
     worst = scores["index"][order].tolist()
     deltas = shards.perturbations(worst)
     cases = [
-        _example(job, tracer, index, deltas[row % len(deltas)][None], largest)
+        example(job, tracer, index, deltas[row % len(deltas)][None], largest)
         for row, index in enumerate(worst)
     ]
     examples = {name: torch.cat([case[name] for case in cases]) for name in cases[0]}
@@ -153,9 +153,10 @@ def _summarise(job: Job, tracer: Tracer, folder: Path, results: list[BudgetResul
     )
 
 
-def _example(job: Job, tracer: Tracer, index: int, delta: Tensor, eps: float) -> dict[str, Tensor]:
+def example(job: Job, tracer: Tracer, index: int, delta: Tensor, eps: float) -> dict[str, Tensor]:
+    """Return one attacked input and both reconstructions, for a report's pictures."""
     clean = job.samples.take([index]).to(tracer.device)
-    scorer = Scorer(tracer, clean, [index], job.settings.seed)
+    scorer = Scorer(tracer, clean, [index], job.settings.seed, draws=1)
     attacked = Threat(job.settings.norm, eps, job.samples.bounded).apply(clean, delta.to(clean))
     return {
         "original": clean,
@@ -166,7 +167,7 @@ def _example(job: Job, tracer: Tracer, index: int, delta: Tensor, eps: float) ->
 
 
 def _warnings(job: Job, clean_error: float) -> Iterator[str]:
-    sample = job.samples.take(evenly_spaced(len(job.samples), CHECKED_IMAGES))
+    sample = job.samples.take(evenly_spaced(len(job.samples), 16))
     if clean_error > max(float(sample.var(correction=0)), 1e-3 * job.samples.bounded):
         yield (
             "The model reconstructs these inputs worse than one constant value would, so the audit "

@@ -18,7 +18,10 @@ from alma.results import BudgetResult
 from alma.rows import evenly_spaced, row_norm
 from alma.runs import Shards
 
-CHECKED_IMAGES = 16
+
+def checked_count(job: Job) -> int:
+    """Return how many images the rival searches run on: 16, or fewer if they are large."""
+    return min(max(2**18 // job.samples.values_each, 2), 16, len(job.samples))
 
 
 def attack_remaining(job: Job, campaign: Campaign, shards: Shards, progress: Progress) -> None:
@@ -63,6 +66,7 @@ def _measured(job: Job, batch: Attacked) -> dict[str, Tensor]:
         "noise_damage": batch.noise_damage,
         "amplification": torch.where(length > 0, batch.damage / length, 0),
         "input_error": row_norm(batch.adversarial - output),
+        "error_to_original": row_norm(scorer.clean - output),
         "clean_error": row_norm(scorer.clean - clean_output),
     }
     if not job.settings.universal:
@@ -81,7 +85,7 @@ def conclude(
             f"{shards.folder} does not hold each image's result exactly once, as when two commands "
             "write to it together. Run one of them again with --overwrite."
         )
-    sample = [scored[row] for row in evenly_spaced(len(scored), CHECKED_IMAGES)]
+    sample = [scored[row] for row in evenly_spaced(len(scored), checked_count(job))]
     below = smaller.point if smaller else None
     found = examine(campaign, scores, sample, shards.perturbations(sample), below, progress)
     damage = scores["damage"]

@@ -3,13 +3,16 @@
 import platform
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from alma import runs
 from alma.attacks import Settings
 from alma.autoencoder import Autoencoder, Tracer
 from alma.data import Samples
+from alma.errors import AlmaError
 from alma.fingerprints import behaviour_of, digest_of
 from alma.results import Origin
 from alma.threat import Threat
@@ -40,18 +43,25 @@ class Job:
         for eps in self.budgets:
             Threat(self.settings.norm, eps, self.samples.bounded)
 
-    def identity(self) -> dict[str, Any]:
-        """Return all that decides the results. The batch size, device and workers do not."""
-        return {
-            "model": digest_of(self.model),
-            "data": self.samples.digest(),
-            "eps": self.budgets,
-            "choice of PNG export": self.export_png,
-            **asdict(self.settings),
-        }
+    def claim(self, tracer: Tracer, folder: Path, kind: str, overwrite: bool, **more: Any) -> None:
+        """Take `folder` for this job. The batch size, device and workers may differ on resuming."""
 
-    def behaviour(self, tracer: Tracer) -> list[float]:
-        return behaviour_of(tracer, self.samples.take([0]))
+        def take() -> None:
+            identity = {
+                "model": digest_of(self.model),
+                "data": self.samples.digest(),
+                "eps": self.budgets,
+                "choice of PNG export": self.export_png,
+                **asdict(self.settings),
+                **more,
+            }
+            runs.claim(
+                folder, kind, identity, overwrite, behaviour_of(tracer, self.samples.take([0]))
+            )
+
+        self.workers.from_leader(take)
+        if not (folder / runs.RUN_FILE).exists():
+            raise AlmaError(f"This worker cannot see {folder}. Put --out on a shared file system.")
 
     def origin(self, tracer: Tracer, function: str) -> Origin:
         changed = {k: v for k, v in asdict(self.settings).items() if v != getattr(Settings(), k)}

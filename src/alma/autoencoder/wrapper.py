@@ -49,9 +49,9 @@ class Autoencoder(nn.Module):
         self.module = _assemble(module, encoder, decoder)
         self.value_range = _checked_range(value_range)
         self._hints: dict[str, Any] = {
-            "value_range": value_range,
-            "mean": mean,
-            "std": std,
+            "value_range": self.value_range,
+            "mean": _plain(mean),
+            "std": _plain(std),
             "latent": _names(latent or ("encoder" if decoder is not None else None)),
             "layers": _names(layers),
             "output": output,
@@ -63,6 +63,8 @@ class Autoencoder(nn.Module):
         self._output_path: returns.Path | None = None
         self._input_shape: tuple[int, ...] | None = None
         self._notes: list[str] = []
+        self._source: dict[str, Any] | None = None
+        """The arguments of the `alma.load` call that made this model."""
         for hint in ("latent", "layers", "surrogates"):
             _require_submodules(self.module, hint, self._hint(hint) or ())
 
@@ -77,6 +79,7 @@ class Autoencoder(nn.Module):
     def _with(self, module: nn.Module | None = None, **hints: Any) -> "Autoencoder":
         """Return a wrapper like this one, with some hints or the module changed."""
         changed = Autoencoder(self.module if module is None else module, **self._hints | hints)
+        changed._source = self._source
         return changed._described(self._notes, self._input_shape)
 
     def _described(self, notes: Sequence[str], input_shape: Sequence[int] | None) -> "Autoencoder":
@@ -158,6 +161,12 @@ def _can_reconstruct(output: Tensor, given: Tensor) -> bool:
     # Flattened or squeezed outputs are common; permuted ones would be scrambled by a reshape.
     reshaped = output.ndim != given.ndim and output.numel() == given.numel()
     return output.shape == given.shape or reshaped
+
+
+def _plain(values: Any) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    return tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist())
 
 
 def _names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:

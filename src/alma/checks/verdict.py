@@ -102,7 +102,9 @@ class _Trials:
         self._eps, budget = campaign.attacker.threat.eps, campaign.settings.budget
         self._steps = min(max(budget // 10, 10), 33)
         self._queries = 16 if campaign.tracer.encoder_only else min(max(budget // 2, 32), 300)
-        self.own = _point(self._eps, campaign.replay(sample, self._deltas_of))
+        # Every trial is scored as this one is, on the same draws, so that few draws are enough.
+        self._short = self._rival(self._eps)
+        self.own = _point(self._eps, self._short.replay(sample, self._deltas_of))
 
     def at(self, eps: float, settings: Settings | None = None) -> Point:
         rival = self._rival(eps, settings)
@@ -110,14 +112,14 @@ class _Trials:
 
     def gradient_free(self) -> Check:
         seed = self._campaign.settings.seed
-        scores = self._campaign.try_out(
+        scores = self._short.try_out(
             self._sample, lambda on, _: Found(random_search(on, self._queries, seed), ["random"])
         )
         search = f"A search of {self._queries} tries with no gradient"
         return self._compared("gradient_free", search, _point(self._eps, scores), "")
 
     def converged(self) -> Check:
-        rival, device = self._rival(self._eps), self._campaign.tracer.device
+        rival, device = self._short, self._campaign.tracer.device
         scores = rival.try_out(
             self._sample,
             lambda on, rows: rival.attacker.search(on, start=self._deltas_of(rows).to(device)),

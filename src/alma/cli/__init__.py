@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from alma.cli import auditing, inspecting, training
+from alma.cli import auditing, comparing, defending, inspecting, training
 from alma.cli.terminal import Exit, complain
 from alma.errors import AlmaError, first_line, is_out_of_memory
 
@@ -22,7 +22,9 @@ app = typer.Typer(
 app.command()(auditing.demo)
 app.command()(auditing.audit)
 app.command("attack", help=auditing.ATTACK_HELP)(auditing.audit)
+app.command()(comparing.compare)
 app.command()(inspecting.conditioning)
+app.command()(defending.defend)
 app.command()(training.train)
 app.command()(inspecting.report)
 

@@ -1,7 +1,6 @@
 """`alma demo`, `alma audit` and `alma attack`."""
 
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,6 @@ import typer
 from typer import Context, Option
 
 from alma import demo as bundled
-from alma import runs
 from alma.attacks import Settings
 from alma.audits import Audit, Job
 from alma.audits.audit import work_on
@@ -17,7 +15,16 @@ from alma.audits.job import Labels
 from alma.budgets import parse_budgets
 from alma.cli import options as o
 from alma.cli.inputs import labels_of, open_inputs, settings_of
-from alma.cli.terminal import Exit, complain, say, show_table, working
+from alma.cli.terminal import (
+    Exit,
+    complain,
+    print_summary,
+    say,
+    show_doubts,
+    show_report,
+    show_table,
+    working,
+)
 from alma.errors import AlmaError
 from alma.loading import load
 from alma.results import Summary, wording
@@ -72,6 +79,7 @@ def audit(
     crops: o.Crops = None,
     skip_unreadable: o.Skip = False,
     weights: o.Weights = None,
+    base: o.Base = None,
     value_range: o.ValueRange = None,
     mean: o.Mean = None,
     std: o.Std = None,
@@ -115,7 +123,7 @@ def audit(
         return
     summary = Audit(out).summary
     if json:
-        sys.stdout.write((out / runs.SUMMARY_FILE).read_text())
+        print_summary(out)
     else:
         _show(summary, out)
     if fail_above is not None:
@@ -159,12 +167,4 @@ def _show(summary: Summary, out: Path) -> None:
         say(warning, "yellow")
     if summary.headline.mean_png_damage is not None:
         say(f"The PNG files in {out / 'png'} do {number(summary.headline.mean_png_damage)} damage.")
-    say(f"Report: {out / runs.REPORT_FILE}")
-
-
-def show_doubts(doubts: list[str]) -> None:
-    if doubts:
-        say(wording.DOUBTED, "bold red")
-    for doubt in doubts:
-        say(f"  {doubt}", "red")
-    say(wording.LOWER_BOUND, "dim")
+    show_report(out)

@@ -36,7 +36,9 @@ def open_inputs(
 
 def settings_of(context: Context) -> Settings:
     names = {field.name for field in fields(Settings)} & context.params.keys()
-    return Settings(**{name: context.params[name] for name in names})
+    return Settings(
+        **{name: context.params[name] for name in names if context.params[name] is not None}
+    )
 
 
 def labels_of(context: Context) -> Labels:

@@ -29,6 +29,7 @@ def conditioning(
     layout: o.Layout = None,
     limit: o.Limit = 4,
     weights: o.Weights = None,
+    base: o.Base = None,
     value_range: o.ValueRange = None,
     mean: o.Mean = None,
     std: o.Std = None,

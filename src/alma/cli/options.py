@@ -41,6 +41,7 @@ BatchSize = Annotated[int | None, Option(help="Inputs at a time.", show_default=
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")]
 
 Weights = Annotated[Path | None, _option("Model", "A checkpoint for the factory's model.")]
+Base = Annotated[str | None, _option("Model", "For a defence: its base model, if that has moved.")]
 ValueRange = Annotated[
     str | None,
     _option(
@@ -138,7 +139,9 @@ def parse_device(text: str) -> torch.device:
 
 def parse_hints(given: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords of `alma.load` that the options ask for."""
-    hints: dict[str, Any] = {name: given[name] for name in ("weights", "latent") if given.get(name)}
+    hints: dict[str, Any] = {
+        name: given[name] for name in ("weights", "base", "latent") if given.get(name)
+    }
     for name in ("value_range", "mean", "std"):
         if given.get(name) is not None:
             hints[name] = _numbers(name, given[name])

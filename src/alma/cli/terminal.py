@@ -4,14 +4,16 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
+from pathlib import Path
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from alma import runs
 from alma.progress import Progress
-from alma.results.wording import printable
+from alma.results.wording import DOUBTED, LOWER_BOUND, printable
 
 
 class Exit(IntEnum):
@@ -42,6 +44,22 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
     if not console.is_terminal:
         console.width = 200  # a log has no edge to fold at
     console.print(table)
+
+
+def show_doubts(doubts: Sequence[str]) -> None:
+    if doubts:
+        say(DOUBTED, "bold red")
+    for doubt in doubts:
+        say(f"  {doubt}", "red")
+    say(LOWER_BOUND, "dim")
+
+
+def show_report(folder: Path) -> None:
+    say(f"Report: {folder / runs.REPORT_FILE}")
+
+
+def print_summary(folder: Path) -> None:
+    sys.stdout.write((folder / runs.SUMMARY_FILE).read_text())
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from alma.autoencoder.tracer import tapping
 from alma.conditioning.spectra import jacobian_spectrum, matrix_spectrum
 from alma.conditioning.weights import layer_weights
 from alma.errors import choose
-from alma.gradients.shadows import map_tensors
+from alma.nested import map_tensors
 from alma.progress import Progress, part_of, silent
 from alma.results import Conditioning, LayerConditioning, Spectrum
 

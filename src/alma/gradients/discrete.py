@@ -10,8 +10,8 @@ from torch import Tensor
 
 from alma.gradients import choices, steps
 from alma.gradients.choices import Choice, Ranking
-from alma.gradients.shadows import map_tensors, tensors_in
 from alma.gradients.twins import Operation, Twins
+from alma.nested import map_tensors, tensors_in
 
 _CASTS = frozenset(
     "to type type_as long int short char byte float double half bfloat16 cpu cuda".split()  # noqa: SIM905

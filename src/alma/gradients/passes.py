@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from alma.autoencoder import Trace, Tracer, Wanted
 from alma.errors import AlmaError
 from alma.gradients.repair import Repair
-from alma.gradients.shadows import map_tensors
 from alma.gradients.sites import Sites
+from alma.nested import map_tensors
 
 
 def repaired_trace(

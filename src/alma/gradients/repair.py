@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from alma.gradients import choices, discrete
 from alma.gradients.curves import ELEMENTWISE, Curve
-from alma.gradients.shadows import Notes, map_tensors, tensors_in
+from alma.gradients.notes import Notes
 from alma.gradients.sites import Blocked, Key, Movement, Sites, plain_movement
 from alma.gradients.twins import Operation, Twins
+from alma.nested import map_tensors, tensors_in
 
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
 _ABOUT_THE_GRAPH = frozenset(

@@ -9,11 +9,12 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
+from alma import nested
 from alma.autoencoder.layout import hookable
 from alma.gradients.sites import Blocked, Key, Movement, typical_movement
 from alma.results import Blocker
 
-_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), nested.__file__)
 
 
 class Survey:

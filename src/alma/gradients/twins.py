@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from alma.gradients.choices import Choice, Ranking
 from alma.gradients.curves import ELEMENTWISE
-from alma.gradients.shadows import Notes, tensors_in
+from alma.gradients.notes import Notes
 from alma.gradients.sites import Key, Sites
 from alma.gradients.steps import Site
+from alma.nested import tensors_in
 
 Twin = Tensor | Choice | Ranking
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from alma import runs
 from alma.errors import AlmaError
 from alma.report.audit import audit_page
+from alma.report.comparison import comparison_page
+from alma.report.defence import defence_page
 from alma.storage import write_bytes
 
-_PAGES = {"audit": audit_page}
+_PAGES = {"audit": audit_page, "compare": comparison_page, "defend": defence_page}
 
 
 def write_report(folder: Path) -> Path:

@@ -17,14 +17,9 @@ def audit_page(folder: Path) -> str:
     in_levels = wording.counts_in_levels(summary.origin, summary.pictures)
     scores, _ = runs.Shards(folder, summary.results.index(summary.headline)).scores()
     examples = storage.read_tensors(folder / runs.EXAMPLES_FILE)
-    parts = [
-        examples[name] for name in ("original", "attacked", "original_output", "attacked_output")
-    ]
     worst = [
-        (name, float(damage), cases.panels(original, attacked, before, after, summary.pictures))
-        for name, damage, original, attacked, before, after in zip(
-            summary.worst_cases, examples["damage"], *parts, strict=True
-        )
+        (name, float(examples["damage"][row]), cases.panels(examples, row, summary.pictures))
+        for row, name in enumerate(summary.worst_cases)
     ]
     unit = "images" if summary.pictures else "inputs"
     layers = summary.conditioning.layers

@@ -1,6 +1,7 @@
 """Single inputs and outputs, as pictures or as line plots."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,12 +21,16 @@ class Panel:
     source: str
 
 
-def picture(image: Tensor) -> str:
+def as_picture(image: Tensor) -> Image.Image:
     levels = (image.nan_to_num(0, 1, 0).clamp(0, 1) * 255).round().byte()
     shown = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy())
     shown.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return shown
+
+
+def picture(image: Tensor) -> str:
     content = io.BytesIO()
-    shown.save(content, "PNG")
+    as_picture(image).save(content, "PNG")
     return data_uri(content.getvalue(), "png")
 
 
@@ -37,10 +42,10 @@ def magnified(caption: str, difference: Tensor) -> Panel:
     return Panel(f"{caption} ×{factor}", picture(0.5 + factor * difference))
 
 
-def panels(
-    original: Tensor, attacked: Tensor, before: Tensor, after: Tensor, pictures: bool
-) -> list[Panel]:
+def panels(examples: Mapping[str, Tensor], row: int, pictures: bool) -> list[Panel]:
     """Show one case: its two inputs, their two reconstructions, and both differences."""
+    parts = ("original", "attacked", "original_output", "attacked_output")
+    original, attacked, before, after = (examples[part][row] for part in parts)
     if not pictures:
         return [
             _lines("Input", original, attacked),

@@ -53,15 +53,16 @@ def embedded(figure: Figure) -> str:
     return data_uri(encoded(figure, "svg"), "svg+xml")
 
 
-def damage_against_eps(lines: Sequence[Line], in_levels: bool) -> Figure:
+def damage_against_eps(lines: Sequence[Line], in_levels: bool, from_zero: bool = True) -> Figure:
     figure, axes = new_chart()
+    origin = {0.0: 0.0} if from_zero else {}
     for line in lines:
-        sizes, damage = zip(*sorted(({0.0: 0.0} | dict(line.points)).items()), strict=True)
+        sizes, damage = zip(*sorted((origin | dict(line.points)).items()), strict=True)
         axes.plot(sizes, damage, line.style, color=line.colour, label=line.label, markersize=5)
-    budgets = sorted({0.0, *(eps for line in lines for eps in line.points)})
-    ticks = [0.0]
+    budgets = sorted({*origin, *(eps for line in lines for eps in line.points)})
+    ticks = budgets[:1]
     for eps in budgets:
-        if eps - ticks[-1] >= 0.12 * budgets[-1] > 0:
+        if eps - ticks[-1] >= 0.12 * (budgets[-1] - budgets[0]) > 0:
             ticks.append(eps)
     axes.set_xticks(ticks, [budget(eps, in_levels) for eps in ticks])
     axes.set(xlabel="size of the change (eps)", ylabel="mean damage", ylim=(0, None))

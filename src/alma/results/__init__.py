@@ -1,17 +1,25 @@
 """What attacks, conditioning and audits return. Reports are built from these alone."""
 
+from alma.results.comparison import Cell, Comparison, Gain, Ratio
 from alma.results.core import AttackResult, Blocker, Conditioning, LayerConditioning, Spectrum
+from alma.results.defence import DefenceSummary, Row
 from alma.results.summary import BudgetResult, Check, Origin, Point, Summary
 
 __all__ = [
     "AttackResult",
     "Blocker",
     "BudgetResult",
+    "Cell",
     "Check",
+    "Comparison",
     "Conditioning",
+    "DefenceSummary",
+    "Gain",
     "LayerConditioning",
     "Origin",
     "Point",
+    "Ratio",
+    "Row",
     "Spectrum",
     "Summary",
 ]

@@ -3,6 +3,8 @@
 import math
 import unicodedata
 
+from alma.results.comparison import Comparison, Ratio
+from alma.results.defence import DefenceSummary
 from alma.results.summary import BudgetResult, Origin, Summary
 
 LOWER_BOUND = (
@@ -87,3 +89,43 @@ def doubts(results: tuple[BudgetResult, ...], in_levels: bool) -> list[str]:
     if len(results) == 1:
         return list(reasons)
     return [f"At {', '.join(sizes)}: {detail}" for detail, sizes in reasons.items()]
+
+
+def change(ratio: float) -> str:
+    """Write a ratio as a signed percentage."""
+    return f"{100 * (ratio - 1):+.1f} %".replace("-", "−") if math.isfinite(ratio) else "–"
+
+
+def interval(ratio: Ratio) -> str:
+    return f"{change(ratio.low)} to {change(ratio.high)}"
+
+
+def defence_verdict(summary: DefenceSummary) -> str:
+    fresh = summary.fresh
+    size = budget(fresh.eps, counts_in_levels(summary.origin, summary.pictures))
+    if not math.isfinite(fresh.ratio.value):
+        return f"The defence cannot be judged: the damage at {size} is zero or not finite."
+    share = (
+        f"{100 * abs(fresh.ratio.value - 1):.0f} % {'less' if fresh.ratio.value < 1 else 'more'}"
+    )
+    effect = f"fresh attack at {size} does {share} damage"
+    if summary.helps:
+        lost = summary.clean_psnr[0] - summary.clean_psnr[1]
+        cost = f"for {lost:.2f} dB of clean quality" if lost > 0 else "at no loss of clean quality"
+        return f"With the defence, a {effect}, {cost}."
+    if fresh.ratio.value < 1 and summary.error_to_original.ratio.value >= 1:
+        return f"The defence does not help: a {effect}, but ends no nearer the original."
+    return f"The defence does not help: a {effect}."
+
+
+def comparison_verdict(comparison: Comparison) -> str:
+    if not comparison.gains:
+        best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_damage))
+        return f"Of the methods compared, {best.label} does the most damage."
+    gain = max(comparison.gains, key=lambda gain: gain.alma.eps)
+    size = budget(gain.alma.eps, counts_in_levels(comparison.origin, comparison.pictures))
+    setting = f"In {gain.alma.mode} attacks at {size}"
+    if not (gain.ratio.low > 1 or gain.ratio.high < 1):
+        return f"{setting}, ALMA and the best baseline cannot be told apart."
+    share = f"{100 * abs(gain.ratio.value - 1):.1f} % {'more' if gain.ratio.value > 1 else 'less'}"
+    return f"{setting}, ALMA does {share} damage than the best baseline."

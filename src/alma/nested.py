@@ -1,29 +1,9 @@
-"""Keep facts beside tensors for the length of one pass, such as a differentiable twin."""
+"""Tensors inside the tuples, lists and dictionaries that calls take and return."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
-
-T = TypeVar("T")
-
-
-class Notes(Generic[T]):
-    """A dictionary keyed by a tensor's identity, which leaves the tensor itself untouched."""
-
-    def __init__(self) -> None:
-        # The tensor is kept too, so that its id cannot be reused.
-        self._notes: dict[int, tuple[Any, T]] = {}
-
-    def get(self, tensor: Any) -> T | None:
-        entry = self._notes.get(id(tensor))
-        return None if entry is None else entry[1]
-
-    def put(self, tensor: Tensor, note: T) -> None:
-        self._notes[id(tensor)] = tensor, note
-
-    def drop(self, tensor: Tensor) -> None:
-        self._notes.pop(id(tensor), None)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,0 +1,130 @@
+"""The page of a comparison, and its figures as files for a paper."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from alma import runs, storage
+from alma.report import cases, charts
+from alma.report.page import render
+from alma.results import Cell, Comparison, wording
+
+_STYLES = {
+    "latent": ("#1d4ed8", "^-"),
+    "output": ("#0f9488", "v-"),
+    "lma": ("#a16207", "D-"),
+    "alma": (charts.ATTACK, "o-"),
+    "auto": (charts.INK, "x:"),
+}
+
+
+def comparison_page(folder: Path) -> str:
+    comparison = runs.read_result(folder / runs.SUMMARY_FILE, Comparison)
+    in_levels = wording.counts_in_levels(comparison.origin, comparison.pictures)
+    budgets = sorted({cell.eps for cell in comparison.results})
+
+    def published(figure: Figure, name: str) -> str:
+        for kind in ("pdf", "png"):
+            storage.write_bytes(folder / "figures" / f"{name}.{kind}", charts.encoded(figure, kind))
+        return charts.embedded(figure)
+
+    sections = []
+    for number, mode in enumerate(dict.fromkeys(cell.mode for cell in comparison.results), 1):
+        cells = [cell for cell in comparison.results if cell.mode == mode]
+        largest = [cell for cell in cells if cell.eps == budgets[-1]]
+        best = _best_of_each_objective(largest)
+        grid = _grid(folder, best) if comparison.pictures else None
+        sections.append(
+            {
+                "mode": mode,
+                "rows": {c.label: [_find(cells, c.label, eps) for eps in budgets] for c in largest},
+                "curve": published(_curve(cells, best, in_levels), f"{number:02}-{mode}-damage"),
+                "boxes": published(_boxes(folder, largest), f"{number:02}-{mode}-boxes"),
+                "grid": grid and published(grid, f"{number:02}-{mode}-reconstructions"),
+                "lines": [] if grid else [(c.label, _line_plots(folder, c)) for c in best],
+            }
+        )
+    layers = comparison.conditioning.layers
+    return render(
+        "comparison.html",
+        comparison=comparison,
+        origin=comparison.origin,
+        budgets=budgets,
+        budget=lambda eps: wording.budget(eps, in_levels),
+        sections=sections,
+        kappas=published(charts.kappa_per_layer(layers), "00-kappa") if layers else "",
+    )
+
+
+def _find(cells: Sequence[Cell], label: str, eps: float) -> Cell:
+    return next(cell for cell in cells if (cell.label, cell.eps) == (label, eps))
+
+
+def _best_of_each_objective(cells: Sequence[Cell]) -> list[Cell]:
+    best: dict[str, Cell] = {}
+    for cell in cells:
+        if (
+            cell.weighting == "kappa"
+            and cell.mean_damage > best.setdefault(cell.objective, cell).mean_damage
+        ):
+            best[cell.objective] = cell
+    return list(best.values())
+
+
+def _curve(cells: Sequence[Cell], best: Sequence[Cell], in_levels: bool) -> Figure:
+    lines = [
+        charts.Line(
+            b.label,
+            {c.eps: c.mean_damage for c in cells if c.label == b.label},
+            *_STYLES[b.objective],
+        )
+        for b in best
+    ]
+    noise = charts.Line(
+        "random noise", {c.eps: c.mean_noise_damage for c in cells}, charts.NOISE, "s--"
+    )
+    return charts.damage_against_eps([*lines, noise], in_levels, from_zero=False)
+
+
+def _boxes(folder: Path, cells: Sequence[Cell]) -> Figure:
+    figure, axes = charts.new_chart(5.2, 0.8 + 0.21 * len(cells))
+    damages = [storage.read_tensors(folder / cell.file)["damage"] for cell in cells]
+    drawn = axes.boxplot(
+        [values[values.isfinite()].numpy() for values in damages],
+        orientation="horizontal",
+        widths=0.65,
+        patch_artist=True,
+        showfliers=False,
+        medianprops={"color": "white"},
+    )
+    for box, cell in zip(drawn["boxes"], cells, strict=True):
+        box.set_color(_STYLES[cell.objective][0])
+    axes.set_yticks(range(1, len(cells) + 1), [cell.label for cell in cells], fontsize=8.5)
+    axes.invert_yaxis()
+    axes.set_xlabel("damage")
+    return figure
+
+
+def _grid(folder: Path, cells: Sequence[Cell]) -> Figure:
+    """A column for each method, and for each image a row of inputs and one of outputs."""
+    stored = [storage.read_tensors(folder / cell.file) for cell in cells]
+    columns = [("no attack", stored[0]["original"], stored[0]["original_output"])]
+    columns += [
+        (c.label, s["attacked"], s["attacked_output"]) for c, s in zip(cells, stored, strict=True)
+    ]
+    rows = 2 * len(columns[0][1])
+    figure = Figure(figsize=(0.3 + 1.2 * len(columns), 0.3 + 1.2 * rows), layout="constrained")
+    grid = figure.subplots(rows, len(columns), squeeze=False)
+    for column, (label, *images) in enumerate(columns):
+        grid[0, column].set_title(label, fontsize=8)
+        for row in range(rows):
+            shown = cases.as_picture(images[row % 2][row // 2])
+            grid[row, column].imshow(shown.convert("RGB"), interpolation="none")
+            grid[row, column].set(xticks=[], yticks=[], frame_on=False)
+            grid[row, 0].set_ylabel(("input", "output")[row % 2], fontsize=8)
+    return figure
+
+
+def _line_plots(folder: Path, cell: Cell) -> list[cases.Panel]:
+    return cases.panels(storage.read_tensors(folder / cell.file), 0, pictures=False)

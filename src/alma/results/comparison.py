@@ -1,0 +1,62 @@
+"""What `alma compare` finds."""
+
+from dataclasses import dataclass
+
+from alma.results.core import Conditioning
+from alma.results.summary import Origin
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """One mean over another, with a 95 % interval from resampling the paired images."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method at one budget."""
+
+    mode: str
+    """Either per-image or universal."""
+    eps: float
+    objective: str
+    distance: str
+    weighting: str
+    images: int
+    mean_damage: float
+    std_damage: float
+    mean_noise_damage: float
+    seconds: float
+    file: str
+
+    @property
+    def label(self) -> str:
+        weights = "" if self.weighting == "kappa" else f", {self.weighting} weights"
+        return (
+            "default"
+            if self.objective == "auto"
+            else f"{self.objective} ({self.distance}{weights})"
+        )
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The best ALMA configuration over the best latent or output one."""
+
+    alma: Cell
+    baseline: Cell
+    ratio: Ratio
+
+
+@dataclass(frozen=True)
+class Comparison:
+    format: int
+    protocol: str
+    results: tuple[Cell, ...]
+    gains: tuple[Gain, ...]
+    pictures: bool
+    conditioning: Conditioning
+    origin: Origin
