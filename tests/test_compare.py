@@ -16,8 +16,8 @@ def test_the_interval_of_a_ratio_matches_the_delta_method():
     top = 1.2 * bottom + 0.5 * torch.randn(400)
     ratio = paired_ratio(top, bottom)
     half = 1.96 * (top - ratio.value * bottom).std() / (400**0.5 * bottom.mean())
-    assert ratio.value == pytest.approx(top.mean() / bottom.mean())
-    assert (ratio.high - ratio.low) / 2 == pytest.approx(half, rel=0.1)
+    assert ratio.value == pytest.approx((top.mean() / bottom.mean()).item())
+    assert (ratio.high - ratio.low) / 2 == pytest.approx(half.item(), rel=0.1)
 
 
 def test_the_papers_protocol_rescales_and_normalises_over_the_batch():

@@ -12,8 +12,7 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.data import Reading, open_samples
-from alma.defense import Split, training
+from alma.defense import training
 from alma.defense.filters import Filter, Place
 from alma.defense.purification import Purified
 from alma.zoo.families import build
@@ -60,14 +59,19 @@ def test_a_fresh_attack_does_less_damage_and_the_base_is_untouched(vae, squares,
     assert torch.equal(vae(unseen), outputs)
 
 
-def test_filters_that_cost_too_much_are_weakened_until_the_limit_holds(vae, squares):
-    ruinous = 0.5 * torch.randn(1, 3, 32, 32).sign()
-    options = {"method": "paper", "perturbations": ruinous, "steps": 30}
+def test_filters_that_cost_too_much_are_weakened_until_the_limit_holds():
+    # This model is perfect on its data, and only blunting it helps against the perturbation.
+    basis = torch.linalg.qr(torch.randn(12, 12)).Q
+    encoder, decoder = nn.Linear(12, 3, bias=False), nn.Linear(3, 12, bias=False)
+    encoder.weight.data, decoder.weight.data = basis[:3].clone(), basis[:3].T.clone()
+    model = alma.Autoencoder(encoder, decoder, value_range=None)
+    rows = torch.randn(4000, 3) @ basis[:3] + 0.1 * torch.randn(4000, 12)
+    options = {"method": "paper", "perturbations": 3 * basis[0], "steps": 150}
     free, held = (
-        alma.defend(vae, squares, 0.5, max_psnr_drop=most, **options) for most in (20, 0.02)
+        alma.defend(model, rows[:2000], 3, max_psnr_drop=db, **options) for db in (50, 0.5)
     )
-    unseen = Split.of(open_samples(squares, Reading())).report.take(range(40))
-    assert psnr(vae, unseen) - psnr(held, unseen) <= 0.02 < psnr(vae, unseen) - psnr(free, unseen)
+    drops = [psnr(model, rows[2000:]) - psnr(defended, rows[2000:]) for defended in (free, held)]
+    assert drops[0] > 2 and 0.1 < drops[1] <= 0.5
 
 
 def test_places_are_the_input_and_the_worst_conditioned_or_the_users(vae, crops):
@@ -88,7 +92,7 @@ def test_every_family_can_be_defended(crops, family):
 
 
 def test_hmc_samples_the_exact_posterior_of_a_linear_gaussian_model():
-    # With x = 2z + noise of variance 1, and z standard normal, z | x has mean 2x/5 and variance 1/5.
+    # With x = 2z + noise, both standard normal, z given x has mean 2x/5 and variance 1/5.
     encoder, decoder = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     nn.init.constant_(encoder.weight, 0.4), nn.init.constant_(decoder.weight, 2)
     purified = Purified(alma.Autoencoder(encoder, decoder, value_range=None), "encoder")

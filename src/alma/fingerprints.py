@@ -40,5 +40,5 @@ def behaviour_of(tracer: Tracer, image: Tensor) -> list[float]:
         return []
     output = tracer.reconstruct(image.to(tracer.device), [0]).flatten().cpu().double()
     draws = generator_for("behaviour")
-    directions = (torch.randn(len(output), generator=draws).double() for _ in range(4))
+    directions = (torch.randn(len(output), generator=draws).double() for _ in range(8))
     return [float(output @ direction / direction.norm()) for direction in directions]

@@ -63,17 +63,24 @@ def _remember_attributes(module: nn.Module, undo: ExitStack) -> None:
     undo.callback(_refill, attributes, dict(attributes))
     for value in attributes.values():
         if isinstance(value, dict | list) and len(value) < 10_000:
-            undo.callback(_refill, value, value.copy())
+            undo.callback(_refill, value, (dict if isinstance(value, dict) else list)(value))
         elif isinstance(value, torch.Generator):
             undo.callback(value.set_state, value.get_state())
 
 
 def _refill(container: dict[Any, Any] | list[Any], saved: Any) -> None:
+    if _identities(container) == _identities(saved):
+        return  # nothing to undo, and a frozen dictionary would refuse to be written
     if isinstance(container, list):
         container[:] = saved
     else:
         container.clear()
         container.update(saved)
+
+
+def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:
+    members = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, id(member)) for key, member in members]
 
 
 def _restore_values(buffer: Tensor, saved: Tensor) -> None:

@@ -68,6 +68,8 @@ class Defended(Autoencoder):
 def identify(base: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[str, Any]:
     """Describe a base model well enough to find it again, and to refuse any other."""
     image = torch.rand((1, *shape), generator=generator_for("identity"))
+    if len(shape) == 3:  # large blocks, since a model for pictures makes mere grey of fine noise
+        image = nn.functional.interpolate(image[..., :4, :4], tuple(shape[1:]))
     with traced(base, image) as tracer:
         latent, behaviour = [tap.name for tap in tracer.layout.latents], behaviour_of(tracer, image)
     storable = {k: v for k, v in base._hints.items() if k != "surrogates" and not callable(v)}

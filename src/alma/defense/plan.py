@@ -17,7 +17,7 @@ class Plan:
     method: str = "fresh"
     places: tuple[str, ...] | None = None
     max_psnr_drop: float = 0.5
-    steps: int = 2000
+    steps: int = 1000
     seed: int = 0
 
     def __post_init__(self) -> None:

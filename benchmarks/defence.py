@@ -1,0 +1,115 @@
+"""What each defence removes of a fresh attack and of a replayed one, and what it costs.
+
+Name rows to run only those. The small NVAE and DiffAE come from `benchmarks.replication`.
+"""
+
+import random
+import sys
+import time
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from safetensors.torch import load_file
+
+import alma
+from alma.data import Reading, open_samples
+from benchmarks.replication import trained
+from benchmarks.timing import SHARED
+
+SQUARES = 4000
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    data: str = "photos"
+    eps: float = 8 / 255
+    options: dict = field(default_factory=dict)
+    images: int = 32
+    effort: str = "standard"
+
+
+def random_places() -> list[str]:
+    layers = alma.conditioning(model_of("photo_vae"), test_images("photos")).layers
+    return random.Random(0).sample([layer.name for layer in layers if layer.kappa > 1], 4)
+
+
+CASES = {
+    "photo_vae": Case("photo_vae"),
+    "fashion_vae": Case("fashion_vae", "fashion", 18 / 255),
+    "deep": Case("deep"),
+    "codec": Case("codec"),
+    "paper": Case("photo_vae", options={"method": "paper"}),
+    "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
+    "random_places": Case("photo_vae", options={"places": random_places}),
+    "nvae": Case("nvae", "fashion", 18 / 255, {"steps": 200}, 16, "quick"),
+    "diffae": Case("diffae", "fashion", 18 / 255, {"steps": 200}, 16, "quick"),
+}
+
+
+def model_of(name: str) -> alma.Autoencoder:
+    return alma.load(
+        trained(name) if name in ("nvae", "diffae") else f"{SHARED}/arena/models.py:{name}"
+    )
+
+
+@cache
+def training_images(data: str) -> torch.Tensor:
+    if data == "fashion":
+        return open_samples("fashion-mnist", Reading(size=(32, 32))).take(range(SQUARES))
+    reading = Reading(size=(32, 32), crops=SQUARES)
+    return open_samples(SHARED / "photos/train", reading).take(range(SQUARES))
+
+
+def test_images(data: str) -> torch.Tensor:
+    return load_file(SHARED / "arena/images.safetensors")[data] / 255
+
+
+@torch.no_grad()
+def measure(
+    model: alma.Autoencoder, images: torch.Tensor, old: torch.Tensor
+) -> tuple[float, float]:
+    """Return the clean PSNR, averaged per image, and the damage of the old perturbation."""
+    outputs = []
+    for batch in (images, (images + old).clamp(0, 1)):
+        torch.manual_seed(0)
+        outputs.append(model(batch))
+    psnr = -10 * (outputs[0] - images).square().mean((1, 2, 3)).log10().mean()
+    return float(psnr), float((outputs[1] - outputs[0]).flatten(1).norm(dim=1).mean())
+
+
+def run(name: str, case: Case) -> None:
+    base, data = model_of(case.model), training_images(case.data)
+    images = test_images(case.data)[: case.images]
+    old = alma.attack(base, data[::64], case.eps, universal=True, steps=60).perturbation
+    options = {key: value() if callable(value) else value for key, value in case.options.items()}
+    if options.get("method") == "paper":
+        options["perturbations"] = old
+    start = time.perf_counter()
+    defended = alma.defend(base, data, case.eps, **options)
+    minutes = (time.perf_counter() - start) / 60
+    before, after = (
+        alma.attack(m, images, case.eps, effort=case.effort).mean_damage for m in (base, defended)
+    )
+    (psnr, replayed), (psnr_after, replayed_after) = (
+        measure(m, images, old) for m in (base, defended)
+    )
+    print(
+        f"{name:14} fresh {before:.3f} to {after:.3f} ({after / before - 1:+.1%}), replayed "
+        f"{replayed_after / replayed - 1:+.1%}, PSNR {psnr_after - psnr:+.2f} dB, {minutes:.1f} min, "
+        f"before {', '.join(place.layer for place in defended._places) or 'no layer'}",
+        flush=True,
+    )
+    if name == "photo_vae":
+        trusted = alma.audit(defended, images, case.eps).summary.trusted
+        thorough = alma.attack(defended, images, case.eps, effort="thorough").mean_damage
+        print(
+            f"{'':14} checks passed: {trusted}; thorough finds {thorough / after - 1:+.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    for chosen in sys.argv[1:] or CASES:
+        run(chosen, CASES[chosen])

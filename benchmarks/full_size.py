@@ -1,0 +1,41 @@
+"""The time and memory of one encoder-only ALMA step on the published architectures.
+
+The weights are random. Usage: python -m benchmarks.full_size nvae|diffae
+"""
+
+import resource
+import sys
+
+import torch
+
+from alma.attacks import Attacker, Settings
+from alma.attacks.landscape import PerImage
+from alma.autoencoder import traced
+from alma.gradients import Relaxation
+from alma.loading import wrap
+from alma.zoo.families import build
+from benchmarks.timing import seconds
+
+SHAPES = {"nvae": (3, 64, 64), "diffae": (3, 256, 256)}
+
+if __name__ == "__main__":
+    family = sys.argv[1]
+    torch.manual_seed(0)
+    model, image = wrap(build(family, "paper", SHAPES[family])), torch.rand(1, *SHAPES[family])
+    with traced(model, image, encoder_only=True) as tracer:
+        attacker = Attacker(tracer, Settings(objective="alma", steps=1), 0.05, image, 1)
+        landscape = PerImage(attacker.terrain, image, [0])
+        delta = landscape.region.random(torch.Generator().manual_seed(0))
+
+        def step() -> None:
+            gradient = landscape.slope(
+                delta, attacker.methods[0], Relaxation(torch.ones(1)), False
+            )[1]
+            assert gradient.isfinite().all() and gradient.any()
+
+        step()  # this one also caches the clean pass
+        took = seconds(step)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(
+        f"{family}: {took:.1f} s per step on one image; peak memory {peak:.1f} GiB, set-up included"
+    )
