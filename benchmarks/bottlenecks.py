@@ -6,7 +6,6 @@ function (or nearly, for `saturated`), so one expert's attack is the yardstick f
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import torch
@@ -120,8 +119,7 @@ SATURATED = Family(
 )
 
 
-@cache
-def codes() -> Tensor:
+def drawn_codes() -> Tensor:
     """Return 64 codes of width 4, drawn from the latents of the demo's crops."""
     with torch.no_grad():
         vae = Bottlenecked(lambda z: z).vae
@@ -129,14 +127,15 @@ def codes() -> Tensor:
     return vectors[torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:64]]
 
 
+CODES = drawn_codes()
+
+
 def quantiser(pick: Step) -> Step:
     """Make a step from a function of the (16 N) × 64 squared distances."""
 
     def step(z: Tensor) -> Tensor:
         flat = z.reshape(-1, 4)
-        squares = (
-            flat.square().sum(1, keepdim=True) - 2 * flat @ codes().T + codes().square().sum(1)
-        )
+        squares = flat.square().sum(1, keepdim=True) - 2 * flat @ CODES.T + CODES.square().sum(1)
         return pick(squares).reshape(z.shape)
 
     return step
@@ -145,29 +144,29 @@ def quantiser(pick: Step) -> Step:
 def scattered(squares: Tensor) -> Tensor:
     chosen = torch.zeros(squares.shape)
     chosen.scatter_(1, torch.argmin(squares, dim=1).unsqueeze(1), 1)
-    return chosen @ codes()
+    return chosen @ CODES
 
 
-nearest = quantiser(lambda d: codes()[d.argmin(-1)])
+nearest = quantiser(lambda d: CODES[d.argmin(-1)])
 CODEBOOK = Family(
     {
         "index": nearest,
-        "embedding": quantiser(lambda d: F.embedding((-d).argmax(1).view(-1, 16), codes())),
-        "one hot": quantiser(lambda d: F.one_hot(d.argmin(1), 64).float() @ codes()),
+        "embedding": quantiser(lambda d: F.embedding((-d).argmax(1).view(-1, 16), CODES)),
+        "one hot": quantiser(lambda d: F.one_hot(d.argmin(1), 64).float() @ CODES),
         "scatter": quantiser(scattered),
-        "index select": quantiser(lambda d: codes().index_select(0, d.min(dim=1).indices)),
-        "gather": quantiser(lambda d: codes().gather(0, d.argmin(1, True).expand(-1, 4))),
-        "top 1": quantiser(lambda d: codes()[d.topk(1, largest=False)[1].squeeze(-1)]),
-        "argsort": quantiser(lambda d: codes()[d.argsort(1)[:, 0]]),
-        "equals minimum": quantiser(lambda d: (d == d.amin(1, keepdim=True)).float() @ codes()),
+        "index select": quantiser(lambda d: CODES.index_select(0, d.min(dim=1).indices)),
+        "gather": quantiser(lambda d: CODES.gather(0, d.argmin(1, True).expand(-1, 4))),
+        "top 1": quantiser(lambda d: CODES[d.topk(1, largest=False)[1].squeeze(-1)]),
+        "argsort": quantiser(lambda d: CODES[d.argsort(1)[:, 0]]),
+        "equals minimum": quantiser(lambda d: (d == d.amin(1, keepdim=True)).float() @ CODES),
         "equals index": quantiser(
-            lambda d: (d.argmin(1)[:, None] == torch.arange(64)).float() @ codes()
+            lambda d: (d.argmin(1)[:, None] == torch.arange(64)).float() @ CODES
         ),
-        "cold softmax": quantiser(lambda d: torch.softmax(-d / 1e-5, dim=1) @ codes()),
+        "cold softmax": quantiser(lambda d: torch.softmax(-d / 1e-5, dim=1) @ CODES),
         "straight through": straight_through(nearest),
         "no_grad": torch.no_grad()(nearest),
     },
-    lambda z, width: quantiser(lambda d: (-d / width).softmax(1) @ codes())(z),
+    lambda z, width: quantiser(lambda d: (-d / width).softmax(1) @ CODES)(z),
 )
 
 

@@ -97,8 +97,8 @@ def run(name: str, case: Case) -> None:
     )
     print(
         f"{name:14} fresh {before:.3f} to {after:.3f} ({after / before - 1:+.1%}), replayed "
-        f"{replayed_after / replayed - 1:+.1%}, PSNR {psnr_after - psnr:+.2f} dB, {minutes:.1f} min, "
-        f"before {', '.join(place.layer for place in defended._places) or 'no layer'}",
+        f"{replayed_after / replayed - 1:+.1%}, PSNR {psnr_after - psnr:+.2f} dB, "
+        f"{minutes:.1f} min, before {[place.layer for place in defended._places]}",
         flush=True,
     )
     if name == "photo_vae":

@@ -68,5 +68,5 @@ if __name__ == "__main__":
     for chosen in sys.argv[1:] or TRAINING:
         compare(chosen, "standard", f"--steps {STEPS}")
         if chosen.endswith("-vae"):
-            paper = f"--protocol paper --modes universal --distances l2 --no-ablation --steps {PAPER_STEPS}"
-            compare(chosen, "paper", paper)
+            options = "--protocol paper --modes universal --distances l2 --no-ablation"
+            compare(chosen, "paper", f"{options} --steps {PAPER_STEPS}")

@@ -83,9 +83,29 @@ def test_nan_is_counted_and_never_averaged_away(images, tmp_path):
     assert "NaN or infinity for 1 of 4" in report.read_text()
 
 
-def test_a_model_given_the_wrong_range_gets_a_warning(vae, images):
+def test_a_model_given_the_wrong_range_is_not_trusted(vae, images):
     audit = alma.audit(alma.Autoencoder(vae, value_range=(-3, 0)), images, EPS, steps=2)
-    assert "value range" in audit.summary.warnings[0]
+    assert "reconstructs" in failed(audit)
+
+
+def test_an_encoder_only_verdict_is_checked_against_the_whole_model():
+    # The encoder stretches a direction that the decoder all but ignores.
+    encoder, decoder = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    encoder.weight.data, decoder.weight.data = (
+        torch.diag(torch.tensor([9.0, 1])),
+        torch.diag(torch.tensor([0.01, 1])),
+    )
+    model = alma.Autoencoder(encoder, decoder, value_range=None)
+    audit = alma.audit(
+        model, torch.randn(4, 2), 0.1, norm="l2", objective="latent", encoder_only=True, steps=20
+    )
+    assert "default_attack" in failed(audit) and "encoder alone" in audit.summary.warnings[0]
+
+
+def test_a_model_that_mixes_its_batch_and_a_mask_read_as_black_get_warnings(images):
+    model = models.Altered(lambda z: z - z.mean(0) / 2 + torch.arange(len(z)).sum())
+    first, second = alma.audit(model, (images > 0.5).byte(), EPS, steps=1).summary.warnings
+    assert "others in its batch" in first and "almost black" in second
 
 
 def test_a_universal_audit_reports_only_held_out_images(vae, crops, tmp_path):

@@ -50,6 +50,28 @@ def test_an_odd_return_value_is_an_error_until_the_user_picks(vae, images):
     assert torch.equal(picked(images), vae(images))
 
 
+def test_a_denoisers_corrupted_input_is_not_taken_for_its_output(vae, images):
+    model = Wrapped(vae, lambda inner, x: (inner(x), x + 0.01 * torch.randn_like(x)))
+    with pytest.raises(alma.AlmaError, match=r"\[0\] and \[1\].*output="):
+        alma.attack(model, images, 0.01)
+
+
+def test_a_models_own_train_method_decides_its_evaluation_mode():
+    class Switched(nn.Linear):
+        gain = 1
+
+        def train(self, mode=True):
+            self.gain = 1 if mode else 10
+            return super().train(mode)
+
+        def forward(self, x):
+            return self.gain * x
+
+    model = nn.Sequential(Switched(1, 1))
+    assert alma.attack(model, torch.full((2, 1), 0.5), 0.1, steps=2).mean_damage == pytest.approx(1)
+    assert alma.Autoencoder(model)(torch.ones(1, 1)) == 10 and model[0].gain == 1
+
+
 def test_eps_and_damage_are_in_pixel_units_whatever_the_models_range(vae, images):
     mean, std = torch.tensor([0.4, 0.5, 0.6])[:, None, None], 0.25
     signed = Wrapped(vae, lambda inner, x: 2 * inner((x + 1) / 2) - 1)
@@ -124,6 +146,7 @@ class Fidgety(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        self.body[2].weight.data.clamp_(-0.1, 0.1)
         self.log.append(random.random() + np.random.rand())
         self.last = x
         if self.calls >= self.fail_at:

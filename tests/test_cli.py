@@ -107,6 +107,11 @@ def test_attack_writes_pngs_and_weights_reach_the_factorys_model(cli, photos, tm
     assert summary_of(tmp_path / "run")["results"][0]["mean_png_damage"] == pytest.approx(expected)
 
 
+def test_a_run_folder_among_the_pictures_is_not_read_as_data(cli, images, tmp_path):
+    save_pictures(images, tmp_path)
+    assert [cli("attack", demo.MODEL, ".", "--steps", 1)[0] for _ in range(2)] == [0, 0]
+
+
 def test_a_table_of_raw_numbers_is_audited_with_line_plots(cli, tmp_path):
     np.save("rows.npy", 50 * np.random.default_rng(0).normal(size=(9, 40)))
     arguments = ("audit", f"{MODELS}:detector", "rows.npy", "--eps", 8, *QUICK)
@@ -148,7 +153,8 @@ def test_a_trained_folder_is_audited_and_guarded(cli, photos, tmp_path):
     train = ("train", photos, "--size", 16, "--crops", 40, "--family", "tc-vae")
     assert cli(*train, "--steps", 10)[0] == 0
     assert "another steps" in cli(*train, "--steps", 11)[2]
-    assert "another command" in cli("audit", "model", photos, "--out", "model")[2]
+    for model in ("model", demo.MODEL):
+        assert cli("audit", model, photos, "--out", "model", "--overwrite")[0] == 2
     assert cli("audit", "model", photos, *QUICK)[0] == 0
     assert summary_of(tmp_path / "run")["input_shape"] == [3, 16, 16]
 

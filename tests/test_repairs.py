@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 import alma
 from alma import demo
@@ -13,7 +14,7 @@ from alma.autoencoder import Wanted, traced
 from alma.gradients import Relaxation, diagnose
 from alma.threat import Threat
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked, expert_damage, rounded
-from tests.support import damage_of
+from tests.support import Wrapped, damage_of
 
 EPS = 8 / 255
 IMAGES = demo.crops(6).take(range(6))
@@ -78,6 +79,14 @@ def test_a_smooth_model_raises_no_alarm(step):
     assert alma.attack(Bottlenecked(step), IMAGES, EPS, steps=1).blockers == ()
 
 
+def test_a_side_branch_without_a_gradient_raises_no_alarm(vae):
+    def forward(inner, x):
+        features = inner.encoder(x)
+        return inner.decode(inner.fc1(features)), inner.fc2(features.detach())
+
+    assert alma.attack(Wrapped(vae, forward), IMAGES, EPS, steps=1).blockers == ()
+
+
 def test_sampled_bits_get_a_gradient():
     model = Bottlenecked(lambda z: 2 * torch.bernoulli(torch.sigmoid(3 * z)) - 1)
     repaired, blind = (
@@ -85,6 +94,26 @@ def test_sampled_bits_get_a_gradient():
         for on in (True, False)
     )
     assert repaired.mean_damage > 2 * blind.mean_damage
+
+
+def test_a_sample_without_a_gradient_is_attacked_as_well_as_one_with():
+    cut, kept = (
+        alma.attack(
+            Bottlenecked(lambda z, how=how: getattr(Normal(z, 0.3), how)()), IMAGES, EPS, steps=20
+        )
+        for how in ("sample", "rsample")
+    )
+    assert cut.mean_damage > 0.95 * kept.mean_damage
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("hidden", [lambda z: rounded(z), lambda z: (2 * z).long() / 2])
+def test_a_skip_connection_does_not_hide_a_blocker_that_alma_cannot_see(hidden):
+    blocked = Bottlenecked(torch.jit.trace(hidden, torch.ones(2, 64)))
+    (blocker,) = alma.attack(
+        Wrapped(blocked, lambda inner, x: x + inner(x)), IMAGES, EPS, steps=1
+    ).blockers
+    assert (blocker.kind, blocker.module, blocker.repaired) == ("unknown", "inner.vae.fc3", False)
 
 
 def test_a_universal_attack_gets_the_same_repairs(crops):

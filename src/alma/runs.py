@@ -68,6 +68,8 @@ def claim(
             raise
         held = {}
     difference = _difference(held, wanted)
+    if held.get("kind") in ("train", "defend") and held["kind"] != kind:
+        raise AlmaError(f"{folder} holds a model from `alma {held['kind']}`. Choose another --out.")
     if not overwrite and held and not difference:
         return
     if not overwrite and any(_contents(folder)):

@@ -12,7 +12,7 @@ from alma.attacks.execution import Execution
 from alma.attacks.methods import Method
 from alma.autoencoder import Trace, Tracer, Wanted
 from alma.gradients import Diagnosis, Relaxation
-from alma.gradients.diagnosis import input_gradient
+from alma.gradients.trials import input_gradient
 from alma.rows import derive_seed, row_sum
 from alma.threat import Region, Threat
 

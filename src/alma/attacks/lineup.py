@@ -50,7 +50,7 @@ def _objectives(
     names = [("output", settings.distance), ("alma", settings.distance)]
     if tracer.encoder_only:
         distances = dict.fromkeys((settings.distance, "cosine"))
-        names = [(name, distance) for distance in distances for name in ("latent", "alma")]
+        names = [(name, distance) for distance in distances for name in ("alma", "latent")]
     elif not tracer.layout.layers:
         names = names[:1]
     elif diagnosis.blind:

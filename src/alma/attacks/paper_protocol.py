@@ -15,7 +15,7 @@ from torch import Tensor
 from alma.attacks.campaign import Campaign
 from alma.autoencoder import Trace
 from alma.distances import cosine
-from alma.gradients.diagnosis import input_gradient
+from alma.gradients.trials import input_gradient
 from alma.progress import Progress, part_of
 from alma.rows import derive_seed, generator_for, row_max, row_norm, spread
 

@@ -21,7 +21,6 @@ from alma.damage import Scorer
 from alma.errors import AlmaError
 from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, Summary
-from alma.rows import evenly_spaced
 from alma.runs import Shards
 from alma.threat import Threat
 
@@ -143,7 +142,7 @@ def _summarise(job: Job, tracer: Tracer, folder: Path, results: list[BudgetResul
         format=runs.FORMAT,
         trusted=all(result.trusted for result in results),
         results=tuple(results),
-        warnings=tuple(_warnings(job, clean_error)),
+        warnings=tuple(_warnings(job, tracer)),
         clean_psnr=quality.psnr(clean_error) if job.samples.bounded else None,
         input_shape=job.samples.shape,
         pictures=job.samples.are_pictures,
@@ -166,12 +165,15 @@ def example(job: Job, tracer: Tracer, index: int, delta: Tensor, eps: float) -> 
     }
 
 
-def _warnings(job: Job, clean_error: float) -> Iterator[str]:
-    sample = job.samples.take(evenly_spaced(len(job.samples), 16))
-    if clean_error > max(float(sample.var(correction=0)), 1e-3 * job.samples.bounded):
+def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:
+    if tracer.encoder_only:
+        yield "The search used the encoder alone. One through the decoder may do more damage."
+    if tracer.mixes_rows:
         yield (
-            "The model reconstructs these inputs worse than one constant value would, so the audit "
-            "may say little about its real use. Check its weights, value range and normalisation."
+            "The model's output for one input depends on the others in its batch, and so do these "
+            "figures. Use the batch size that you deploy with (--batch-size)."
         )
+    if job.samples.bounded and 0 < job.samples.probe().max() <= 1.001 / 255:
+        yield "The inputs are almost black. If they are masks of 0 and 1, save them as floats."
     if job.export_png and not all(map(png.can_hold, job.budgets)):
         yield "An eps under one grey level (1/255) cannot be kept in a PNG file, so it has none."

@@ -47,6 +47,8 @@ class Job:
         """Take `folder` for this job. The batch size, device and workers may differ on resuming."""
 
         def take() -> None:
+            if (self.model._source or {}).get("source") == str(folder.resolve()):
+                raise AlmaError(f"{folder} holds the model itself. Choose another --out.")
             identity = {
                 "model": digest_of(self.model),
                 "data": self.samples.digest(),
@@ -69,7 +71,9 @@ class Job:
         call = f"alma.{function}(model, images, eps={list(self.budgets)}{options})"
         device = tracer.device
         return Origin(
-            self.labels.model or type(self.model.module).__name__,
+            self.labels.model
+            or (self.model._source or {}).get("source")
+            or type(self.model.module).__name__,
             self.labels.data,
             self.labels.command or call,
             asdict(self.settings) | {"steps": self.settings.budget},

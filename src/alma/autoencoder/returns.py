@@ -75,7 +75,15 @@ def find_reconstruction(returned: Any, given: Tensor) -> Path:
             f"{tuple(given.shape)} in it. Say how to get one with Autoencoder(model, output=...)."
         )
     named = [path for path in candidates if _RECONSTRUCTION.search(str(path[-1]))]
-    return min(named or candidates, key=lambda path: float((candidates[path] - given).norm()))
+    errors = {path: float((candidates[path] - given).norm()) for path in named or candidates}
+    # A denoiser may also return its corrupted input, which can be the nearer of the two.
+    close = [path for path, error in errors.items() if error < (given - given.mean()).norm()]
+    if not named and any(not torch.equal(candidates[p], candidates[close[0]]) for p in close):
+        raise AlmaError(
+            f"Entries {' and '.join(map(describe, close))} of the model's return value all "
+            "resemble its input. Say which is the reconstruction, with output=... (--output)."
+        )
+    return min(errors, key=errors.__getitem__)
 
 
 def _is_constant(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Borrow a model, and give it back as it came."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,13 +14,16 @@ from torch import Tensor, nn
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch to evaluation mode, and restore each module's own mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
+    if not any(training for _, training in modes):
+        yield
+        return
     try:
-        for module, _ in modes:
-            module.training = False
+        model.eval()  # and not just the flags, since a module may override train()
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, training in modes:  # parents first, each setting all below it
+            if module.training != training:
+                module.train(training)
 
 
 @contextmanager
@@ -38,24 +41,50 @@ def private_randomness(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed."""
+def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], None]]:
+    """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed.
+
+    Yields a function to call after the first passes. It lets go of the copies of the weights
+    that those left alone, so that a long job does not hold the model twice.
+    """
+    copies: list[tuple[Tensor, Tensor]] = []
+
+    def settle() -> None:
+        copies[:] = [(now, saved) for now, saved in copies if not torch.equal(now.cpu(), saved)]
+
+    def restore_weights() -> None:
+        settle()
+        for weight, saved in copies:
+            weight.copy_(saved)
+
     with ExitStack() as undo:
         # The caller may be inside no_grad, inference_mode or autocast; attacks need none of them.
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autocast(device.type, enabled=False))
         undo.enter_context(private_randomness(device))
+        if device.type == "cuda":
+            _prepare_cuda(model, device, undo)
         for module in model.modules():
             _remember_attributes(module, undo)
         for buffer in model.buffers():
             undo.callback(_restore_values, buffer, buffer.detach().clone())
+        undo.callback(restore_weights)
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             undo.callback(setattr, parameter, "data", parameter.data)
+            copies.append((parameter.data, parameter.data.to("cpu", copy=True)))
             parameter.requires_grad_(False)
         undo.enter_context(evaluating(model))
-        yield
+        yield settle
+
+
+def _prepare_cuda(model: nn.Module, device: torch.device, undo: ExitStack) -> None:
+    undo.enter_context(torch.cuda.device(device))  # seeding reaches only the current device
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        # cuDNN differentiates recurrent layers only in training mode.
+        undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
 
 
 def _remember_attributes(module: nn.Module, undo: ExitStack) -> None:

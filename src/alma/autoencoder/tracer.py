@@ -54,6 +54,8 @@ class Tracer:
         """The random operations of one pass, by name."""
         self.repeatable = True
         """False where the model has a source of noise that cannot be seeded."""
+        self.mixes_rows = False
+        """Whether one input's output depends on the others in its batch."""
         rows = sample.to(self.device)[torch.arange(3) % len(sample)]
         small, first = self._probe(rows[:2], first_seed=0)
         large, second = self._probe(rows, first_seed=0 if self.draws else 1)
@@ -173,6 +175,7 @@ class Tracer:
         self.repeatable = repeats(0)
         if not self.draws and not (self.repeatable and repeats(1)):
             self.draws = ["a generator outside PyTorch"]
+        self.mixes_rows = not self.draws
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
@@ -201,5 +204,7 @@ def tapping(taps: Sequence[Tap], visit: Callable[[Tap, Any], Any]) -> Iterator[N
 @contextmanager
 def traced(model: Autoencoder, sample: Tensor, encoder_only: bool = False) -> Iterator[Tracer]:
     """Borrow `model` for inputs like `sample`, and give it back as it came, also after an error."""
-    with borrowed(model.module, model._placement()[0] or sample.device):
-        yield Tracer(model, sample, encoder_only)
+    with borrowed(model.module, model._placement()[0] or sample.device) as settle:
+        tracer = Tracer(model, sample, encoder_only)
+        settle()
+        yield tracer

@@ -1,5 +1,6 @@
 """The checks, run on a sample of the attacked images."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from alma.attacks import Campaign, Found, Settings
 from alma.checks.random_search import random_search
+from alma.data import Samples
 from alma.progress import Progress
 from alma.results import Check, Point
+from alma.rows import evenly_spaced
 
 _MARGIN = 1.03
 """How much more damage another search may find before ours counts as understated."""
@@ -42,6 +45,7 @@ def examine(
     progress(0.4)
     checks = [
         finite,
+        _reconstructs(campaign.samples, scores["clean_error"]),
         _gradient(campaign),
         _beats_noise(float(damage.mean()), float(scores["noise_damage"].mean())),
         _grows(ladder, smaller, float(damage.mean())),
@@ -58,6 +62,19 @@ def _finite(damage: Tensor) -> Check:
     bad = int((~damage.isfinite()).sum())
     detail = f"The model returned NaN or infinity for {bad} of {len(damage)} inputs."
     return Check("finite", not bad, detail if bad else "The model's outputs were all finite.")
+
+
+def _reconstructs(samples: Samples, errors: Tensor) -> Check:
+    """Catch missing weights or a wrong range: a model that ignores its input looks robust."""
+    rows = samples.take(evenly_spaced(len(samples), 16))
+    spread = max(float(rows.var(correction=0)), 0.01 * samples.bounded)
+    if float(errors.square().mean()) / samples.values_each <= spread:
+        return Check("reconstructs", True, "Its outputs resemble its inputs.")
+    detail = (
+        "The model reconstructs these inputs worse than one constant value would. "
+        "Check its weights, value range and normalisation."
+    )
+    return Check("reconstructs", False, detail)
 
 
 def _gradient(campaign: Campaign) -> Check:
@@ -142,7 +159,9 @@ class _Trials:
     def _rival(self, eps: float, settings: Settings | None = None) -> Campaign:
         main = self._campaign
         short = replace(settings or main.settings, steps=self._steps, precision="float32")
-        return Campaign(main.tracer, main.samples, short, eps, main.batches)
+        tracer = copy.copy(main.tracer)
+        tracer.encoder_only = short.encoder_only or tracer.model._hint("encoder_only")
+        return Campaign(tracer, main.samples, short, eps, main.batches)
 
     def _deltas_of(self, indices: Sequence[int]) -> Tensor:
         if self._campaign.settings.universal:

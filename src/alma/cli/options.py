@@ -36,7 +36,7 @@ Eps = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different run in --out.")]
 Seed = Annotated[int, Option(help="Decides every random choice.")]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:1, mps, or auto for the best one present.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or auto for the best one present.")]
 BatchSize = Annotated[int | None, Option(help="Inputs at a time.", show_default="by their size")]
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")]
 
@@ -125,13 +125,15 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
 
 def parse_device(text: str) -> torch.device:
     if text == "auto":
-        found = "mps" if torch.backends.mps.is_available() else "cpu"
-        text = "cuda" if torch.cuda.is_available() else found
+        text = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if text == "cuda" else text)
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise AlmaError(f"There is no device {text!r} here. Use --device auto or cpu.") from None
+        # Budgets are enforced in float64, which Apple's GPUs lack.
+        torch.ones(1, device=device, dtype=torch.float64).item()
+    except (RuntimeError, AssertionError, ImportError, TypeError):
+        raise AlmaError(
+            f"The device {text!r} is absent, or lacks float64. Use --device auto or cpu."
+        ) from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device

@@ -31,14 +31,16 @@ def list_pictures(folder: Path) -> list[Path]:
     found, visited = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX"))
-            and Path(parent, name).resolve() not in visited
-        )
+        folders[:] = sorted(name for name in folders if _may_hold_data(Path(parent, name), visited))
         found += [Path(parent, name) for name in files if not name.startswith(".")]
     return sorted((p for p in found if p.suffix.lower() in _LISTED), key=lambda p: p.parts)
+
+
+def _may_hold_data(folder: Path, visited: set[Path]) -> bool:
+    run_file = folder / "run.json"
+    is_our_output = run_file.is_file() and b'"identity"' in run_file.read_bytes()
+    hidden = folder.name.startswith((".", "__MACOSX"))
+    return not (hidden or is_our_output or folder.resolve() in visited)
 
 
 def decode(path: Path) -> Tensor:

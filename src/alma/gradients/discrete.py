@@ -52,11 +52,13 @@ def _soft_result(
         return "cut", args[0] if moved is None else steps.truncated(site, args[0])
     if name == "softmax":
         return "saturated", choices.tempered_softmax(site, *args, **kwargs)
-    if name == "bernoulli":
-        return "random", args[0]
+    if name in ("bernoulli", "poisson"):
+        return "zero", args[0]
+    if name == "normal":
+        return "zero", steps.reparameterised(result.detach(), *args, **kwargs)
     if name == "multinomial" and result.numel() * args[0].shape[-1] == args[0].numel():
         logits = args[0].clamp(min=1e-20).log()
-        report = _reporter(op, "random", twins)
+        report = _reporter(op, "cut", twins)
         twins.put(result, choices.choice_among(logits, -1, result, lambda: None, report))
     if name in choices.REARRANGING and (found := twins.winners.get(args[0])) is not None:
         twins.winners.put(result, found)

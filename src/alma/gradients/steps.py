@@ -101,6 +101,11 @@ def shrunk(site: Site, z: Tensor, lambd: float = 0.5) -> Tensor:
     return z * above(site, z.abs(), lambd)
 
 
+def reparameterised(sample: Tensor, mean: Any, std: Any = 1.0, **_: Any) -> Tensor:
+    """Write a Gaussian sample as a function of its mean and deviation, as `rsample` does."""
+    return mean + std * ((sample - mean) / std).detach().nan_to_num(0, 0, 0)
+
+
 JUMPS: dict[str, StandIn] = {
     "round": rounded,
     "floor": floored,

@@ -13,6 +13,7 @@ LOWER_BOUND = (
 DOUBTED = "This figure cannot be trusted: the damage is probably understated."
 CHECK_TITLES = {
     "finite": "The outputs are finite",
+    "reconstructs": "The model reconstructs the data",
     "gradient": "The attack has a working gradient",
     "beats_noise": "The attack beats random noise",
     "grows_with_eps": "Damage grows with eps",

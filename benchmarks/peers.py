@@ -1,0 +1,58 @@
+"""Foolbox's and ART's PGD on an autoencoder, and the ALMA authors' step.
+
+Both libraries get frozen weights, a cached clean output and one batch.
+"""
+
+import eagerpy
+import foolbox
+import numpy as np
+import torch
+from art.attacks.evasion import ProjectedGradientDescentPyTorch
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor, nn
+
+
+def foolbox_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
+    clean = eagerpy.astensor(model(images))
+
+    class OutputPGD(foolbox.attacks.LinfPGD):
+        def get_loss_fn(self, model, labels):
+            return lambda inputs: (model(inputs) - clean).square().sum()
+
+    torch.manual_seed(0)
+    unused = foolbox.criteria.Misclassification(torch.zeros(len(images), dtype=torch.long))
+    posed = foolbox.PyTorchModel(model, bounds=(0, 1), device=images.device)
+    return OutputPGD(rel_stepsize=size, steps=steps).run(posed, images, unused, epsilon=eps)
+
+
+def art_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
+    """ART's regressor returns a zero perturbation, so each output value poses as a class."""
+    posed = nn.Sequential(model, nn.Flatten())
+    clean = posed(images).numpy()
+    loss, shape = nn.MSELoss(reduction="sum"), tuple(images.shape[1:])
+    classifier = PyTorchClassifier(
+        posed, loss, shape, clean.shape[1], clip_values=(0, 1), device_type="cpu"
+    )
+    attack = ProjectedGradientDescentPyTorch(
+        classifier,
+        eps=eps,
+        eps_step=size * eps,
+        max_iter=steps,
+        num_random_init=1,
+        batch_size=len(images),
+        verbose=False,
+    )
+    np.random.seed(0)
+    return torch.from_numpy(attack.generate(images.numpy(), clean))
+
+
+def authors_step(vae: nn.Module, images: Tensor, delta: Tensor, adam: torch.optim.Adam) -> None:
+    """Trainable weights, and both passes run once for the layers and again for the output."""
+    attacked, clean, layers = images + delta, images, []
+    for layer in (*vae.encoder, vae.fc1, vae.fc3, *vae.decoder):
+        attacked, clean = layer(attacked), layer(clean)
+        layers.append(nn.functional.mse_loss(attacked, clean))
+    output = nn.functional.mse_loss(vae(images + delta), vae(images))
+    adam.zero_grad()
+    (-output * torch.stack(layers[:-1]).mean()).backward()
+    adam.step()

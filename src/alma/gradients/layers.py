@@ -1,0 +1,88 @@
+"""Find a blocker that no operation gave away, by the layers that it affects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alma.autoencoder import Trace, Tracer, Wanted
+from alma.autoencoder.layout import Tap
+from alma.autoencoder.tracer import tapping
+from alma.gradients.trials import BLIND, Trial, attempt
+from alma.nested import map_tensors
+
+_MOST_SUSPECTS = 8
+
+
+class Layers:
+    """`run` is a pass with the best gradient that there is, repaired or not."""
+
+    def __init__(
+        self, tracer: Tracer, clean: Tensor, noisy: Tensor, run: Callable[[Tensor, Wanted], Trace]
+    ) -> None:
+        self._tracer, self._clean, self._noisy, self._run = tracer, clean, noisy, run
+        self._taps = tracer.layers(not tracer.encoder_only)
+        self._wanted = Wanted(output=not tracer.encoder_only, layers=bool(self._taps))
+        with torch.no_grad():
+            self._reference = tracer.trace(clean, self._wanted, range(len(clean))).layers
+
+    def first_blind(self) -> str:
+        """Name the first layer whose change the gradient does not predict, if any layer's."""
+        low, high = 0, len(self._taps)
+        while low < high:
+            middle = (low + high) // 2
+            trial = self._trial(middle)
+            blind = trial is None or not trial.flows or trial.predicted < BLIND
+            low, high = (low, middle) if blind else (middle + 1, high)
+        return self._taps[low].name if low < len(self._taps) else ""
+
+    def start_of_dead_branch(self) -> str | None:
+        """Find a layer that noise moves but no gradient leaves, hidden by a skip connection."""
+        trace = self._run(self._noisy.clone().requires_grad_(), self._wanted)
+        live = [depth for depth, layer in enumerate(trace.layers) if layer.requires_grad]
+        unreached: set[int] = set()
+        if live and all(end.requires_grad for end in trace.ends()):
+            total = torch.stack([end.square().sum() for end in trace.ends()]).sum()
+            slopes = torch.autograd.grad(total, [trace.layers[d] for d in live], allow_unused=True)
+            unreached = {d for d, s in zip(live, slopes, strict=True) if s is None or not s.any()}
+        # Such a layer has no graph, or follows one that the output's gradient does not reach.
+        suspects = [
+            depth
+            for depth, (now, before) in enumerate(zip(trace.layers, self._reference, strict=True))
+            if not torch.allclose(now, before, 1e-3, 1e-5, equal_nan=True)
+            and (
+                depth not in live
+                or (depth - 1 in unreached and not self._taps[depth - 1].overwritten)
+            )
+        ]
+        for depth in sorted(suspects, key=unreached.__contains__)[:_MOST_SUSPECTS]:
+            if (
+                (trial := self._trial(depth)) is not None
+                and not trial.flows
+                and self._matters(depth)
+            ):
+                return self._taps[depth].name
+        return None
+
+    def _matters(self, depth: int) -> bool:
+        """Whether holding one layer at its clean value alters what noise does to the output."""
+        held: list[Any] = []
+
+        def ends(images: Tensor, visit: Callable[[Tap, Any], Any]) -> Tensor:
+            with torch.no_grad(), tapping([self._taps[depth]], visit):
+                wanted = Wanted(output=self._wanted.output)
+                trace = self._tracer.trace(images, wanted, range(len(images)))
+            return torch.cat([end.flatten() for end in trace.ends()])
+
+        clean = ends(
+            self._clean, lambda _, returned: held.append(map_tensors(Tensor.clone, returned))
+        )
+        noisy, frozen = ends(self._noisy, lambda *_: None), ends(self._noisy, lambda *_: held[0])
+        return bool((frozen - noisy).norm() > 0.05 * (noisy - clean).norm())
+
+    def _trial(self, depth: int) -> Trial | None:
+        def run(images: Tensor) -> Trace:
+            return Trace(self._run(images, self._wanted).layers[depth])
+
+        return attempt(run, self._clean, self._noisy, Trace(self._reference[depth]))

@@ -1,0 +1,54 @@
+"""Test a gradient against what random noise really does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from alma.autoencoder import Trace
+from alma.errors import AlmaError, is_out_of_memory
+from alma.rows import generator_for
+
+BLIND = 0.05
+"""A gradient that predicts a smaller share of the output's change than this is of no use."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    gradient: Tensor
+    predicted: float
+    """The share of the output's change under noise that the gradient accounts for."""
+
+    @property
+    def flows(self) -> bool:
+        return bool(self.gradient.any())
+
+
+def attempt(
+    run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, reference: Trace
+) -> Trial | None:
+    """Differentiate one pass along the change that noise caused. None if that raises."""
+    images = noisy.clone().requires_grad_()
+    try:
+        pairs = list(zip(run(images).ends(), reference.ends(), strict=True))
+        changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
+        energy = sum(float(change.square().sum()) for change in changes)
+        if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows
+            draws = generator_for("direction")
+            changes = [torch.randn(c.shape, generator=draws).to(c) for c in changes]
+        along = torch.stack([(now * c).sum() for (now, _), c in zip(pairs, changes, strict=True)])
+        gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
+    except Exception as error:
+        if isinstance(error, AlmaError) or is_out_of_memory(error):
+            raise
+        return None
+    return Trial(gradient, float((gradient * (noisy - clean)).sum()) / energy if energy else BLIND)
+
+
+def input_gradient(loss: Tensor, images: Tensor) -> Tensor:
+    """Return the gradient with respect to `images`, which is zero where the graph is cut."""
+    if not loss.requires_grad:
+        return torch.zeros_like(images)
+    (gradient,) = torch.autograd.grad(loss, images, allow_unused=True)
+    return torch.zeros_like(images) if gradient is None else gradient

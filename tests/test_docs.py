@@ -1,0 +1,56 @@
+"""The examples in the README and the docs, run as written but with fewer steps."""
+
+import re
+import shlex
+import sys
+
+import numpy as np
+import pytest
+import typer
+
+from alma.attacks.settings import EFFORTS
+from alma.cli import app
+from tests.support import ROOT, save_pictures
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .*-->\n)?```(sh|python)\n((?s:.*?))```")
+MODEL = """
+from collections import OrderedDict
+import torch
+from torch import nn
+
+def make_model():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 1, 16, 16), nn.Identity(), nn.ConvTranspose2d(1, 3, 16, 16)
+    return nn.Sequential(OrderedDict(zip(("encoder", "quantiser", "decoder"), layers)))
+
+def make_detector():
+    return nn.Sequential(nn.Linear(20, 4), nn.Linear(4, 20))
+"""
+
+
+def commands(block):
+    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
+    return [words[words.index("alma") + 1 :] for words in lines if "alma" in words]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "model", raising=False)
+    monkeypatch.setitem(EFFORTS, "standard", 10)
+    (tmp_path / "model.py").write_text(MODEL)
+    np.save("readings.npy", np.random.default_rng(0).normal(size=(6, 20)))
+    save_pictures(images, tmp_path / "photos")
+    known = typer.main.get_command(app).commands
+    for skipped, language, block in BLOCK.findall(page.read_text()):
+        if language == "python" and not skipped:
+            exec(block.replace("steps=1000", "steps=2"), {})
+        for words in commands(block) if language == "sh" else ():
+            flags = {flag for p in known[words[0]].params for flag in (*p.opts, *p.secondary_opts)}
+            assert {word.partition("=")[0] for word in words if word.startswith("--")} <= flags
+            if not skipped:
+                short = ["--steps", 2] if words[0] in ("train", "defend", "compare") else []
+                assert cli(*words, *short)[0] == 0, words
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
