@@ -1,5 +1,7 @@
 """Find a model's layers and latent by watching it run."""
 
+import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from alma.autoencoder.returns import first_tensor
 from alma.errors import AlmaError
@@ -42,15 +45,27 @@ class Layout:
 
 @dataclass
 class Call:
-    """What a probing pass saw of one module call."""
+    """What a probing pass saw of one module call. It keeps no activation, for memory's sake."""
 
     name: str
     module: nn.Module
     number: int
-    input: Tensor | None
+    input_size: int
+    input_serial: int
+    """Equal for calls that read the very same tensor."""
     innermost: bool = True
-    output: Tensor = field(default_factory=lambda: torch.empty(0))
-    version: int = 0
+    shape: torch.Size = field(default_factory=torch.Size)
+    overwritten: bool = True
+
+    def watch(self, output: Tensor) -> Callable[[], object]:
+        """Note whether `output` is changed in place, once it dies or the result is called."""
+        self.shape = output.shape
+        if output.is_inference():  # such a tensor counts no changes
+            return lambda: None
+        alias, version = output.detach(), output._version
+        return weakref.finalize(
+            output, lambda: setattr(self, "overwritten", alias._version != version)
+        )
 
 
 class EncoderFinished(BaseException):
@@ -70,6 +85,7 @@ def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
     finished: list[Call] = []
     running: list[Call] = []
     counts: Counter[str] = Counter()
+    serials, counter, hooks = WeakIdKeyDictionary(), itertools.count(), ExitStack()
 
     def enter(name: str) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any) -> None:
@@ -77,19 +93,25 @@ def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
             if running:
                 running[-1].innermost = False
             label = (name or "model") + (f"#{counts[name]}" if counts[name] > 1 else "")
-            running.append(Call(label, module, counts[name], first_tensor(args)))
+            given = first_tensor(args)
+            size, serial = (
+                (0, -1)
+                if given is None
+                else (given.numel(), serials.setdefault(given, next(counter)))
+            )
+            running.append(Call(label, module, counts[name], size, serial))
 
         return hook
 
     def leave(module: nn.Module, args: Any, returned: Any) -> None:
         call, output = running.pop(), first_tensor(returned)
         if output is not None:
-            call.output, call.version = output, 0 if output.is_inference() else output._version
+            hooks.callback(call.watch(output))
             finished.append(call)
         if call.name == stop_after:
             raise EncoderFinished
 
-    with ExitStack() as hooks:
+    with hooks:
         for name, module in hookable(model):
             hooks.callback(module.register_forward_pre_hook(enter(name)).remove)
             hooks.callback(module.register_forward_hook(leave).remove)
@@ -103,15 +125,14 @@ def find_layout(
     latent_names: Sequence[str] | None,
 ) -> Layout:
     """Choose the taps from two passes whose batches differ in size."""
-    larger = {call.name: call.output.shape for call in with_one_more_row}
+    larger = {call.name: call.shape for call in with_one_more_row}
     taps = {}
     for call in calls:
-        shape = call.output.shape
+        shape = call.shape
         grown = [i for i, size in enumerate(larger.get(call.name, ())) if shape[i:][:1] != (size,)]
         if grown:  # otherwise this is a constant, such as a position embedding
-            changed = call.output.is_inference() or call.output._version != call.version
             taps[call.name] = Tap(
-                call.name, call.module, call.number, grown[0], len(shape), changed
+                call.name, call.module, call.number, grown[0], len(shape), call.overwritten
             )
     calls = [call for call in calls if call.name in taps]
     innermost = [call for call in calls if call.innermost]
@@ -149,22 +170,22 @@ def _guess_latent(calls: list[Call]) -> list[Call]:
     on_main_path = [call for i, call in enumerate(candidates) if not _is_bypassed(layers[i:])]
     if not on_main_path:
         return layers[:1]
-    narrowest = min(on_main_path, key=lambda call: call.output.numel())
+    narrowest = min(on_main_path, key=lambda call: call.shape.numel())
     # Of two heads on one input, the first is by convention the mean and the second the variance.
     heads = (
         call
         for call in layers
-        if call.input is narrowest.input and call.output.shape == narrowest.output.shape
+        if call.input_serial == narrowest.input_serial and call.shape == narrowest.shape
     )
     return [next(heads)]
 
 
 def _is_bypassed(following: list[Call]) -> bool:
     """Tell a side branch, such as a channel gate, by the wider signal that rejoins after it."""
-    widest = following[0].output.numel()
+    widest = following[0].shape.numel()
     for call in following[1:]:
         # Upsampling between two modules accounts for a factor of 4.
-        if call.input is not None and call.input.numel() > 4 * widest:
+        if call.input_size > 4 * widest:
             return True
-        widest = max(widest, call.output.numel())
+        widest = max(widest, call.shape.numel())
     return False

@@ -109,7 +109,7 @@ def audit(
     budgets, settings, place = (
         parse_budgets(eps or "8/255"),
         settings_of(context),
-        o.parse_device(device),
+        o.parse_device(device, shards=True),
     )
     with launched_workers(place) as workers:
         wrapped, samples = open_inputs(context, place, workers.leads)
