@@ -43,8 +43,8 @@ CASES = {
     "paper": Case("photo_vae", options={"method": "paper"}),
     "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
     "random_places": Case("photo_vae", options={"places": random_places}),
-    "nvae": Case("nvae", "fashion", 18 / 255, {"steps": 200}, 16, "quick"),
-    "diffae": Case("diffae", "fashion", 18 / 255, {"steps": 200}, 16, "quick"),
+    "nvae": Case("nvae", "resized fashion", 18 / 255, {"steps": 200}, 16, "quick"),
+    "diffae": Case("diffae", "resized fashion", 18 / 255, {"steps": 200}, 16, "quick"),
 }
 
 
@@ -57,12 +57,17 @@ def model_of(name: str) -> alma.Autoencoder:
 @cache
 def training_images(data: str) -> torch.Tensor:
     if data == "fashion":
+        images = open_samples("fashion-mnist", Reading()).take(range(SQUARES))
+        return torch.nn.functional.pad(images, (2, 2, 2, 2))  # as the arena's images are
+    if data == "resized fashion":
         return open_samples("fashion-mnist", Reading(size=(32, 32))).take(range(SQUARES))
     reading = Reading(size=(32, 32), crops=SQUARES)
     return open_samples(SHARED / "photos/train", reading).take(range(SQUARES))
 
 
 def test_images(data: str) -> torch.Tensor:
+    if data == "resized fashion":
+        return open_samples("fashion-mnist:test", Reading(size=(32, 32))).take(range(32))
     return load_file(SHARED / "arena/images.safetensors")[data] / 255
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -84,6 +84,10 @@ class SignSteps:
         direction = region.norm.rescaled(self._smoothed(gradient, self.power_momentum))
         alive = spread(row_max(direction.abs()) > 0, delta)
         return torch.where(alive, gain * region.eps * direction, delta)
+
+    def scaled(self, factor: float) -> "SignSteps":
+        """Return a fresh rule whose sign steps are `factor` times as long."""
+        return replace(self, sizes=(factor * self.sizes[0], factor * self.sizes[1]))
 
     def _smoothed(self, gradient: Tensor, momentum: float) -> Tensor:
         mixed = gradient if self._memory is None else gradient.add(self._memory, alpha=momentum)

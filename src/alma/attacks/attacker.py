@@ -66,7 +66,8 @@ class Attacker:
         plan = self.methods[0].schedule
         with self.terrain.execution.applied_to(self.tracer.model.module):
             if start is not None:
-                run = tournament.single(replace(plan.refine), landscape.region.project(start))
+                # Short steps, since long ones would first undo what they are to improve on.
+                run = tournament.single(plan.refine.scaled(0.4), landscape.region.project(start))
             elif settings.optimizer != "sign":
                 run = tournament.single(OPTIMIZERS[settings.optimizer]())
             elif budget < 2 * plan.fresh_steps:

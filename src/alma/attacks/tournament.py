@@ -104,8 +104,7 @@ class Tournament:
         return best
 
     def _refined(self, champion: int, run: Run, steps: int, scale: float) -> Run:
-        rule = self.methods[champion].schedule.refine
-        rule = replace(rule, sizes=(rule.sizes[0] * scale, rule.sizes[1] * scale))
+        rule = self.methods[champion].schedule.refine.scaled(scale)
         found = self._run(champion, run.delta, run.width, rule, steps - 1, refining=True)
         best = Best(run.delta, run.score).keep(found.delta, found.score)
         return run._replace(delta=best.delta, score=best.score)
