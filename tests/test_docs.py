@@ -20,9 +20,10 @@ import torch
 from torch import nn
 
 def make_model():
-    torch.manual_seed(0)
-    layers = nn.Conv2d(3, 1, 16, 16), nn.Identity(), nn.ConvTranspose2d(1, 3, 16, 16)
-    return nn.Sequential(OrderedDict(zip(("encoder", "quantiser", "decoder"), layers)))
+    encoder, decoder = (kind(3, 3, 8, 8, bias=False) for kind in (nn.Conv2d, nn.ConvTranspose2d))
+    blocks = torch.eye(3)[..., None, None].repeat(1, 1, 8, 8)  # it keeps each block's mean colour
+    encoder.weight.data, decoder.weight.data = blocks / 64, blocks
+    return nn.Sequential(OrderedDict(encoder=encoder, quantiser=nn.Identity(), decoder=decoder))
 
 def make_detector():
     return nn.Sequential(nn.Linear(20, 4), nn.Linear(4, 20))

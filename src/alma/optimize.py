@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,6 +94,37 @@ class SignSteps:
         mixed = gradient if self._memory is None else gradient.add(self._memory, alpha=momentum)
         self._memory = mixed if momentum > 0 else gradient
         return mixed
+
+
+@dataclass
+class Annealing:
+    """For short runs on a smooth model: δ ← keep·δ + size·eps·direction, by the table below.
+
+    It starts as an extrapolated power iteration and ends as ascent with momentum. `stages` is the
+    part of the table that this run covers. The table is a rounded CMA-ES fit to the damage after 18
+    steps, on two VAEs and a deep residual autoencoder.
+    """
+
+    stages: tuple[float, float] = (0.0, 1.0)
+    _last: Tensor | float = field(default=0.0, init=False)
+
+    _STAGES = (0.0, 0.15, 0.4, 0.7, 1.0)
+    _KEEP = (0.0, 0.0, -0.6, 0.8, 1.1)
+    _SIZE = (1.2, 2.2, 2.2, 1.35, 0.75)
+    _MOMENTUM = (-0.6, -0.5, -0.3, 0.0, 0.6)
+    _EXPONENT = (0.7, 0.4, 1.0, 0.6, 0.6)
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        stage = self.stages[0] + (self.stages[1] - self.stages[0]) * done
+        keep, size, momentum, exponent = (
+            float(np.interp(stage, self._STAGES, column))
+            for column in (self._KEEP, self._SIZE, self._MOMENTUM, self._EXPONENT)
+        )
+        gradient = region.norm.rescaled(gradient)
+        direction = region.norm.flattened(gradient + momentum * self._last, exponent)
+        self._last = gradient
+        alive = spread(row_max(gradient.abs()) > 0, delta)
+        return torch.where(alive, keep * delta + size * region.eps * direction, delta)
 
 
 @dataclass

@@ -20,6 +20,12 @@ class Norm(Protocol):
     def rescaled(self, gradient: Tensor) -> Tensor:
         """Return `gradient` at about the length of `steepest`, with its proportions kept."""
 
+    def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
+        """Return a direction between `steepest`, at exponent 0, and `rescaled`, at 1."""
+
+    def centre(self, low: Tensor, high: Tensor) -> Tensor:
+        """Return the point that the allowed perturbations lie around."""
+
     def energy(self, gradient: Tensor) -> Tensor:
         """Return the squares whose root turns `gradient` into `steepest`."""
 
@@ -33,6 +39,12 @@ class LInf:
 
     def rescaled(self, gradient: Tensor) -> Tensor:
         return gradient / spread(row_mean(gradient.abs()) + _TINY, gradient)
+
+    def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
+        return self.rescaled(gradient.sign() * gradient.abs().pow(exponent))
+
+    def centre(self, low: Tensor, high: Tensor) -> Tensor:
+        return (low + high) / 2
 
     def energy(self, gradient: Tensor) -> Tensor:
         return gradient.square()
@@ -48,6 +60,12 @@ class L2:
         return scaled / spread(row_norm(scaled) + _TINY, gradient)
 
     rescaled = steepest
+
+    def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
+        return self.steepest(gradient)
+
+    def centre(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.zeros_like(low)
 
     def energy(self, gradient: Tensor) -> Tensor:
         return spread(row_sum(gradient.square()), gradient)
@@ -80,6 +98,10 @@ class Region:
 
     def project(self, delta: Tensor) -> Tensor:
         return self.norm.project(delta, self.eps, self.low, self.high)
+
+    def mirror(self, delta: Tensor) -> Tensor:
+        """Return the opposite point. For a black pixel, which can only brighten, that is not −δ."""
+        return self.project(2 * self.norm.centre(self.low, self.high) - delta)
 
     def at_full_budget(self, direction: Tensor) -> Tensor:
         pushed = 2 * self.eps * self.norm.steepest(direction.to(self.low))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from alma.attacks.execution import Execution, gains_from_bfloat16, gains_from_channels_last
 from alma.attacks.landscape import Landscape, PerImage, Terrain
 from alma.attacks.lineup import lineup
+from alma.attacks.methods import SMOOTH
 from alma.attacks.settings import Settings
 from alma.attacks.tournament import Tournament
 from alma.attacks.universal import MINIBATCH
@@ -21,6 +22,7 @@ from alma.threat import Threat
 
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
+_LONGEST_SPRINT = 60
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Attacker:
                 run = tournament.single(plan.refine.scaled(0.4), landscape.region.project(start))
             elif settings.optimizer != "sign":
                 run = tournament.single(OPTIMIZERS[settings.optimizer]())
+            elif plan is SMOOTH and budget <= _LONGEST_SPRINT:
+                run = tournament.sprint()
             elif budget < 2 * plan.fresh_steps:
                 run = tournament.single(replace(plan.fresh[0]))
             else:

@@ -10,13 +10,14 @@ from torch import Tensor
 from alma.attacks.landscape import Landscape
 from alma.attacks.methods import HARD, Method, narrowing
 from alma.gradients import Relaxation
-from alma.optimize import Best, Rule, SignSteps, climb
+from alma.optimize import Annealing, Best, Rule, SignSteps, climb
 from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for
 
 _EXPLORING = 0.7
 """The share of the budget for runs from new starts. The rest refines their results."""
 _FINALISTS = 3
+_WORTH_MIRRORING = 16
 _CLEAR_WIN = 1.03
 """How far a method must beat the favourite to take an image over. Less is luck of the start."""
 _SETTLED = 1.0001
@@ -49,6 +50,18 @@ class Tournament:
         if start is None:
             return self._run(0, self._start(), 1.0, rule, self.budget)
         return self._run(0, start, 1.0, rule, self.budget, refining=True)
+
+    def sprint(self) -> Run:
+        """Spend a small budget on a smooth model: half a run, its mirror image, and the better."""
+        if self.budget < _WORTH_MIRRORING:
+            return self.single(Annealing((0, 1 + 1 / self.budget)))
+        first, second = round(0.4 * self.budget), round(0.3 * self.budget)
+        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, 0.6)), first)]
+        mirrored = self.landscape.region.mirror(self.runs[0].delta)
+        self.runs.append(self._run(0, mirrored, 1.0, Annealing((0.15, 0.6)), second))
+        rest = self.budget - first - second
+        self.runs.append(self._run(0, self._ranked(0).delta, 1.0, Annealing((0.65, 1.05)), rest))
+        return self._ranked(0)
 
     def play(self) -> Run:
         self._heats()
@@ -112,7 +125,7 @@ class Tournament:
     def _mirror(self, number: int, run: Run) -> None:
         plan = self.methods[number].schedule
         if self._affords(plan.mirror_steps):
-            start = self.landscape.region.project(-run.delta)
+            start = self.landscape.region.mirror(run.delta)
             self._enter(number, start, run.width, plan.mirror, plan.mirror_steps)
 
     def _enter(
