@@ -31,7 +31,7 @@ demo-model: .venv/.core
 	cp build/demo-model/config.json build/demo-model/model.safetensors src/alma/demo/model/
 
 # torch goes first, so that nothing pulls in a CUDA build of several GB. pip prefers the CPU build
-# wherever its settings offer one; see "Install" in the README.
+# wherever its settings offer one; see "Install, run and test" in the README.
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch

@@ -113,6 +113,7 @@ SATURATED = Family(
         "hardtanh in place": lambda z: F.hardtanh(z * 250, inplace=True),
         "two relus": lambda z: F.relu(250 * z + 1) - F.relu(250 * z - 1) - 1,
         "rsqrt": lambda z: z * torch.rsqrt(z**2 + 1e-5),
+        "reciprocal": lambda z: 2 / (2 * z.abs() + 1e-3) * z,
         "softsign": lambda z: F.softsign(3000 * z),
     },
     BINARY.expert,

@@ -15,6 +15,7 @@ from alma.autoencoder import traced
 from alma.distances import DISTANCES
 from alma.objectives import OBJECTIVES
 from alma.optimize import OPTIMIZERS
+from alma.threat import Threat
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
 from tests.support import Wrapped, damage_of
 
@@ -39,6 +40,24 @@ def test_a_rank_one_model_is_attacked_at_the_best_corner():
         nn.Sequential(encoder, decoder), torch.full((2, 30), 0.5), 0.05, steps=20
     ).damage
     torch.testing.assert_close(damage, best.expand(2))
+
+
+def test_a_mirror_image_swaps_the_ends_of_each_pixels_range():
+    region = Threat("linf", 0.1).around(torch.tensor([[0.0, 0.05, 0.5, 1.0]]))
+    lowest, highest = torch.tensor([[0, -0.05, -0.1, -0.1]]), torch.tensor([[0.1, 0.1, 0.1, 0]])
+    torch.testing.assert_close(region.mirror(lowest), highest)
+    torch.testing.assert_close(region.mirror(highest), lowest)
+
+
+def test_thirty_steps_match_a_hundred_of_plain_pgd(vae, crops):
+    images = crops[::4]
+    clean, delta = vae(images).detach(), EPS * torch.empty_like(images).uniform_(-1, 1)
+    for _ in range(100):
+        attacked = (images + delta).clamp(0, 1).requires_grad_()
+        (gradient,) = torch.autograd.grad((vae(attacked) - clean).square().sum(), attacked)
+        delta = (attacked.detach() - images + EPS / 4 * gradient.sign()).clamp(-EPS, EPS)
+    plain = damage_of(vae, images, (images + delta).clamp(0, 1)).mean()
+    assert alma.attack(vae, images, EPS, steps=30).mean_damage >= plain
 
 
 @pytest.mark.parametrize("distance", DISTANCES)

@@ -22,7 +22,7 @@ from alma.threat import Threat
 
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
-_LONGEST_SPRINT = 60
+_LONGEST_SPRINT = 90
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,12 @@ class Attacker:
             nothing = torch.zeros_like(landscape.region.low)
             return Found(nothing, ["none"] * len(nothing))
         settings, budget = self.settings, self.settings.budget
-        if self.tracer.random and not settings.steps:
-            budget = budget * 3 // 4  # each step needs a clean pass of its own
-        tournament = Tournament(landscape, self.methods, budget, settings.seed, progress)
         plan = self.methods[0].schedule
+        # A random model's steps each need a clean pass, and a smooth model settles sooner.
+        shortened = self.tracer.random or (plan is SMOOTH and budget > _LONGEST_SPRINT)
+        if shortened and not settings.steps:
+            budget = budget * 3 // 4
+        tournament = Tournament(landscape, self.methods, budget, settings.seed, progress)
         with self.terrain.execution.applied_to(self.tracer.model.module):
             if start is not None:
                 # Short steps, since long ones would first undo what they are to improve on.

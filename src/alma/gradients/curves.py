@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SATURATING = frozenset(
+_INVERTING = frozenset({"reciprocal", "rdiv", "rtruediv", "rsqrt"})
+_SATURATING = _INVERTING | frozenset(
     """tanh sigmoid expit erf erfc ndtr atan arctan softsign clamp clip clamp_min clamp_max hardtanh
-    hardsigmoid relu6 minimum maximum reciprocal rdiv rtruediv rsqrt""".split()  # noqa: SIM905
+    hardsigmoid relu6 minimum maximum""".split()  # noqa: SIM905
 )
 _OTHER = frozenset(
     """add radd sub rsub mul rmul div truediv true_divide neg abs pow square sqrt exp expm1 log
@@ -35,6 +36,7 @@ class Curve:
     function: Callable[[Tensor], Tensor] = lambda root: root
     length: int = 0
     may_saturate: bool = False
+    inverts: bool = False
 
     def then(self, name: str, func: Callable[..., Tensor], args: Any, kwargs: Any) -> "Curve":
         """Extend the chain by `func`, whose `args` hold curves of this root and constants."""
@@ -47,7 +49,9 @@ class Curve:
         # Two branches of one root can flatten each other, as in z / |z| or relu(z + 1) - relu(z).
         flattens = name in _SATURATING or len(curves) > 1 or (name == "relu" and self.length > 2)
         length = 1 + sum(curve.length for curve in curves)
-        return Curve(self.root, function, length, flattens or any(c.may_saturate for c in curves))
+        may_saturate = flattens or any(curve.may_saturate for curve in curves)
+        inverts = name in _INVERTING or (self.inverts and not flattens)
+        return Curve(self.root, function, length, may_saturate, inverts)
 
     def smoothed(self, width: Tensor) -> Tensor:
         """Return the function averaged over shifts of its input, with that average's slope."""
@@ -63,9 +67,11 @@ class Curve:
         here = self.function(root)
         low, high = self.function(root.detach() - reach), self.function(root.detach() + reach)
         secant = (high - low).abs() / (2 * reach)
-        tallest = torch.maximum(low.abs(), high.abs()).max()
-        if not here.requires_grad or not tallest <= 1.5 * here.abs().max():
+        sides = torch.maximum(low.abs(), high.abs())
+        if not here.requires_grad or not sides.max() <= 1.5 * here.abs().max():
             return False  # it explodes instead of levelling off
+        if self.inverts and (here.abs() > 2 * sides).any():
+            return False  # a spike such as 1 / |z| is a scale: what it multiplies may level off
         slope = torch.autograd.grad(here.sum(), root)[0].nan_to_num(0, 0, 0).abs()
         return bool(secant[slope < 0.1 * secant].sum() > 0.4 * secant.sum())
 
