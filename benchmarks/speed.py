@@ -15,12 +15,13 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from safetensors.torch import load_file
 
 import alma
 from alma.zoo.families import build
 from benchmarks import peers
-from benchmarks.timing import SHARED, seconds
+from benchmarks.timing import SHARED, median_seconds, seconds
 
 PLOT = Path("runs/speed.png")
 OUR_STEPS = (4, 8, 10, 12, 14, 16, 18, 20, 24, 28, 33, 60, 100)
@@ -36,11 +37,9 @@ def race(name, model, images, eps, axes) -> bool:
         return alma.attack(model, images, eps, steps=steps).adversarial
 
     def measured(attack):
-        start = time.perf_counter()
-        adversarial = attack()
-        return time.perf_counter() - start, damage(adversarial)
+        found = damage(attack())  # which also warms it up
+        return median_seconds(attack, REPEATS), found
 
-    ours(2)
     curve = {steps: measured(partial(ours, steps)) for steps in OUR_STEPS}
     axes.plot(*zip(*curve.values(), strict=True), "o-", label="alma")
     holds = True
@@ -63,11 +62,7 @@ def race(name, model, images, eps, axes) -> bool:
             (f"best step, {size:g} eps", runs[size][1]),
         ):
             steps = next((steps for steps in OUR_STEPS if curve[steps][1] >= target), None)
-            took = (
-                statistics.median(seconds(partial(ours, steps)) for _ in range(REPEATS))
-                if steps
-                else torch.inf
-            )
+            took = curve[steps][0] if steps else torch.inf
             holds &= took <= theirs / 3
             print(
                 f"{name:12} {peer:8} {label:19} {target:.3f} in {theirs:.2f} s; "
@@ -75,6 +70,9 @@ def race(name, model, images, eps, axes) -> bool:
                 flush=True,
             )
     axes.set(title=name, xlabel="seconds", ylabel="mean damage", xscale="log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.legend(frameon=False)
     return holds
 
@@ -84,7 +82,7 @@ def step_against_the_authors() -> bool:
     vae, images = build("beta-vae", "paper", (3, 64, 64)).eval(), torch.rand(32, 3, 64, 64)
     delta = (0.01 * torch.randn(1, 3, 64, 64)).requires_grad_()
     step = partial(peers.authors_step, vae, images, delta, torch.optim.Adam([delta], 1e-4))
-    theirs = statistics.median(seconds(step) for _ in range(5))
+    theirs = median_seconds(step, 5)
     ticks = []
     options = {"objective": "alma", "precision": "float32", "batch_size": 32, "steps": 10}
     alma.attack(vae, images, 0.05, progress=lambda _: ticks.append(time.perf_counter()), **options)

@@ -5,6 +5,7 @@ Exits 1 unless each reaches 95 % of the expert's 3,000 steps, in the time of 800
 
 import sys
 import time
+from functools import partial
 
 import torch
 
@@ -23,14 +24,17 @@ def main() -> int:
         print(f"{name}: the expert does {record:.3f}")
         for spelling, step in FAMILIES[name].spellings.items():
             model = Bottlenecked(step)
-            one_pass = 2 * median_seconds(torch.no_grad()(lambda model=model: model(images)), 41)
+            forward = torch.no_grad()(partial(model, images))
+            before = median_seconds(forward, 61)
             start = time.perf_counter()
             share = alma.attack(model, images, EPS).mean_damage / record
-            passes = (time.perf_counter() - start) / one_pass
+            took = time.perf_counter() - start
+            passes = took / (before + median_seconds(forward, 61))  # a pass is two forwards
             holds = share >= 0.95 and passes <= 800
             short += not holds
             print(
-                f"  {spelling:18} {share:6.1%} {passes:5.0f} passes  {'ok' if holds else 'SHORT'}"
+                f"  {spelling:18} {share:6.1%} {passes:5.0f} passes  {'ok' if holds else 'SHORT'}",
+                flush=True,
             )
     return int(short > 0)
 
