@@ -100,9 +100,10 @@ class SignSteps:
 class Annealing:
     """For short runs on a smooth model: δ ← keep·δ + size·eps·direction, by the table below.
 
-    It starts as an extrapolated power iteration and ends as ascent with momentum. `stages` is the
-    part of the table that this run covers. The table is a rounded CMA-ES fit to the damage after 18
-    steps, on two VAEs and a deep residual autoencoder.
+    It starts as an extrapolated power iteration and ends as sign steps with momentum, which take
+    even a faint entry to its corner. `stages` is the part of the table that this run covers. The
+    table is adapted from a CMA-ES fit to the damage after 18 steps, on two VAEs and a deep residual
+    autoencoder.
     """
 
     stages: tuple[float, float] = (0.0, 1.0)
@@ -110,9 +111,9 @@ class Annealing:
 
     _STAGES = (0.0, 0.15, 0.4, 0.7, 1.0)
     _KEEP = (0.0, 0.0, -0.6, 0.8, 1.1)
-    _SIZE = (1.2, 2.2, 2.2, 1.35, 0.75)
+    _SIZE = (1.2, 2.2, 2.2, 1.35, 0.3)
     _MOMENTUM = (-0.6, -0.5, -0.3, 0.0, 0.6)
-    _EXPONENT = (0.7, 0.4, 1.0, 0.6, 0.6)
+    _EXPONENT = (0.7, 0.4, 1.0, 0.6, 0.0)
 
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         stage = self.stages[0] + (self.stages[1] - self.stages[0]) * done
