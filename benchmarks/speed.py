@@ -29,6 +29,11 @@ PEERS = {"Foolbox": peers.foolbox_pgd, "ART": peers.art_pgd}
 REPEATS = 3
 
 
+def times_as_fast(ours, theirs) -> float:
+    """Time the two in turn, so that a machine whose speed drifts favours neither."""
+    return statistics.median(seconds(theirs) / seconds(ours) for _ in range(9))
+
+
 def race(name, model, images, eps, axes) -> bool:
     def damage(adversarial):
         return float((model(adversarial) - model(images)).flatten(1).norm(dim=1).mean())
@@ -56,17 +61,15 @@ def race(name, model, images, eps, axes) -> bool:
         size = max(runs, key=lambda size: runs[size][1])
         shorter = [measured(partial(pgd, fastest, images, eps, steps, size)) for steps in (10, 30)]
         axes.plot(*zip(*shorter, runs[size], strict=True), "s--", label=peer)
-        theirs = statistics.median(took for took, _ in runs.values())
-        for label, target in (
-            ("usual step, eps/4", runs[0.25][1]),
-            (f"best step, {size:g} eps", runs[size][1]),
-        ):
+        for step_size in {0.25, size}:
+            target = runs[step_size][1]
             steps = next((steps for steps in OUR_STEPS if curve[steps][1] >= target), None)
-            took = curve[steps][0] if steps else torch.inf
-            holds &= took <= theirs / 3
+            theirs = partial(pgd, fastest, images, eps, 100, step_size)
+            ratio = times_as_fast(partial(ours, steps), theirs) if steps else 0.0
+            holds &= ratio >= 3
             print(
-                f"{name:12} {peer:8} {label:19} {target:.3f} in {theirs:.2f} s; "
-                f"alma needs {steps} steps, {took:.2f} s: {theirs / took:.1f} times as fast",
+                f"{name:12} {peer:8} steps of {step_size:g} eps do {target:.3f}; "
+                f"alma needs {steps} steps, and is {ratio:.1f} times as fast",
                 flush=True,
             )
     axes.set(title=name, xlabel="seconds", ylabel="mean damage", xscale="log")
