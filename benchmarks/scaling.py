@@ -4,6 +4,7 @@ Exits 1 if a target is missed.
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,9 +52,13 @@ def main() -> int:
         f"1,000 to 10,000 images: {short:.0f} to {long:.0f} s ({long / short:.1f} times),", end=" "
     )
     print(f"{small:.0f} to {large:.0f} MiB ({large / small - 1:+.1%})", flush=True)
-    one, two = (audit(launcher, 4000, 100, 1)[0] for launcher in (ALONE, TOGETHER))
-    print(f"One worker {one:.0f} s, two {two:.0f} s: {one / two:.2f} times as fast")
-    return int(not (large < 1.15 * small and long <= 11 * short and one >= 1.7 * two))
+    gains = []
+    for _ in range(3):  # a shared machine's speed drifts from one minute to the next
+        one, two = (audit(launcher, 4000, 100, 1)[0] for launcher in (ALONE, TOGETHER))
+        gains.append(one / two)
+        print(f"One worker {one:.0f} s, two {two:.0f} s: {one / two:.2f} times as fast", flush=True)
+    gain = statistics.median(gains)
+    return int(not (large < 1.15 * small and long <= 11 * short and gain >= 1.7))
 
 
 if __name__ == "__main__":
