@@ -78,6 +78,19 @@ def test_an_encoder_only_search_never_differentiates_the_decoder(vae, images, ob
     assert result.mean_damage > 3 * result.noise_damage.mean()
 
 
+@pytest.mark.parametrize("effort", ["quick", "standard"])
+def test_an_encoder_only_search_is_not_misled_by_one_distance(effort):
+    # Squared distances lead along the stretched axis, which the decoder drops. The angle of the
+    # code leads along the other, where the most damage possible is eps.
+    encoder, decoder = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    encoder.weight.data = torch.diag(torch.tensor([9.0, 1]))
+    decoder.weight.data = torch.diag(torch.tensor([0.0, 1]))
+    model = alma.Autoencoder(encoder, decoder, value_range=None)
+    inputs = torch.tensor([[1.0, 0], [-2, 0]])
+    result = alma.attack(model, inputs, 0.1, norm="l2", encoder_only=True, effort=effort)
+    assert result.damage.min() > 0.095
+
+
 @pytest.mark.parametrize("count", [16, 80])
 def test_a_universal_perturbation_beats_noise_on_images_it_never_saw(vae, crops, count):
     fitted = torch.cat([crops[:48], crops[:48].flip(3)])[:count]

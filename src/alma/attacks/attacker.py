@@ -75,7 +75,9 @@ class Attacker:
             elif settings.optimizer != "sign":
                 run = tournament.single(OPTIMIZERS[settings.optimizer]())
             elif plan is SMOOTH and budget <= _LONGEST_SPRINT:
-                run = tournament.sprint()
+                # Through the encoder alone, no one objective can be relied on.
+                rivals = self.tracer.encoder_only and len(self.methods) > 1
+                run = tournament.relay() if rivals else tournament.sprint()
             elif budget < 2 * plan.fresh_steps:
                 run = tournament.single(replace(plan.fresh[0]))
             else:

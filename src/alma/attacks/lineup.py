@@ -49,8 +49,9 @@ def _objectives(
     # Eq. 12 is almost uniform, and its decompositions can cost more than a whole search.
     names = [("output", settings.distance), ("alma", settings.distance)]
     if tracer.encoder_only:
-        distances = dict.fromkeys((settings.distance, "cosine"))
-        names = [(name, distance) for distance in distances for name in ("alma", "latent")]
+        # Each is only a proxy for the damage, and which is best differs from model to model.
+        others = [("alma", "wasserstein"), ("latent", "cosine"), ("alma", "cosine")]
+        names = list(dict.fromkeys([names[1], *others, ("latent", settings.distance)]))
     elif not tracer.layout.layers:
         names = names[:1]
     elif diagnosis.blind:

@@ -18,6 +18,7 @@ _EXPLORING = 0.7
 """The share of the budget for runs from new starts. The rest refines their results."""
 _FINALISTS = 3
 _WORTH_MIRRORING = 16
+_SHORTEST_LEG = 9
 _CLEAR_WIN = 1.03
 """How far a method must beat the favourite to take an image over. Less is luck of the start."""
 _SETTLED = 1.0001
@@ -61,6 +62,17 @@ class Tournament:
         self.runs.append(self._run(0, mirrored, 1.0, Annealing((0.15, 0.6)), second))
         rest = self.budget - first - second
         self.runs.append(self._run(0, self._ranked(0).delta, 1.0, Annealing((0.65, 1.05)), rest))
+        return self._ranked(0)
+
+    def relay(self) -> Run:
+        """Split a small budget between the methods. Each starts opposite the best point so far."""
+        legs = [0, *range(len(self.methods))][: max(1, self.budget // _SHORTEST_LEG)]
+        steps = self.budget // len(legs)
+        end = 1 + 1 / steps
+        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, end)), steps)]
+        for number in legs[1:]:
+            mirrored = self.landscape.region.mirror(self._ranked(0).delta)
+            self.runs.append(self._run(number, mirrored, 1.0, Annealing((0.15, end)), steps))
         return self._ranked(0)
 
     def play(self) -> Run:
