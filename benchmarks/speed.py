@@ -55,16 +55,16 @@ def race(name, model, images, eps, axes) -> bool:
             layouts,
             key=lambda m: min(seconds(partial(pgd, m, images, eps, 8, 1)) for _ in range(3)),
         )
-        runs = {
-            size: measured(partial(pgd, fastest, images, eps, 100, size)) for size in (0.25, 0.5, 1)
-        }
-        size = max(runs, key=lambda size: runs[size][1])
-        shorter = [measured(partial(pgd, fastest, images, eps, steps, size)) for steps in (10, 30)]
-        axes.plot(*zip(*shorter, runs[size], strict=True), "s--", label=peer)
-        for step_size in {0.25, size}:
-            target = runs[step_size][1]
+        attack = partial(pgd, fastest, images, eps)
+        targets = {size: damage(attack(100, size)) for size in (0.25, 0.5, 1)}
+        best = max(targets, key=targets.get)
+        points = [measured(partial(attack, steps, best)) for steps in (10, 30)]
+        points.append((median_seconds(partial(attack, 100, best), REPEATS), targets[best]))
+        axes.plot(*zip(*points, strict=True), "s--", label=peer)
+        for step_size in {0.25, best}:
+            target = targets[step_size]
             steps = next((steps for steps in OUR_STEPS if curve[steps][1] >= target), None)
-            theirs = partial(pgd, fastest, images, eps, 100, step_size)
+            theirs = partial(attack, 100, step_size)
             ratio = times_as_fast(partial(ours, steps), theirs) if steps else 0.0
             holds &= ratio >= 3
             print(

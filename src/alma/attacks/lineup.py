@@ -50,8 +50,14 @@ def _objectives(
     names = [("output", settings.distance), ("alma", settings.distance)]
     if tracer.encoder_only:
         # Each is only a proxy for the damage, and which is best differs from model to model.
-        others = [("alma", "wasserstein"), ("latent", "cosine"), ("alma", "cosine")]
-        names = list(dict.fromkeys([names[1], *others, ("latent", settings.distance)]))
+        proxies = [
+            ("alma", settings.distance),
+            ("alma", "wasserstein"),
+            ("latent", "cosine"),
+            ("alma", "cosine"),
+            ("latent", settings.distance),
+        ]
+        names = list(dict.fromkeys(proxies))
     elif not tracer.layout.layers:
         names = names[:1]
     elif diagnosis.blind:
