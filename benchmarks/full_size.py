@@ -8,11 +8,11 @@ import sys
 
 import torch
 
-from alma.attacks import Attacker, Settings
-from alma.attacks.landscape import PerImage
-from alma.autoencoder import traced
 from alma.gradients import Relaxation
-from alma.loading import wrap
+from alma.loading.models import wrap
+from alma.model import traced
+from alma.search import Attacker, Settings
+from alma.search.landscape import PerImage
 from alma.zoo.families import build
 from benchmarks.timing import seconds
 

@@ -9,13 +9,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import alma
-from alma.attacks import Attacker, Settings
-from alma.attacks.landscape import PerImage
-from alma.autoencoder import traced
-from alma.distances import DISTANCES
-from alma.objectives import OBJECTIVES
-from alma.optimize import OPTIMIZERS
-from alma.threat import Threat
+from alma.model import traced
+from alma.search import Attacker, Settings
+from alma.search.distances import DISTANCES
+from alma.search.landscape import PerImage
+from alma.search.objectives import OBJECTIVES
+from alma.search.optimizers import OPTIMIZERS
+from alma.threats.threat import Threat
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
 from tests.support import Wrapped, damage_of
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import alma
-from alma.autoencoder import Wanted, traced
+from alma.model import Wanted, traced
 from tests.support import Wrapped, damage_of
 
 Named = namedtuple("Named", "x reconstruction")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd.functional import jacobian
 
 import alma
-from alma.conditioning.spectra import jacobian_spectrum
+from alma.model.spectra import jacobian_spectrum
 
 
 def extremes(matrix):

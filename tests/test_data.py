@@ -12,8 +12,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import alma
-from alma.budgets import parse_budgets
 from alma.data import Reading, open_samples
+from alma.threats.eps import parse_budgets
 from tests.support import save_pictures
 
 

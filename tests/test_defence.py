@@ -12,9 +12,9 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.defense import training
-from alma.defense.filters import Filter, Place
-from alma.defense.purification import Purified
+from alma.defence import training
+from alma.defence.filters import Filter, Place
+from alma.defence.purification import Purified
 from alma.zoo.families import build
 from tests import models
 from tests.support import MODELS, ROOT, damage_of, summary_of

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import typer
 
-from alma.attacks.settings import EFFORTS
 from alma.cli import app
+from alma.search.settings import EFFORTS
 from tests.support import ROOT, save_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
-from alma.autoencoder import Trace
-from alma.conditioning import layer_weights
-from alma.distances import DISTANCES, l2
-from alma.objectives import Objective
+from alma.model import Trace
+from alma.search.distances import DISTANCES, l2
+from alma.search.layer_weights import layer_weights
+from alma.search.objectives import Objective
 
 A, B = torch.tensor([[1.0, 2, 3, 6]]), torch.tensor([[4.0, 0, 2, 2]])
 

@@ -10,9 +10,9 @@ from torch.distributions import Normal
 
 import alma
 from alma import demo
-from alma.autoencoder import Wanted, traced
 from alma.gradients import Relaxation, diagnose
-from alma.threat import Threat
+from alma.model import Wanted, traced
+from alma.threats.threat import Threat
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked, expert_damage, rounded
 from tests.support import Wrapped, damage_of
 

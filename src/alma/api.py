@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alma.attacks import Batches, Campaign, Settings
-from alma.audits import Audit, Job, run_audit
-from alma.audits.defence import run_defence
-from alma.autoencoder import traced
-from alma.budgets import parse_budgets, parse_number
-from alma.conditioning import profile
-from alma.defense import Defended, Plan, Split, fit
-from alma.defense.fitting import checked_perturbations
-from alma.inputs import Size, samples_for
-from alma.loading import wrap
+from alma.analysis.conditioning import profile
+from alma.defence import Defended, Plan, Split, fit
+from alma.defence.fitting import checked_perturbations
+from alma.loading.models import wrap
+from alma.loading.samples import Size, samples_for
+from alma.model import traced
 from alma.progress import Progress, silent
 from alma.results import AttackResult, Conditioning
+from alma.runs import Audit, Job, run_audit
+from alma.runs.defence import run_defence
+from alma.search import Batches, Campaign, Settings
+from alma.threats.eps import parse_budgets, parse_number
 
 
 def attack(

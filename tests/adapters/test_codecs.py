@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import alma
-from alma.adapters import adapt
-from alma.autoencoder import Wanted, traced
+from alma.loading.adapters import adapt
+from alma.model import Wanted, traced
 from tests.adapters.models import pictures
 
 

@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 
 import alma
-from alma.adapters import adapt
-from alma.autoencoder import Wanted, traced
+from alma.loading.adapters import adapt
+from alma.model import Wanted, traced
 from tests.adapters.models import DIFFUSERS_CLASSES, diffusers_model, pictures
 
 every_class = pytest.mark.parametrize("kind", DIFFUSERS_CLASSES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import alma
-from alma.adapters import adapt
+from alma.loading.adapters import adapt
 from tests.adapters.models import mae_model, pictures
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import alma
-from alma.adapters import adapt
+from alma.loading.adapters import adapt
 from tests.adapters.models import diffusers_model, mae_model, pictures
 
 
@@ -177,7 +177,7 @@ def test_a_missing_library_names_its_extra(folder, library, monkeypatch):
 
 def test_adapting_imports_no_library():
     script = (
-        "import sys, torch, alma.adapters; alma.adapters.adapt(torch.nn.Identity());"
+        "import sys, torch; from alma.loading.adapters import adapt; adapt(torch.nn.Identity());"
         "sys.exit(bool({'diffusers', 'transformers', 'huggingface_hub'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

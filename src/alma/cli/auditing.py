@@ -8,11 +8,6 @@ import typer
 from typer import Context, Option
 
 from alma import demo as bundled
-from alma.attacks import Settings
-from alma.audits import Audit, Job
-from alma.audits.audit import work_on
-from alma.audits.job import Labels
-from alma.budgets import parse_budgets
 from alma.cli import options as o
 from alma.cli.inputs import labels_of, open_inputs, settings_of
 from alma.cli.terminal import (
@@ -26,10 +21,15 @@ from alma.cli.terminal import (
     working,
 )
 from alma.errors import AlmaError
-from alma.loading import load
+from alma.loading.models import load
 from alma.results import Summary, wording
 from alma.results.wording import number
-from alma.workers import launched_workers
+from alma.runs import Audit, Job
+from alma.runs.audit import work_on
+from alma.runs.job import Labels
+from alma.search import Settings
+from alma.search.workers import launched_workers
+from alma.threats.eps import parse_budgets
 
 FailAbove = Annotated[
     float | None,

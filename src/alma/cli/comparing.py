@@ -6,15 +6,15 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from alma.attacks import paper_protocol
-from alma.audits import Job
-from alma.audits.comparison import Grid, run_comparison
-from alma.budgets import parse_budgets
 from alma.cli import options as o
 from alma.cli.inputs import labels_of, open_inputs, settings_of
 from alma.cli.terminal import print_summary, say, show_report, show_table, working
 from alma.results import wording
 from alma.results.wording import number
+from alma.runs import Job
+from alma.runs.comparison import Grid, run_comparison
+from alma.search import paper_protocol
+from alma.threats.eps import parse_budgets
 
 _STEPS = {"standard": 100, "paper": paper_protocol.STEPS}
 

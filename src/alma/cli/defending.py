@@ -6,19 +6,20 @@ from typing import Annotated
 from torch import Tensor
 from typer import Context, Option
 
-from alma import runs, storage
-from alma.attacks import Settings
-from alma.audits import Job
-from alma.audits.defence import run_defence
-from alma.budgets import parse_number
 from alma.cli import options as o
 from alma.cli.inputs import labels_of, open_inputs
 from alma.cli.terminal import print_summary, say, show_doubts, show_report, show_table, working
-from alma.defense import Plan
-from alma.defense.fitting import checked_perturbations
+from alma.defence import Plan
+from alma.defence.fitting import checked_perturbations
 from alma.errors import AlmaError
 from alma.results import DefenceSummary, wording
 from alma.results.wording import number
+from alma.runs import Job
+from alma.runs.defence import run_defence
+from alma.search import Settings
+from alma.store import files as storage
+from alma.store import run_store as runs
+from alma.threats.eps import parse_number
 
 
 def defend(

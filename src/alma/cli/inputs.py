@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from typer import Context
 
-from alma.attacks import Settings
-from alma.audits.job import Labels
-from alma.autoencoder import Autoencoder
 from alma.cli import options
 from alma.cli.terminal import working
 from alma.data import Samples
-from alma.inputs import samples_for
-from alma.loading import load
+from alma.loading.models import load
+from alma.loading.samples import samples_for
+from alma.model import Autoencoder
+from alma.runs.job import Labels
+from alma.search import Settings
 
 
 def open_inputs(

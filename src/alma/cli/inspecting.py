@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Context
 
-from alma.autoencoder import traced
+from alma.analysis.conditioning import profile
 from alma.cli import options as o
 from alma.cli.inputs import open_inputs
 from alma.cli.terminal import say, show_table, working
-from alma.conditioning import profile
+from alma.model import traced
 from alma.results import LayerConditioning, Spectrum
 from alma.results.plain import to_plain
 from alma.results.wording import number

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from alma import runs
 from alma.progress import Progress
 from alma.results.wording import DOUBTED, LOWER_BOUND, printable
+from alma.store import run_store as runs
 
 
 class Exit(IntEnum):

@@ -7,12 +7,13 @@ from typing import Annotated
 import torch
 from typer import Argument, Context, Option
 
-from alma import quality, runs
 from alma.cli import options as o
 from alma.cli.terminal import say, working
 from alma.data import Reading, open_samples
 from alma.errors import AlmaError
+from alma.results import quality
 from alma.rows import evenly_spaced
+from alma.store import run_store as runs
 from alma.zoo import training
 from alma.zoo.families import FAMILIES, build
 

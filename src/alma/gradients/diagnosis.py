@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from alma.autoencoder import Trace, Tracer, Wanted
 from alma.gradients.layers import Layers
 from alma.gradients.passes import repaired_trace
 from alma.gradients.sites import Calibrated, Key, Relaxation
 from alma.gradients.survey import Survey
 from alma.gradients.trials import BLIND, Trial, attempt
+from alma.model import Trace, Tracer, Wanted
 from alma.results import Blocker
 from alma.rows import generator_for
-from alma.threat import Threat
+from alma.threats.threat import Threat
 
 _SOUND = 0.7
 """A gradient that predicts this share of the output's change under noise needs no help."""

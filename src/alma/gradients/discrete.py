@@ -11,7 +11,7 @@ from torch import Tensor
 from alma.gradients import choices, steps
 from alma.gradients.choices import Choice, Ranking
 from alma.gradients.twins import Operation, Twins
-from alma.nested import map_tensors, tensors_in
+from alma.model.nested import map_tensors, tensors_in
 
 _CASTS = frozenset(
     "to type type_as long int short char byte float double half bfloat16 cpu cuda".split()  # noqa: SIM905

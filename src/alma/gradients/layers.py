@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alma.autoencoder import Trace, Tracer, Wanted
-from alma.autoencoder.layout import Tap
-from alma.autoencoder.tracer import tapping
 from alma.gradients.trials import BLIND, Trial, attempt
-from alma.nested import map_tensors
+from alma.model import Trace, Tracer, Wanted
+from alma.model.layout import Tap
+from alma.model.nested import map_tensors
+from alma.model.tracer import tapping
 
 _MOST_SUSPECTS = 8
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alma.autoencoder import Trace, Tracer, Wanted
 from alma.errors import AlmaError
 from alma.gradients.repair import Repair
 from alma.gradients.sites import Sites
-from alma.nested import map_tensors
+from alma.model import Trace, Tracer, Wanted
+from alma.model.nested import map_tensors
 
 
 def repaired_trace(

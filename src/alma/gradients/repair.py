@@ -20,7 +20,7 @@ from alma.gradients.curves import ELEMENTWISE, Curve
 from alma.gradients.notes import Notes
 from alma.gradients.sites import Blocked, Key, Movement, Sites, plain_movement
 from alma.gradients.twins import Operation, Twins
-from alma.nested import map_tensors, tensors_in
+from alma.model.nested import map_tensors, tensors_in
 
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
 _ABOUT_THE_GRAPH = frozenset(

@@ -9,9 +9,9 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from alma import nested
-from alma.autoencoder.layout import hookable
 from alma.gradients.sites import Blocked, Key, Movement, typical_movement
+from alma.model import nested
+from alma.model.layout import hookable
 from alma.results import Blocker
 
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), nested.__file__)
@@ -86,6 +86,6 @@ def _source_line() -> str:
         frame.f_code.co_filename.startswith(_PLUMBING) or "contextlib" in frame.f_code.co_filename
     ):
         frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__", "").startswith("alma.autoencoder"):
+    if frame is None or frame.f_globals.get("__name__", "").startswith("alma.model"):
         return ""
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

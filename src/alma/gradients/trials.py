@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from alma.autoencoder import Trace
 from alma.errors import AlmaError, is_out_of_memory
+from alma.model import Trace
 from alma.rows import generator_for
 
 BLIND = 0.05

@@ -12,7 +12,7 @@ from alma.gradients.curves import ELEMENTWISE
 from alma.gradients.notes import Notes
 from alma.gradients.sites import Key, Sites
 from alma.gradients.steps import Site
-from alma.nested import tensors_in
+from alma.model.nested import tensors_in
 
 Twin = Tensor | Choice | Ranking
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from alma import runs
 from alma.errors import AlmaError
 from alma.report.audit import audit_page
 from alma.report.comparison import comparison_page
 from alma.report.defence import defence_page
-from alma.storage import write_bytes
+from alma.store import run_store as runs
+from alma.store.files import write_bytes
 
 _PAGES = {"audit": audit_page, "compare": comparison_page, "defend": defence_page}
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from alma import runs, storage
 from alma.report import cases, charts
 from alma.report.page import render
 from alma.results import Summary, wording
+from alma.store import files as storage
+from alma.store import run_store as runs
 
 _MOST_LISTED_LAYERS = 1500
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from alma import runs, storage
 from alma.report import cases, charts
 from alma.report.page import render
 from alma.results import Cell, Comparison, wording
+from alma.store import files as storage
+from alma.store import run_store as runs
 
 _STYLES = {
     "latent": ("#1d4ed8", "^-"),

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from alma import runs, storage
 from alma.report import cases, charts
 from alma.report.page import render
 from alma.results import DefenceSummary, wording
+from alma.store import files as storage
+from alma.store import run_store as runs
 
 
 def defence_page(folder: Path) -> str:

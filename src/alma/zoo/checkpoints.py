@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError
-from alma.storage import read_tensors
+from alma.store.files import read_tensors
 
 _NESTING_KEYS = (
     "state_dict",

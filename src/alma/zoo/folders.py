@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from alma.errors import AlmaError
-from alma.storage import read_json, read_tensors, write_json, write_tensors
+from alma.store.files import read_json, read_tensors, write_json, write_tensors
 from alma.zoo.base import ZooModel
 from alma.zoo.checkpoints import MALFORMED, fill
 from alma.zoo.families import rebuild

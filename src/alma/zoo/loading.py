@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from alma.errors import AlmaError
-from alma.storage import read_json
+from alma.store.files import read_json
 from alma.zoo import vae
 from alma.zoo.base import ZooModel
 from alma.zoo.checkpoints import MALFORMED, fill, find_weights, read_checkpoint

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError
-from alma.storage import UNFINISHED, read_tensors, write_tensors
+from alma.store.files import UNFINISHED, read_tensors, write_tensors
 from alma.zoo.checkpoints import entries_under, fill
 from alma.zoo.folders import FORMAT, STATE_FILE
 

@@ -1,0 +1,1 @@
+"""What an audit measures beside the attack: conditioning, and checks on the verdict."""

@@ -1,0 +1,39 @@
+"""A search that uses no gradient, after the Square attack (Andriushchenko et al., 2020)."""
+
+import torch
+from torch import Tensor
+
+from alma.rows import generator_for
+from alma.search.landscape import Landscape
+from alma.search.optimizers import Best
+
+
+def random_search(landscape: Landscape, queries: int, seed: int) -> Tensor:
+    """Redraw one block of the perturbation at a time, and keep what does more damage."""
+    region, draws = landscape.region, generator_for(seed, "random search")
+    delta = region.random(draws)
+    best = Best(delta, landscape.judge(delta))
+    for query in range(1, queries):
+        share = 0.5 * (0.02 / 0.5) ** (query / queries)
+        mask, fill = _block(delta.shape[1:], share, draws)
+        candidate = torch.where(mask.to(delta.device), region.at_full_budget(fill), best.delta)
+        candidate = region.project(candidate)
+        best = best.keep(candidate, landscape.judge(candidate))
+    return best.delta
+
+
+def _block(shape: torch.Size, share: float, draws: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return a mask over about `share` of a row, and signs: one per channel, if any."""
+    channels = shape[:1] if len(shape) > 1 else ()
+    sides = shape[len(channels) :]
+    window = [slice(None)] * (1 + len(channels))
+    for side in sides:
+        length = max(1, round(side * share ** (1 / len(sides))))
+        first = int(torch.randint(side - length + 1, (), generator=draws))
+        window.append(slice(first, first + length))
+    mask = torch.zeros(1, *shape, dtype=torch.bool)
+    mask[tuple(window)] = True
+    signs = torch.randn(
+        (1, *channels, *[1] * len(sides)) if channels else (1, *shape), generator=draws
+    )
+    return mask, signs.sign().expand(1, *shape)

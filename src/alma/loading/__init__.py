@@ -1,0 +1,1 @@
+"""Turn what the user names into a model, and data that fits it."""

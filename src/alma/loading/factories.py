@@ -1,0 +1,75 @@
+"""Build the user's own model from `file.py:factory` or `package.module:factory`."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from alma.errors import AlmaError, first_line
+from alma.model.state import private_randomness
+from alma.rows import derive_seed
+
+_SPECIFICATION = re.compile(r"(?P<place>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
+
+
+def names_a_factory(text: str) -> bool:
+    return _SPECIFICATION.fullmatch(text) is not None and not Path(text).exists()
+
+
+def build_from_factory(text: str) -> Any:
+    """Return what the factory returns. It may also be a class, or a ready model."""
+    place, _, name = text.rpartition(":")
+    # Seeded, so that weights which the factory leaves random are the same when a run resumes.
+    with private_randomness(torch.device("cpu")):
+        torch.default_generator.manual_seed(0)
+        module = _import(place)
+        try:
+            factory: Any = reduce(getattr, name.split("."), module)
+        except AttributeError:
+            own = [
+                k
+                for k, v in vars(module).items()
+                if getattr(v, "__module__", "") == module.__name__
+            ]
+            raise AlmaError(
+                f"{place} defines no {name}. Name one of: {', '.join(own[:20]) or '(it has none)'}."
+            ) from None
+        try:
+            return factory if isinstance(factory, nn.Module) else factory()
+        except AlmaError:
+            raise
+        except Exception as error:
+            raise AlmaError(
+                f"Calling {name}() failed ({first_line(error)}). "
+                "Name a function that takes no arguments and returns the model."
+            ) from error
+
+
+def _import(place: str) -> ModuleType:
+    path = Path(place).expanduser().resolve()
+    is_file = place.endswith(".py")
+    if is_file and not path.is_file():
+        raise AlmaError(f"{place} does not exist. Give the path of the file that builds the model.")
+    # As with `python file.py` and `python -m`, the model's neighbours must be importable.
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        if not is_file:
+            return importlib.import_module(place)
+        spec = importlib.util.spec_from_file_location(f"{path.stem}_{derive_seed(str(path))}", path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise AlmaError(
+            f"Importing {place} failed ({first_line(error)}). Make it import without error first."
+        ) from error
+    return module

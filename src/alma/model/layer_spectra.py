@@ -1,0 +1,100 @@
+"""The singular values of each layer, from its weights or from its Jacobian."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from alma.errors import choose
+from alma.model.layout import Tap
+from alma.model.nested import map_tensors
+from alma.model.returns import first_tensor
+from alma.model.spectra import jacobian_spectrum, matrix_spectrum
+from alma.model.tracer import Tracer, Wanted
+from alma.progress import Progress, silent
+from alma.results import Spectrum
+
+ESTIMATORS = ("weight", "jacobian")
+
+_LAYER_PRODUCTS = 1024
+_UNKNOWN = Spectrum(math.nan, math.nan, exact=False)
+
+
+def layer_spectra(
+    tracer: Tracer, taps: Sequence[Tap], image: Tensor, estimator: str, progress: Progress = silent
+) -> list[Spectrum]:
+    choose("estimator", estimator, ESTIMATORS)
+    arguments = _arguments(tracer, taps, image) if estimator == "jacobian" else None
+    spectra = []
+    for tap in taps:
+        if arguments is None:
+            spectra.append(_weight_spectrum(tap.module))
+        else:
+            with tracer.noise([0]):
+                spectra.append(_layer_jacobian(tap.module, *arguments[tap.module, tap.call]))
+        progress(len(spectra) / len(taps))
+    return spectra
+
+
+def _weight_spectrum(module: nn.Module) -> Spectrum:
+    """Flatten the weight to (first dimension) × rest. A block takes its worst matrix."""
+    weight = getattr(module, "weight", None)
+    if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim:
+        weights = [weight]
+    else:
+        weights = [parameter for parameter in module.parameters() if parameter.ndim > 1]
+    spectra = [matrix_spectrum(weight.reshape(len(weight), -1)) for weight in weights]
+    return max(spectra, key=lambda spectrum: spectrum.kappa, default=Spectrum(1.0, 1.0))
+
+
+def _arguments(tracer: Tracer, taps: Sequence[Tap], image: Tensor) -> dict[Any, Any]:
+    """Record what each call of each tapped module is given."""
+    recorded: dict[Any, Any] = {}
+    counts: Counter[nn.Module] = Counter()
+
+    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+        counts[module] += 1
+        recorded[module, counts[module]] = map_tensors(Tensor.clone, (args, kwargs))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in {tap.module for tap in taps}:
+            hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        tracer.trace(image, Wanted(output=not tracer.encoder_only), [0])
+    return recorded
+
+
+def _layer_jacobian(module: nn.Module, args: Any, kwargs: Any) -> Spectrum:
+    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+    def measure(convert: Callable[[Tensor], Tensor]) -> Spectrum | None:
+        state, given, options = map_tensors(convert, (tensors, args, kwargs))
+        point = first_tensor((given, options))
+        if point is None:  # a look-up by index has no derivative
+            return Spectrum(0.0, 0.0)
+
+        def function(value: Tensor) -> Tensor:
+            swapped = map_tensors(lambda t: value if t is point else t, (given, options))
+            output = first_tensor(torch.func.functional_call(module, state, *swapped))
+            assert output is not None  # or the module would not be a layer
+            return output
+
+        return attempted_spectrum(function, point, _LAYER_PRODUCTS)
+
+    in_float64 = measure(lambda t: t.double() if t.is_floating_point() else t)
+    return in_float64 or measure(lambda t: t) or _UNKNOWN
+
+
+def attempted_spectrum(
+    function: Callable[[Tensor], Tensor], point: Tensor, products: int, used_only: bool = False
+) -> Spectrum | None:
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+            return jacobian_spectrum(function, point, products, used_only)
+    except (RuntimeError, TypeError):  # nor do some other operations, or float64 support
+        return None

@@ -1,0 +1,210 @@
+"""Run a borrowed model once, and collect what an objective needs from that pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alma.errors import AlmaError, first_line, is_out_of_memory
+from alma.model import returns
+from alma.model.layout import Call, EncoderFinished, Tap, find_layout, watching
+from alma.model.noise import SeededNoise
+from alma.model.state import borrowed
+from alma.model.wrapper import Autoencoder
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One forward pass. `output` is None where the pass ended at the last latent."""
+
+    output: Tensor | None
+    latents: tuple[Tensor, ...] = ()
+    layers: tuple[Tensor, ...] = ()
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Trace":
+        output = None if self.output is None else change(self.output)
+        return Trace(output, tuple(map(change, self.latents)), tuple(map(change, self.layers)))
+
+    def ends(self) -> tuple[Tensor, ...]:
+        """Return the last thing that the pass computed."""
+        return self.latents if self.output is None else (self.output,)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The parts of a pass to keep. Without `output`, the pass ends at the last latent."""
+
+    output: bool = True
+    latents: bool = False
+    layers: bool = False
+
+
+class Tracer:
+    """A borrowed model and its layout, for inputs shaped like `sample`. See `traced`."""
+
+    def __init__(self, model: Autoencoder, sample: Tensor, encoder_only: bool) -> None:
+        self.model = model
+        self.device = model._placement()[0] or sample.device
+        self.bounded = model.value_range is not None
+        self.encoder_only: bool = encoder_only or model._hint("encoder_only")
+        self.draws: list[str] = []
+        """The random operations of one pass, by name."""
+        self.repeatable = True
+        """False where the model has a source of noise that cannot be seeded."""
+        self.mixes_rows = False
+        """Whether one input's output depends on the others in its batch."""
+        rows = sample.to(self.device)[torch.arange(3) % len(sample)]
+        small, first = self._probe(rows[:2], first_seed=0)
+        large, second = self._probe(rows, first_seed=0 if self.draws else 1)
+        self.layout = find_layout(small, large, model._hint("layers"), model._hint("latent"))
+        if first is not None and second is not None and not _agree(first, second[:2]):
+            self._explain_disagreement(rows[:2], first)
+
+    @property
+    def random(self) -> bool:
+        return bool(self.draws)
+
+    def trace(
+        self,
+        images: Tensor,
+        wanted: Wanted,
+        seeds: Sequence[int],
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> Trace:
+        """Run the model. `seeds` fixes each row's noise, and `mode` surrounds the pass."""
+        layout = self.layout
+        if not layout.latents and (wanted.latents or wanted.layers or not wanted.output):
+            raise AlmaError(
+                "The model calls no submodule that could be tapped, as with TorchScript. "
+                'Use objective="output" or "auto", or give the model unscripted.'
+            )
+        latents = layout.latents if wanted.latents or not wanted.output else ()
+        layers = self.layers(wanted.output) if wanted.layers else ()
+        kept: dict[str, Tensor] = {}
+
+        def keep(tap: Tap, returned: Any) -> None:
+            tensor = returns.first_tensor(returned)
+            if tensor is not None:
+                kept[tap.name] = tap.rows(
+                    tensor.clone() if tap.overwritten else tensor, len(images)
+                )
+            if not wanted.output and all(latent.name in kept for latent in latents):
+                raise EncoderFinished
+
+        output = None
+        with (
+            tapping((*layers, *latents), keep),
+            self.noise(seeds),
+            mode or nullcontext(),
+            suppress(EncoderFinished),
+        ):
+            output = self.model._reconstruct(images)
+        missing = [tap.name for tap in (*layers, *latents) if tap.name not in kept]
+        if missing:
+            raise AlmaError(
+                f"The model calls {missing[0]!r} for some inputs and not for others. "
+                "Name modules that always run, with Autoencoder(model, layers=..., latent=...)."
+            )
+        return Trace(output, *(tuple(kept[tap.name] for tap in taps) for taps in (latents, layers)))
+
+    def reconstruct(self, images: Tensor, seeds: Sequence[int]) -> Tensor:
+        with torch.no_grad(), self.noise(seeds):
+            return self.model._reconstruct(images)
+
+    def layers(self, with_decoder: bool = True) -> tuple[Tap, ...]:
+        layers = self.layout.layers
+        return layers if with_decoder else layers[: self.layout.encoder_depth]
+
+    def noise(self, seeds: Sequence[int]) -> AbstractContextManager[Any]:
+        return SeededNoise(seeds, self.device) if self.random else nullcontext()
+
+    def guesses(self) -> list[str]:
+        """Say in sentences what was assumed about the model."""
+        model, layout = self.model, self.layout
+        found = list(model._notes)
+        if model.value_range is None:
+            found.append("The data is raw and unbounded; eps and damage are in its own units.")
+        else:
+            low, high = model.value_range
+            found.append(f"The model reads and writes values from {low:g} to {high:g}.")
+        if model._output_path:
+            path = returns.describe(model._output_path)
+            found.append(f"The reconstruction was guessed to be entry {path} of what it returns.")
+        if layout.latents:
+            names = ", ".join(tap.name for tap in layout.latents[:4])
+            more = f" and {len(layout.latents) - 4} more" if len(layout.latents) > 4 else ""
+            verb = "is" if model._hint("latent") else "was guessed to be"
+            found.append(f"The latent {verb} the output of {names}{more}.")
+        found.append(f"It ran in evaluation mode, with {len(layout.layers)} layers tapped.")
+        if self.random:
+            found.append("It draws random numbers; clean and attacked passes share their draws.")
+        if self.encoder_only:
+            found.append("The search used the encoder alone; damage is scored through the decoder.")
+        return found
+
+    def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[Call], Tensor | None]:
+        latent = self.model._hint("latent")
+        # A decoder that is only for scoring may take minutes (diffusion), so it is left out.
+        stop_after = latent[-1] if latent and self.model._hint("encoder_only") else None
+        noise, output = SeededNoise(range(first_seed, first_seed + len(rows)), self.device), None
+        try:
+            with watching(self.model.module, stop_after) as calls, torch.no_grad(), noise:
+                output = self.model._reconstruct(rows)
+        except EncoderFinished:
+            pass
+        except Exception as error:
+            if isinstance(error, AlmaError) or is_out_of_memory(error):
+                raise
+            raise AlmaError(
+                f"The model failed on a batch of shape {tuple(rows.shape)} ({first_line(error)}). "
+                "Give it inputs of the size and channels it was built for (--size, --channels)."
+            ) from error
+        self.draws = noise.draws or self.draws
+        return calls, output
+
+    def _explain_disagreement(self, rows: Tensor, first: Tensor) -> None:
+        """Find out whether two probes differed by their seeds, their batch, or neither."""
+
+        def repeats(first_seed: int) -> bool:
+            again = self._probe(rows, first_seed)[1]
+            return again is not None and _agree(first, again)
+
+        self.repeatable = repeats(0)
+        if not self.draws and not (self.repeatable and repeats(1)):
+            self.draws = ["a generator outside PyTorch"]
+        self.mixes_rows = not self.draws
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+@contextmanager
+def tapping(taps: Sequence[Tap], visit: Callable[[Tap, Any], Any]) -> Iterator[None]:
+    """Call `visit` with each tapped call's return value. What it returns replaces that value."""
+    by_module: dict[nn.Module, dict[int, Tap]] = {}
+    for tap in taps:
+        by_module.setdefault(tap.module, {})[tap.call] = tap
+    counts = dict.fromkeys(by_module, 0)
+
+    def hook(module: nn.Module, args: Any, returned: Any) -> Any:
+        counts[module] += 1
+        tap = by_module[module].get(counts[module])
+        return None if tap is None else visit(tap, returned)
+
+    with ExitStack() as hooks:
+        for module in by_module:
+            hooks.callback(module.register_forward_hook(hook).remove)
+        yield
+
+
+@contextmanager
+def traced(model: Autoencoder, sample: Tensor, encoder_only: bool = False) -> Iterator[Tracer]:
+    """Borrow `model` for inputs like `sample`, and give it back as it came, also after an error."""
+    with borrowed(model.module, model._placement()[0] or sample.device) as settle:
+        tracer = Tracer(model, sample, encoder_only)
+        settle()
+        yield tracer

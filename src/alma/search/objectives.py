@@ -1,0 +1,69 @@
+"""The paper's four objectives, as functions of an attacked and a clean pass.
+
+latent is Δ(φ), output is Δ(Y), lma is Δ(Y)·Δ(φ) (Eq. 9), and alma is Δ(Y)·Σ w_k Δ(φ_k) (Eq. 14).
+Without a decoder, Δ(φ) takes the place of Δ(Y).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from alma.errors import AlmaError
+from alma.model import Trace, Wanted
+from alma.search.distances import Distance
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str
+    distance: Distance
+    layer_weights: Sequence[float] = ()
+    encoder_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.encoder_only and self.name in ("output", "lma"):
+            raise AlmaError(
+                f"The {self.name} objective needs the decoder's gradient, and this search is "
+                "encoder-only. Choose latent, alma or auto."
+            )
+
+    @property
+    def wanted(self) -> Wanted:
+        factors = OBJECTIVES[self.name]
+        return Wanted(not self.encoder_only, _latent in factors, _layers in factors)
+
+    def __call__(self, attacked: Trace, clean: Trace) -> Tensor:
+        """Return the objective's value for each image."""
+        return reduce(torch.mul, (f(self, attacked, clean) for f in OBJECTIVES[self.name]))
+
+    def between(self, attacked: Sequence[Tensor], clean: Sequence[Tensor]) -> list[Tensor]:
+        # Layers may be in reduced precision during a search, but their distances are not.
+        pairs = zip(attacked, clean, strict=True)
+        return [self.distance(a.to(b.dtype), b) for a, b in pairs]
+
+
+def _end(objective: Objective, attacked: Trace, clean: Trace) -> Tensor:
+    return torch.stack(objective.between(attacked.ends(), clean.ends())).sum(0)
+
+
+def _latent(objective: Objective, attacked: Trace, clean: Trace) -> Tensor:
+    return torch.stack(objective.between(attacked.latents, clean.latents)).sum(0)
+
+
+def _layers(objective: Objective, attacked: Trace, clean: Trace) -> Tensor:
+    # Eq. 14 sums over k = 1 … n − 1: the last layer's output is the other factor.
+    splits = max(len(clean.layers) - 1, 1)
+    distances = objective.between(attacked.layers[:splits], clean.layers[:splits])
+    weighted = zip(objective.layer_weights[:splits], distances, strict=True)
+    return torch.stack([weight * distance for weight, distance in weighted]).sum(0)
+
+
+OBJECTIVES: dict[str, tuple[Callable[[Objective, Trace, Trace], Tensor], ...]] = {
+    "latent": (_latent,),
+    "output": (_end,),
+    "lma": (_end, _latent),
+    "alma": (_end, _layers),
+}

@@ -1,0 +1,205 @@
+"""Maximise a loss over a region, one independent problem per row. No step waits for the host."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alma.rows import row_max, row_sum, spread
+from alma.threats.threat import Region
+
+Slope = Callable[[Tensor, float], tuple[Tensor | None, Tensor]]
+"""From a point and the share of the run that is done: its score, if exact, and its gradient."""
+
+
+class Rule(Protocol):
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        """Return the next point, before projection."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best point of each row so far."""
+
+    delta: Tensor
+    score: Tensor
+
+    def keep(self, delta: Tensor, score: Tensor) -> "Best":
+        better = score > self.score
+        return Best(
+            torch.where(spread(better, delta), delta, self.delta), torch.maximum(score, self.score)
+        )
+
+
+def climb(
+    slope: Slope,
+    judge: Callable[[Tensor], Tensor],
+    region: Region,
+    start: Tensor,
+    rule: Rule,
+    steps: int,
+) -> Best:
+    """Take `steps` projected steps, and return the best of the scored points and the last one."""
+    delta = start
+    best = Best(start, start.new_full((len(start),), -math.inf))
+    for step in range(steps):
+        done = step / steps
+        score, gradient = slope(delta, done)
+        if score is not None:
+            best = best.keep(delta, score)
+        delta = region.project(rule.step(region, delta, gradient.nan_to_num(0, 0, 0), done))
+    return best.keep(delta, judge(delta))
+
+
+def _cosine(first: float, last: float, done: float) -> float:
+    return last + (first - last) * (1 + math.cos(math.pi * done)) / 2
+
+
+@dataclass
+class SignSteps:
+    """A power iteration for the first `power` of the run, then sign steps that decay by cosine.
+
+    Near the clean input the damage is ‖Jδ‖, so replacing δ by its own gradient finds the leading
+    singular direction far sooner than adding to it. Sizes are multiples of eps. A negative
+    `power_momentum` extrapolates; a positive one averages a noisy gradient.
+    """
+
+    power: float = 0.0
+    gains: tuple[float, float] = (2.0, 4.0)
+    sizes: tuple[float, float] = (2.0, 0.0)
+    power_momentum: float = 0.0
+    momentum: float = 0.0
+    _memory: Tensor | None = field(default=None, init=False)
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        gradient = region.norm.rescaled(gradient)
+        if done >= self.power:
+            size = _cosine(*self.sizes, (done - self.power) / (1 - self.power))
+            direction = region.norm.steepest(self._smoothed(gradient, self.momentum))
+            return delta.add(direction, alpha=size * region.eps)
+        gain = self.gains[0] + (self.gains[1] - self.gains[0]) * done / self.power
+        direction = region.norm.rescaled(self._smoothed(gradient, self.power_momentum))
+        alive = spread(row_max(direction.abs()) > 0, delta)
+        return torch.where(alive, gain * region.eps * direction, delta)
+
+    def scaled(self, factor: float) -> "SignSteps":
+        """Return a fresh rule whose sign steps are `factor` times as long."""
+        return replace(self, sizes=(factor * self.sizes[0], factor * self.sizes[1]))
+
+    def _smoothed(self, gradient: Tensor, momentum: float) -> Tensor:
+        mixed = gradient if self._memory is None else gradient.add(self._memory, alpha=momentum)
+        self._memory = mixed if momentum > 0 else gradient
+        return mixed
+
+
+@dataclass
+class Annealing:
+    """For short runs on a smooth model: δ ← keep·δ + size·eps·direction, by the table below.
+
+    It starts as an extrapolated power iteration and ends as sign steps with momentum, which take
+    even a faint entry to its corner. `stages` is the part of the table that this run covers. The
+    table is adapted from a CMA-ES fit to the damage after 18 steps, on two VAEs and a deep residual
+    autoencoder.
+    """
+
+    stages: tuple[float, float] = (0.0, 1.0)
+    _last: Tensor | float = field(default=0.0, init=False)
+
+    _STAGES = (0.0, 0.15, 0.4, 0.7, 1.0)
+    _KEEP = (0.0, 0.0, -0.6, 0.8, 1.1)
+    _SIZE = (1.2, 2.2, 2.2, 1.35, 0.3)
+    _MOMENTUM = (-0.6, -0.5, -0.3, 0.0, 0.6)
+    _EXPONENT = (0.7, 0.4, 1.0, 0.6, 0.0)
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        stage = self.stages[0] + (self.stages[1] - self.stages[0]) * done
+        keep, size, momentum, exponent = (
+            float(np.interp(stage, self._STAGES, column))
+            for column in (self._KEEP, self._SIZE, self._MOMENTUM, self._EXPONENT)
+        )
+        gradient = region.norm.rescaled(gradient)
+        direction = region.norm.flattened(gradient + momentum * self._last, exponent)
+        self._last = gradient
+        alive = spread(row_max(gradient.abs()) > 0, delta)
+        return torch.where(alive, keep * delta + size * region.eps * direction, delta)
+
+
+@dataclass
+class Momentum:
+    """Heavy-ball ascent on gradients of equal length."""
+
+    _velocity: Tensor | float = 0.0
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        self._velocity = 0.8 * self._velocity + region.norm.rescaled(gradient)
+        return delta + _cosine(0.5, 0, done) * region.eps * self._velocity
+
+
+@dataclass
+class Adam:
+    """Adam (Kingma and Ba, 2015), with a rate that follows eps and decays by cosine.
+
+    Under L2 the second moment is shared by a row's entries: scaling each by itself would lead to
+    a corner, and not to the optimum on the sphere.
+    """
+
+    _mean: Tensor | float = 0.0
+    _square: Tensor | float = 0.0
+    _count: int = 0
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        # Objectives differ in scale by many orders of magnitude; Adam's 1e-8 must not matter.
+        gradient = region.norm.rescaled(gradient)
+        self._count += 1
+        mean = self._mean = 0.9 * self._mean + 0.1 * gradient
+        square = self._square = 0.999 * self._square + 0.001 * region.norm.energy(gradient)
+        root = (square / (1 - 0.999**self._count)).sqrt()
+        direction = mean / (1 - 0.9**self._count) / (root + 1e-8)
+        return delta + _cosine(1.0, 0, done) * region.eps * direction
+
+
+@dataclass
+class LBFGS:
+    """The two-loop recursion (Nocedal, 1980) per row, with scheduled steps and no line search."""
+
+    _pairs: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    _last: tuple[Tensor, Tensor] | None = None
+
+    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
+        if self._last is not None:
+            moved, fall = delta - self._last[0], self._last[1] - gradient
+            curvature = _dot(moved, fall)
+            # Damage is mostly convex; a pair without concave curvature would point downhill.
+            concave = curvature > 1e-3 * (_dot(moved, moved) * _dot(fall, fall)).sqrt()
+            self._pairs = [*self._pairs[-9:], (moved, fall, torch.where(concave, 1 / curvature, 0))]
+        self._last = delta, gradient
+        direction = region.norm.rescaled(self._newton(gradient).nan_to_num(0, 0, 0))
+        return delta + _cosine(2.0, 0, done) * region.eps * direction
+
+    def _newton(self, gradient: Tensor) -> Tensor:
+        direction, shares, scale = gradient, [], torch.ones_like(_dot(gradient, gradient))
+        for moved, fall, weight in reversed(self._pairs):
+            shares.append(weight * _dot(moved, direction))
+            direction = direction - shares[-1] * fall
+        for _, fall, weight in self._pairs:
+            scale = torch.where(weight > 0, 1 / (weight * _dot(fall, fall)), scale)
+        direction = scale * direction
+        for (moved, fall, weight), share in zip(self._pairs, reversed(shares), strict=True):
+            direction = direction + (share - weight * _dot(fall, direction)) * moved
+        return direction
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return spread(row_sum(a * b), a)
+
+
+OPTIMIZERS: dict[str, Callable[[], Rule]] = {
+    "sign": SignSteps,
+    "adam": Adam,
+    "momentum": Momentum,
+    "lbfgs": LBFGS,
+}

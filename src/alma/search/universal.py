@@ -1,0 +1,98 @@
+"""One perturbation for many images, fitted by minibatches that workers may share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from alma.errors import AlmaError
+from alma.gradients import Relaxation
+from alma.rows import evenly_spaced, generator_for
+from alma.search.landscape import PerImage, Terrain
+from alma.search.methods import Method
+from alma.search.workers import Workers
+from alma.threats.threat import Region
+
+MINIBATCH = 32
+_JUDGED = 64
+_MOST_FITTED = 1024
+_MOST_FITTED_VALUES = 2**26
+
+
+def split(count: int, values_per_image: int) -> tuple[list[int], list[int]]:
+    """Return the images to fit to (up to every second one), and the rest, which are scored."""
+    if count < 2:
+        raise AlmaError(
+            "A universal perturbation is scored on images that it was not fitted to. "
+            "Give at least 2 images, and preferably 100 or more."
+        )
+    most = max(MINIBATCH, min(_MOST_FITTED, _MOST_FITTED_VALUES // values_per_image))
+    fitted = [2 * index for index in evenly_spaced(count // 2, most)]
+    return fitted, sorted(set(range(count)) - set(fitted))
+
+
+@dataclass
+class Universal:
+    """A landscape with one row. The minibatch does not depend on `batch_size` or the workers."""
+
+    terrain: Terrain
+    images: Tensor
+    indices: Sequence[int]
+    batch_size: int
+    workers: Workers
+    _steps: int = 0
+    _whole: list[PerImage] = field(default_factory=list)
+
+    @property
+    def region(self) -> Region:
+        row = self.images[:1].to(self.terrain.tracer.device)
+        return self.terrain.threat.ball(self.terrain.execution.arrange(row))
+
+    @property
+    def noisy(self) -> bool:
+        return self.terrain.tracer.random or len(self.images) > MINIBATCH
+
+    def slope(
+        self, delta: Tensor, method: Method, relaxation: Relaxation, coarse: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        rows = list(range(len(self.images)))
+        if len(rows) > MINIBATCH:
+            draws = generator_for(self.terrain.seed, "minibatch", self._steps)
+            rows = torch.randperm(len(rows), generator=draws)[:MINIBATCH].tolist()
+        total = torch.zeros_like(delta)
+        for part in self._parts(rows):
+            part.steps_taken = self._steps
+            own = self._within_range(part, delta)
+            widths = relaxation.widths.expand(len(own))
+            _, gradient = part.slope(own, method, Relaxation(widths, relaxation.softness), coarse)
+            total += (gradient.nan_to_num(0, 0, 0) * (own == delta)).sum(0, keepdim=True)
+        self._steps += 1
+        return None, self.workers.sum(total)
+
+    def judge(self, delta: Tensor) -> Tensor:
+        rows = evenly_spaced(len(self.images), _JUDGED)
+        total = delta.new_zeros(1)
+        for part in self._parts(rows):
+            total += part.judge(self._within_range(part, delta)).sum()
+        return self.workers.sum(total) / len(rows)
+
+    def select(self, rows: Tensor) -> "Universal":
+        return self
+
+    def _within_range(self, part: PerImage, delta: Tensor) -> Tensor:
+        return torch.minimum(torch.maximum(delta, part.region.low), part.region.high)
+
+    def _parts(self, rows: list[int]) -> Iterator[PerImage]:
+        """Yield this worker's share of `rows`, in batches. A share that never changes is kept."""
+        if self._whole:
+            yield from self._whole
+            return
+        own = self.workers.share(rows)
+        for first in range(0, len(own), self.batch_size):
+            batch = own[first : first + self.batch_size]
+            images = self.images[batch].to(self.terrain.tracer.device)
+            part = PerImage(self.terrain, images, [self.indices[row] for row in batch])
+            if len(self.images) <= MINIBATCH and len(batch) == len(own):
+                self._whole.append(part)
+            yield part
