@@ -103,7 +103,7 @@ def run(name: str, case: Case) -> None:
     print(
         f"{name:14} fresh {before:.3f} to {after:.3f} ({after / before - 1:+.1%}), replayed "
         f"{replayed_after / replayed - 1:+.1%}, PSNR {psnr_after - psnr:+.2f} dB, "
-        f"{minutes:.1f} min, before {[place.layer for place in defended._places]}",
+        f"{minutes:.1f} min, before {[place.layer for place in defended.places]}",
         flush=True,
     )
     if name == "photo_vae":

@@ -8,11 +8,9 @@ import sys
 
 import torch
 
+from alma.api import job_for
 from alma.gradients import Relaxation
 from alma.loading.models import wrap
-from alma.model import traced
-from alma.search import Attacker, Settings
-from alma.search.landscape import PerImage
 from alma.zoo.families import build
 from benchmarks.timing import seconds
 
@@ -22,15 +20,14 @@ if __name__ == "__main__":
     family = sys.argv[1]
     torch.manual_seed(0)
     model, image = wrap(build(family, "paper", SHAPES[family])), torch.rand(1, *SHAPES[family])
-    with traced(model, image, encoder_only=True) as tracer:
-        attacker = Attacker(tracer, Settings(objective="alma", steps=1), 0.05, image, 1)
-        landscape = PerImage(attacker.terrain, image, [0])
-        delta = landscape.region.random(torch.Generator().manual_seed(0))
+    job = job_for(model, image, 0.05, {"objective": "alma", "steps": 1, "encoder_only": True})
+    with job.traced() as tracer:
+        search = job.attack(tracer).search
+        batch = search.batch(image, [0])
+        delta = batch.region.random(torch.Generator().manual_seed(0))
 
         def step() -> None:
-            gradient = landscape.slope(
-                delta, attacker.methods[0], Relaxation(torch.ones(1)), False
-            )[1]
+            gradient = batch.slope(delta, search.losses[0], Relaxation(torch.ones(1)), False)[1]
             assert gradient.isfinite().all() and gradient.any()
 
         step()  # this one also caches the clean pass

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -42,6 +43,17 @@ def dies_on_second_worker():
         return z
 
     middle.calls = 0
+    return Altered(middle)
+
+
+def waits():
+    """Stays in its first attack until the file that WAIT_FOR names exists."""
+
+    def middle(z):
+        while z.requires_grad and not Path(os.environ["WAIT_FOR"]).exists():
+            time.sleep(0.02)
+        return z
+
     return Altered(middle)
 
 

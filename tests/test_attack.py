@@ -9,10 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import alma
-from alma.model import traced
-from alma.search import Attacker, Settings
+from alma.api import job_for
 from alma.search.distances import DISTANCES
-from alma.search.landscape import PerImage
 from alma.search.objectives import OBJECTIVES
 from alma.search.optimizers import OPTIMIZERS
 from alma.threats.threat import Threat
@@ -43,7 +41,7 @@ def test_a_rank_one_model_is_attacked_at_the_best_corner():
 
 
 def test_a_mirror_image_swaps_the_ends_of_each_pixels_range():
-    region = Threat("linf", 0.1).around(torch.tensor([[0.0, 0.05, 0.5, 1.0]]))
+    region = Threat(0.1).around(torch.tensor([[0.0, 0.05, 0.5, 1.0]]), [0])
     lowest, highest = torch.tensor([[0, -0.05, -0.1, -0.1]]), torch.tensor([[0.1, 0.1, 0.1, 0]])
     torch.testing.assert_close(region.mirror(lowest), highest)
     torch.testing.assert_close(region.mirror(highest), lowest)
@@ -216,10 +214,11 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_reads_nothing_back_from_the_device(images, family):
     model = alma.Autoencoder(Bottlenecked(next(iter(FAMILIES[family].spellings.values()))))
-    with traced(model, images) as tracer:
-        attacker = Attacker(tracer, Settings(steps=6), EPS, images, len(images))
+    job = job_for(model, images, EPS, {"steps": 6})
+    with job.traced() as tracer:
+        search = job.attack(tracer).search
         with HostReads() as reads:
-            attacker.search(PerImage(attacker.terrain, images, range(4)))
+            search.run(search.batch(images, range(4)))
             assert reads.count == 0
             images.sum().item()
     assert reads.count == 1

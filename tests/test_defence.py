@@ -77,8 +77,8 @@ def test_filters_that_cost_too_much_are_weakened_until_the_limit_holds():
 def test_places_are_the_input_and_the_worst_conditioned_or_the_users(vae, crops):
     layers = [x for x in alma.conditioning(vae, crops).layers if x.kappa > 1]
     worst = {x.name for x in sorted(layers[1:], key=lambda x: -x.kappa)[:3]}
-    assert {p.layer for p in alma.defend(vae, crops, steps=1)._places} == worst | {layers[0].name}
-    assert [p.layer for p in alma.defend(vae, crops, steps=1, places="fc3")._places] == ["fc3"]
+    assert {p.layer for p in alma.defend(vae, crops, steps=1).places} == worst | {layers[0].name}
+    assert [p.layer for p in alma.defend(vae, crops, steps=1, places="fc3").places] == ["fc3"]
     with pytest.raises(alma.AlmaError, match="No filter can go before 'fc9'"):
         alma.defend(vae, crops, places=["fc9"])
 

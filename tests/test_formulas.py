@@ -10,8 +10,7 @@ from torch.distributions import Normal, kl_divergence
 
 from alma.model import Trace
 from alma.search.distances import DISTANCES, l2
-from alma.search.layer_weights import layer_weights
-from alma.search.objectives import Objective
+from alma.search.objectives import Objective, layer_weights
 
 A, B = torch.tensor([[1.0, 2, 3, 6]]), torch.tensor([[4.0, 0, 2, 2]])
 
@@ -50,7 +49,7 @@ def test_constant_tensors_give_finite_values_and_gradients(name, first, second):
 def test_objectives_are_the_papers_products():
     def trace(output, latent, layers):
         tensors = [torch.full((1, 2), float(value)) for value in (output, latent, *layers)]
-        return Trace(tensors[0] if output >= 0 else None, (tensors[1],), tuple(tensors[2:]))
+        return Trace(A, (tensors[output < 0],), (tensors[1],), tuple(tensors[2:]))
 
     attacked, clean = trace(2, 3, (1, 3, 2)), trace(0, 0, (0, 0, 0))
     values = {

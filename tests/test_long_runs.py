@@ -55,14 +55,35 @@ def test_a_killed_run_resumes_to_the_uninterrupted_result(photos, tmp_path):
                 time.sleep(0.005)
             time.sleep(chance.uniform(0, 0.08))
             process.send_signal(how)
-            assert "Traceback" not in process.communicate(timeout=60)[1]
-        assert process.returncode == code
+            errors = process.communicate(timeout=60)[1]
+        assert process.returncode == code and "Traceback" not in errors, errors
         assert seen.items() <= finished_batches(folder).items()
         seen = finished_batches(folder)
     assert len(seen) < 16 and run(command).returncode == 0
     assert seen.items() <= finished_batches(folder).items()
     assert (folder / "images.csv").read_text() == (tmp_path / "whole/images.csv").read_text()
     assert summary_of(folder)["results"] == summary_of(tmp_path / "whole")["results"]
+
+
+def test_a_folder_takes_one_command_at_a_time_and_a_kill_frees_it(photos, tmp_path, cli):
+    out, environment = tmp_path / "run", ONE_THREAD | {"WAIT_FOR": str(tmp_path / "never")}
+    second = audit("codec", photos, out, "--limit", 2, "--overwrite")
+    with subprocess.Popen(ALMA + audit("waits", photos, out), env=environment) as first:
+        try:
+            while not (out / "run.json").exists() and first.poll() is None:
+                time.sleep(0.02)
+            record = (out / "run.json").read_bytes()
+            for command in (
+                second,
+                ["report", out],
+                ["train", photos, "--out", out, "--overwrite"],
+            ):
+                code, _, errors = cli(*command)
+                assert code == 2 and "Another command is writing" in errors
+            assert (out / "run.json").read_bytes() == record
+        finally:
+            first.kill()
+    assert cli(*second)[0] == 0 and summary_of(out)["results"][0]["images"] == 2
 
 
 def test_a_full_disk_is_explained_and_loses_nothing(photos, tmp_path):

@@ -12,7 +12,6 @@ import alma
 from alma import demo
 from alma.gradients import Relaxation, diagnose
 from alma.model import Wanted, traced
-from alma.threats.threat import Threat
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked, expert_damage, rounded
 from tests.support import Wrapped, damage_of
 
@@ -41,7 +40,8 @@ def test_the_default_attack_matches_an_experts_at_equal_steps(family, spelling):
 def test_repairs_change_no_forward_value(family, spelling):
     model = Bottlenecked(FAMILIES[family].spellings[spelling])
     with traced(alma.Autoencoder(model), IMAGES) as tracer:
-        diagnosis = diagnose(tracer, IMAGES, Threat("linf", EPS))
+        noisy = (IMAGES + EPS * torch.randn_like(IMAGES).sign()).clamp(0, 1)
+        diagnosis = diagnose(tracer, tracer.trace(IMAGES, Wanted(), []), noisy, Wanted())
         images = IMAGES.clone().requires_grad_()
         trace = diagnosis.trace(tracer, images, Wanted(), [], Relaxation(torch.ones(6)))
         assert torch.equal(trace.output, model(IMAGES))

@@ -1,8 +1,19 @@
 """Audit autoencoders: how badly can a small change of the input damage the output, and why?"""
 
+from alma import goals, threats
 from alma.api import attack, audit, conditioning, defend
 from alma.errors import AlmaError
 from alma.loading.models import load
 from alma.model import Autoencoder
 
-__all__ = ["AlmaError", "Autoencoder", "attack", "audit", "conditioning", "defend", "load"]
+__all__ = [
+    "AlmaError",
+    "Autoencoder",
+    "attack",
+    "audit",
+    "conditioning",
+    "defend",
+    "goals",
+    "load",
+    "threats",
+]

@@ -1,6 +1,8 @@
 """The one exception that means "your input, not our bug"."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class AlmaError(ValueError):
@@ -25,8 +27,25 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Accelerators raise OutOfMemoryError; PyTorch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError)
-        and (type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error))
+    # Accelerators raise OutOfMemoryError; the CPU allocator and some kernels a plain RuntimeError.
+    said = re.search(
+        "can.t allocate mem|(not enough|out of) memory|bad_alloc|ALLOC_FAILED", str(error)
     )
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(said or type(error).__name__ == "OutOfMemoryError")
+    )
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For every handler that carries on: one that did so after this would weaken an attack."""
+    if is_out_of_memory(error):
+        raise error
+
+
+@contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    """Suppress these errors, unless memory ran out."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_out_of_memory(error)

@@ -16,7 +16,7 @@ def row_mean(batch: Tensor) -> Tensor:
 
 
 def row_norm(batch: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(batch.reshape(len(batch), -1), dim=1)
+    return torch.linalg.vector_norm(batch[..., None], dim=tuple(range(1, batch.ndim + 1)))
 
 
 def row_max(batch: Tensor) -> Tensor:

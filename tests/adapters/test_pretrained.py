@@ -102,7 +102,7 @@ def test_no_weight_is_left_random(folder, weights, fault):
 
 def test_weights_that_the_model_ignores_are_noted(folder, weights):
     save_file(load_file(weights) | {"critic.weight": torch.zeros(1)}, weights)
-    assert "critic.weight" in alma.load(folder)._notes[-1]
+    assert "critic.weight" in alma.load(folder).about.notes[-1]
 
 
 def test_a_plain_pickle_loads(folder, weights, library):

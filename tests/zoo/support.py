@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from alma.model.state import seeded
 from alma.zoo.families import build
-from alma.zoo.seeding import seeded
 from tests.support import shared
 
 

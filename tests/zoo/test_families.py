@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from alma.errors import AlmaError
+from alma.model.state import seeded
 from alma.zoo.families import FAMILIES, build, rebuild
-from alma.zoo.seeding import seeded
 from tests.zoo.support import assert_within, pictures, random_model, recording, shapes
 
 
@@ -75,8 +75,8 @@ def test_sampling_follows_the_global_generator(family):
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
-        (("gan", "small", (3, 8, 8)), {}, "Choose from beta-vae, tc-vae, vq-vae, nvae, diffae"),
-        (("nvae", "huge", (3, 8, 8)), {}, "small or paper"),
+        (("gan", "small", (3, 8, 8)), {}, "Choose from: beta-vae, tc-vae, vq-vae, nvae, diffae"),
+        (("nvae", "huge", (3, 8, 8)), {}, "small, paper"),
         (("nvae", "small", (3, 30, 32)), {}, "multiples of 4, not 30×32"),
         (("beta-vae", "paper", (1, 28, 28)), {}, "3×64×64 images, not 1×28×28"),
         (("vq-vae", "paper", (3, 64, 64)), {}, "no VQ-VAE"),

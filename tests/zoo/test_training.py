@@ -6,14 +6,15 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from alma.errors import AlmaError
+from alma.model.state import seeded
 from alma.zoo import training_state
 from alma.zoo.families import build
 from alma.zoo.loading import read_model
-from alma.zoo.seeding import seeded
 from alma.zoo.training import Recipe, train
 from tests.support import ROOT
 from tests.zoo.support import pictures
@@ -47,7 +48,7 @@ def interrupt(folder, monkeypatch):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_killed_run_resumes_to_the_uninterrupted_result(tmp_path):
     train(pictures(10), recipe, tmp_path / "whole")
     assert shares == [3 / 6, 4 / 6, 5 / 6, 1]
     assert files(tmp_path / "killed") == files(tmp_path / "whole")
-    assert files(tmp_path / "killed").keys() == {"config.json", "model.safetensors"}
+    assert files(tmp_path / "killed").keys() == {"config.json", "model.safetensors", "run.json"}
 
 
 def test_finished_folder_is_read_and_not_retrained(tmp_path):
@@ -119,9 +120,9 @@ def test_another_runs_folder_is_refused_and_left_alone(finished, tmp_path, monke
     if finished:
         train(pictures(10), BRIEF, tmp_path)
     before = files(tmp_path)
-    with pytest.raises(AlmaError, match="steps 6, not 7"):
+    with pytest.raises(AlmaError, match="another steps"):
         train(pictures(10), replace(BRIEF, steps=7), tmp_path)
-    with pytest.raises(AlmaError, match="other images"):
+    with pytest.raises(AlmaError, match="another data"):
         train(pictures(10, seed=1), BRIEF, tmp_path)
     assert files(tmp_path) == before
 
@@ -142,16 +143,16 @@ def test_divergence_is_an_error_that_frees_the_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("images", "message"),
     [
-        (torch.full((2, 1, 8, 8), 255.0), "from 255 to 255"),
-        (torch.full((2, 1, 8, 8), torch.nan), "nan"),
-        (torch.zeros(2, 1, 8, 8, dtype=torch.int64), "torch.int64"),
-        (torch.zeros(0, 1, 8, 8), "one or more"),
-        (torch.zeros(2, 64), "shape 2×64"),
+        (torch.full((2, 1, 8, 8), 255.0), "[255, 255]"),
+        (torch.full((2, 1, 8, 8), torch.nan), "NaN"),
+        (torch.zeros(0, 1, 8, 8), "no data"),
+        (torch.zeros(2, 64), "grey or colour pictures"),
     ],
 )
-def test_data_that_is_not_images_is_refused(images, message, tmp_path):
-    with pytest.raises(AlmaError, match=message):
-        train(images, BRIEF, tmp_path)
+def test_data_that_is_not_images_is_refused(cli, images, message, tmp_path):
+    np.save(tmp_path / "data.npy", images.numpy())
+    code, _, errors = cli("train", tmp_path / "data.npy", "--out", tmp_path / "model")
+    assert code == 2 and message in errors and not (tmp_path / "model").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,61 +1,64 @@
 """The checks, run on a sample of the attacked images."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from alma.analysis.random_search import random_search
 from alma.data import Samples
+from alma.problem import Outcome
 from alma.progress import Progress
 from alma.results import Check, Point
 from alma.rows import evenly_spaced
-from alma.search import Campaign, Found, Settings
+from alma.search.attack import Attack, joined
+from alma.search.search import Found
+from alma.search.settings import Settings
 
-_MARGIN = 1.03
-"""How much more damage another search may find before ours counts as understated."""
+Scores = dict[str, Tensor]
 
-
-@dataclass(frozen=True)
-class Examination:
-    checks: tuple[Check, ...]
-    ladder: tuple[Point, ...]
+_MARGIN = 0.03
+"""How much more another search may gain before ours counts as understated."""
 
 
 def examine(
-    campaign: Campaign,
-    scores: dict[str, Tensor],
+    attack: Attack,
+    scores: Scores,
     sample: Sequence[int],
     deltas: Tensor,
-    smaller: Point | None,
+    smaller: Scores | None,
     progress: Progress,
-) -> Examination:
-    """Check a finished campaign, from all images' `scores` and a `sample`'s perturbations.
+) -> tuple[tuple[Check, ...], tuple[Point, ...]]:
+    """Return the checks, and the `sample`'s scores at this and at smaller budgets.
 
-    `smaller` is the audit's result at the next smaller eps, if it has one.
+    `scores` are all inputs', and `smaller` the same at the audit's next smaller eps, if any.
     """
-    eps, damage = campaign.attacker.threat.eps, scores["damage"]
-    finite = _finite(damage)
+    eps, finite = attack.problem.threat.eps, _finite(scores["damage"] + scores["score"])
     if eps == 0 or not finite.passed:
-        return Examination((finite,), ())
-    trials = _Trials(campaign, sample, deltas)
-    ladder = [trials.at(eps / 4)] if smaller is None else []
-    ladder += [trials.at(eps / 2), trials.own]
+        return (finite,), ()
+    trials = _Trials(attack, sample, deltas)
+    ladder = {size: trials.at(size) for size in (eps / 4, eps / 2)[smaller is not None :]}
     progress(0.4)
+    noise = scores | {"score": scores["noise_score"]}
     checks = [
         finite,
-        _reconstructs(campaign.samples, scores["clean_error"]),
-        _gradient(campaign),
-        _beats_noise(float(damage.mean()), float(scores["noise_damage"].mean())),
-        _grows(ladder, smaller, float(damage.mean())),
+        _reconstructs(attack.samples, scores["clean_error"]),
+        _gradient(attack),
+        trials.beats("beats_noise", "Random noise", noise, scores),
+        trials.beats("grows_with_eps", "Half the eps", ladder[eps / 2], trials.own),
         trials.gradient_free(),
     ]
+    if smaller is not None and checks[4].passed:
+        lower = trials.matches("grows_with_eps", "A smaller eps", smaller, scores)
+        checks[4] = checks[4] if lower.passed else lower
     progress(0.8)
     checks.append(trials.converged())
-    if not campaign.settings.is_default_method:
+    if not attack.settings.is_default_method:
         checks.append(trials.default_attack())
-    return Examination(tuple(checks), tuple(ladder))
+    names = ("damage", "noise_damage", "score", "noise_score")
+    points = (ladder | {eps: trials.own}).items()
+    return tuple(checks), tuple(Point(e, *(float(s[n].mean()) for n in names)) for e, s in points)
 
 
 def _finite(damage: Tensor) -> Check:
@@ -77,19 +80,17 @@ def _reconstructs(samples: Samples, errors: Tensor) -> Check:
     return Check("reconstructs", False, detail)
 
 
-def _gradient(campaign: Campaign) -> Check:
-    blockers = [b for b in campaign.attacker.diagnosis.blockers if b.kind != "random"]
+def _gradient(attack: Attack) -> Check:
+    blockers = [b for b in attack.search.diagnosis.blockers if b.kind != "random"]
     left = [blocker for blocker in blockers if not blocker.repaired]
-    if not campaign.tracer.repeatable:
+    if not attack.problem.tracer.repeatable:
         detail = (
             "The model has a source of noise that cannot be seeded, so the damage mixes the "
             "attack's effect with that noise. Draw from PyTorch's generator instead."
         )
         return Check("gradient", False, detail)
     if left:
-        remedy = (
-            "Turn repairs on." if not campaign.settings.repairs else "Supply a surrogate for it."
-        )
+        remedy = "Turn repairs on." if not attack.settings.repairs else "Supply a surrogate for it."
         return Check("gradient", False, f"The search was blind: {left[0]}. {remedy}")
     if blockers:
         places = "one place" if len(blockers) == 1 else f"{len(blockers)} places"
@@ -97,77 +98,74 @@ def _gradient(campaign: Campaign) -> Check:
     return Check("gradient", True, "Nothing blocks the gradient.")
 
 
-def _beats_noise(damage: float, noise: float) -> Check:
-    detail = f"The attack did {damage:.3g} damage, and random noise {noise:.3g}."
-    return Check("beats_noise", damage > noise, detail)
-
-
-def _grows(ladder: list[Point], smaller: Point | None, mean: float) -> Check:
-    half, full = ladder[-2:]
-    if smaller is not None and smaller.damage > mean * _MARGIN:
-        detail = f"A smaller eps did more damage: {smaller.damage:.3g} against {mean:.3g}."
-        return Check("grows_with_eps", False, detail)
-    detail = f"Half the eps did {half.damage:.3g} damage, and the whole {full.damage:.3g}."
-    return Check("grows_with_eps", full.damage > half.damage, detail)
-
-
 class _Trials:
     """Short rival searches, whose cost follows the main search's."""
 
-    def __init__(self, campaign: Campaign, sample: Sequence[int], deltas: Tensor) -> None:
-        self._campaign, self._sample, self._deltas = campaign, sample, deltas
-        self._eps, budget = campaign.attacker.threat.eps, campaign.settings.budget
+    def __init__(self, attack: Attack, sample: Sequence[int], deltas: Tensor) -> None:
+        self._attack, self._sample, self._deltas = attack, sample, deltas
+        self._eps, budget = attack.problem.threat.eps, attack.settings.budget
         self._steps = min(max(budget // 10, 10), 33)
-        self._queries = 16 if campaign.tracer.encoder_only else min(max(budget // 2, 32), 300)
+        self._queries = 16 if attack.problem.tracer.encoder_only else min(max(budget // 2, 32), 300)
         # Every trial is scored as this one is, on the same draws, so that few draws are enough.
-        self._short = self._rival(self._eps)
-        self.own = _point(self._eps, self._short.replay(sample, self._deltas_of))
+        self._short = self._rival(self._eps, attack.settings)
+        self.own = _scores(self._short.replay(sample, self._deltas_of))
 
-    def at(self, eps: float, settings: Settings | None = None) -> Point:
-        rival = self._rival(eps, settings)
-        return _point(eps, rival.try_out(self._sample, lambda on, _: rival.attacker.search(on)))
+    def at(self, eps: float, settings: Settings | None = None) -> Scores:
+        rival = self._rival(eps, settings or self._attack.settings)
+        return _scores(rival.try_out(self._sample, lambda batch, _: rival.search.run(batch)))
 
     def gradient_free(self) -> Check:
-        seed = self._campaign.settings.seed
-        scores = self._short.try_out(
-            self._sample, lambda on, _: Found(random_search(on, self._queries, seed), ["random"])
+        seed = self._attack.settings.seed
+        found = self._short.try_out(
+            self._sample, lambda batch, _: Found(random_search(batch, self._queries, seed), [""])
         )
         search = f"A search of {self._queries} tries with no gradient"
-        return self._compared("gradient_free", search, _point(self._eps, scores), "")
+        return self.matches("gradient_free", search, _scores(found), self.own)
 
     def converged(self) -> Check:
-        rival, device = self._short, self._campaign.tracer.device
-        scores = rival.try_out(
+        rival, device = self._short, self._attack.problem.tracer.device
+        found = rival.try_out(
             self._sample,
-            lambda on, rows: rival.attacker.search(on, start=self._deltas_of(rows).to(device)),
+            lambda batch, rows: rival.search.run(batch, start=self._deltas_of(rows).to(device)),
         )
         search = f"Carrying on for {self._steps} more steps"
-        return self._compared("converged", search, _point(self._eps, scores), " Raise --effort.")
+        remedy = " Raise --steps." if self._attack.settings.steps else " Raise --effort."
+        return self.matches("converged", search, _scores(found), self.own, remedy)
 
     def default_attack(self) -> Check:
-        chosen = self._campaign.settings
-        default = Settings(chosen.norm, universal=chosen.universal, seed=chosen.seed)
-        found = self.at(self._eps, default)
+        chosen = self._attack.settings
+        found = self.at(self._eps, Settings(universal=chosen.universal, seed=chosen.seed))
         remedy = " Use the default settings for a verdict."
-        return self._compared("default_attack", "A short default attack", found, remedy)
+        return self.matches("default_attack", "A short default attack", found, self.own, remedy)
 
-    def _compared(self, name: str, search: str, found: Point, remedy: str) -> Check:
-        passed = found.damage <= self.own.damage * _MARGIN
-        detail = f"{search} reached {found.damage:.3g}, against the attack's {self.own.damage:.3g}."
-        return Check(name, passed, detail if passed else detail + remedy)
+    def matches(self, name: str, what: str, rival: Scores, own: Scores, remedy: str = "") -> Check:
+        passed = self._gain(rival) <= self._gain(own) + _MARGIN * abs(self._gain(own))
+        return Check(name, passed, _worded(what, rival, own) + ("" if passed else remedy))
 
-    def _rival(self, eps: float, settings: Settings | None = None) -> Campaign:
-        main = self._campaign
-        short = replace(settings or main.settings, steps=self._steps, precision="float32")
+    def beats(self, name: str, what: str, rival: Scores, own: Scores) -> Check:
+        return Check(name, self._gain(own) > self._gain(rival), _worded(what, rival, own))
+
+    def _gain(self, scores: Scores) -> float:
+        return float(self._attack.problem.goal.gain(scores["score"], scores["clean_score"]).mean())
+
+    def _rival(self, eps: float, settings: Settings) -> Attack:
+        main, size = self._attack.problem, self._attack.batches.size
         tracer = copy.copy(main.tracer)
-        tracer.encoder_only = short.encoder_only or tracer.model._hint("encoder_only")
-        return Campaign(tracer, main.samples, short, eps, main.batches)
+        tracer.encoder_only = settings.encoder_only or tracer.model.hints.encoder_only
+        problem = replace(main, tracer=tracer, threat=replace(main.threat, eps=eps))
+        short = replace(settings, steps=self._steps, precision="float32", batch_size=size)
+        return Attack(problem, self._attack.samples, short)
 
     def _deltas_of(self, indices: Sequence[int]) -> Tensor:
-        if self._campaign.settings.universal:
+        if self._attack.settings.universal:
             return self._deltas
         return self._deltas[[self._sample.index(index) for index in indices]]
 
 
-def _point(eps: float, scores: tuple[Tensor, Tensor]) -> Point:
-    return Point(eps, float(scores[0].mean()), float(scores[1].mean()))
+def _scores(outcomes: Iterable[Outcome]) -> Scores:
+    return joined(outcome.scores for outcome in outcomes)
+
+
+def _worded(what: str, rival: Scores, own: Scores) -> str:
+    theirs, ours = (float(scores["score"].mean()) for scores in (rival, own))
+    return f"{what} reached {theirs:.3g}, against the attack's {ours:.3g}."

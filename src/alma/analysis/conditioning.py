@@ -13,14 +13,14 @@ from alma.model.returns import first_tensor
 from alma.model.tracer import tapping
 from alma.progress import Progress, part_of, silent
 from alma.results import Conditioning, LayerConditioning, Spectrum
-from alma.search.layer_weights import layer_weights
+from alma.search.objectives import layer_weights
 
 
 def profile(
     tracer: Tracer, image: Tensor, estimator: str, cap: float | None, progress: Progress = silent
 ) -> Conditioning:
     """Measure every layer, and Eq. 10, at one `image` (a batch of one)."""
-    image, taps = image.to(tracer.device), tracer.layers(not tracer.encoder_only)
+    image, taps = image.to(tracer.device), tracer.layers(tracer.searched.output)
     spectra = layer_spectra(tracer, taps, image, estimator, part_of(progress, 0, 0.6))
     weights = layer_weights([spectrum.kappa for spectrum in spectra], cap)
     layers = tuple(
@@ -66,7 +66,7 @@ def _halves(tracer: Tracer, image: Tensor) -> tuple[Spectrum | None, Spectrum | 
             return map_tensors(lambda tensor: new if tensor is old else tensor, returned)
 
         with tapping(taps, substitute):
-            return tracer.trace(image, Wanted(), [0]).ends()[0]
+            return tracer.trace(image, Wanted(), [0]).output
 
     encoder = attempted_spectrum(encode, image, products)
     if tracer.encoder_only:

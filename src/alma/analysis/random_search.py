@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from alma.rows import generator_for
-from alma.search.landscape import Landscape
 from alma.search.optimizers import Best
+from alma.search.universal import Batch
 
 
-def random_search(landscape: Landscape, queries: int, seed: int) -> Tensor:
-    """Redraw one block of the perturbation at a time, and keep what does more damage."""
-    region, draws = landscape.region, generator_for(seed, "random search")
+def random_search(batch: Batch, queries: int, seed: int) -> Tensor:
+    """Redraw one block of the perturbation at a time, and keep what gains more."""
+    region, draws = batch.region, generator_for(seed, "random search")
     delta = region.random(draws)
-    best = Best(delta, landscape.judge(delta))
+    best = Best(delta, batch.judge(delta))
     for query in range(1, queries):
         share = 0.5 * (0.02 / 0.5) ** (query / queries)
         mask, fill = _block(delta.shape[1:], share, draws)
         candidate = torch.where(mask.to(delta.device), region.at_full_budget(fill), best.delta)
         candidate = region.project(candidate)
-        best = best.keep(candidate, landscape.judge(candidate))
+        best = best.keep(candidate, batch.judge(candidate))
     return best.delta
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 from alma.cli import auditing, comparing, defending, inspecting, training
+from alma.cli.options import with_flags
 from alma.cli.terminal import Exit, complain
 from alma.errors import AlmaError, first_line, is_out_of_memory
 
@@ -19,14 +20,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(auditing.demo)
-app.command()(auditing.audit)
+for command in (
+    *(auditing.demo, auditing.audit, comparing.compare, inspecting.conditioning),
+    *(defending.defend, training.train, inspecting.report),
+):
+    app.command()(with_flags(command))
 app.command("attack", help=auditing.ATTACK_HELP)(auditing.audit)
-app.command()(comparing.compare)
-app.command()(inspecting.conditioning)
-app.command()(defending.defend)
-app.command()(training.train)
-app.command()(inspecting.report)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,101 +1,60 @@
 """`alma compare`."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Context
 
 from alma.cli import options as o
-from alma.cli.inputs import labels_of, open_inputs, settings_of
-from alma.cli.terminal import print_summary, say, show_report, show_table, working
+from alma.cli import terminal
+from alma.cli.inputs import open_job
+from alma.cli.terminal import say, working
 from alma.results import wording
 from alma.results.wording import number
-from alma.runs import Job
 from alma.runs.comparison import Grid, run_comparison
+from alma.runs.options import pick, takes
 from alma.search import paper_protocol
-from alma.threats.eps import parse_budgets
+from alma.search.settings import Settings
+from alma.threats import Threat
 
 _STEPS = {"standard": 100, "paper": paper_protocol.STEPS}
 
 
+@takes(Settings, "optimizer", "encoder_only", "estimator", "kappa_cap", "seed", "batch_size")
+@takes(Threat)
+@o.on_model_and_data
+@takes(Grid)
 def compare(
     context: Context,
     model: o.Model,
     data: o.Data,
     eps: o.Eps = None,
     out: o.Out = Path("comparison"),
-    objectives: Annotated[str, Option(help="auto is alma's own default attack.")] = ",".join(
-        Grid.objectives
-    ),
-    distances: Annotated[str, Option(help="The ablation uses the first.")] = ",".join(
-        Grid.distances
-    ),
-    modes: Annotated[str, Option(help="The kinds of perturbation.")] = ",".join(Grid.modes),
-    protocol: Annotated[
-        str, Option(help="standard, or paper for the authors' procedure.")
-    ] = "standard",
-    ablation: Annotated[bool, Option(help="Also run ALMA with uniform and random weights.")] = True,
-    steps: Annotated[
-        int | None, Option(help="Steps for each method.", show_default="100; paper: 3000")
-    ] = None,
-    json: o.Json = False,
-    overwrite: o.Overwrite = False,
-    seed: o.Seed = 0,
-    device: o.Device = "auto",
-    batch_size: o.BatchSize = None,
-    size: o.Size = None,
-    channels: o.Channels = None,
-    layout: o.Layout = None,
-    limit: o.Limit = None,
-    crops: o.Crops = None,
-    skip_unreadable: o.Skip = False,
-    weights: o.Weights = None,
-    base: o.Base = None,
-    value_range: o.ValueRange = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    latent: o.Latent = None,
-    output: o.Output = None,
-    option: o.ModelOption = None,
-    norm: o.Norm = "linf",
-    effort: Annotated[
-        str | None, Option(help="quick, standard or thorough, in place of --steps.")
-    ] = None,
-    optimizer: o.Optimizer = "sign",
-    encoder_only: o.EncoderOnly = False,
-    estimator: o.Estimator = "weight",
-    kappa_cap: o.KappaCap = None,
+    steps: Annotated[int | None, "For each method: 100, or the paper's 3,000."] = None,
+    effort: Annotated[str | None, "quick, standard or thorough, in place of --steps."] = None,
+    **options: Any,
 ) -> None:
     """Give every objective and distance the same steps, and make the paper's tables and figures.
 
     Example: alma compare model/ photos/ --eps 0.04,0.07 --out comparison
     """
-    grid = Grid(_listed(objectives), _listed(distances), _listed(modes), protocol, ablation)
-    budgets, settings = parse_budgets(eps or "8/255"), settings_of(context)
-    if steps is None and effort is None:
-        settings = replace(settings, steps=_STEPS[protocol])
-    wrapped, samples = open_inputs(context, o.parse_device(device))
-    job = Job(wrapped, samples, budgets, settings, batch_size, labels=labels_of(context))
+    lists = {name: _listed(options[name]) for name in ("objectives", "distances", "modes")}
+    grid = pick(Grid, options, **lists)
+    steps = _STEPS[grid.protocol] if steps is None and effort is None else steps
+    job = open_job(context, steps=steps, effort=effort or Settings.effort)
     with working("Comparing") as progress:
-        comparison = run_comparison(job, grid, out, overwrite, progress)
-    if json:
-        print_summary(out)
+        summary = run_comparison(job, grid, out, options["overwrite"], progress)
+    if options["json"]:
+        terminal.print_json(summary)
         return
-    in_levels = wording.counts_in_levels(comparison.origin, comparison.pictures)
-    say(wording.comparison_verdict(comparison), "bold")
+    say(wording.comparison_verdict(summary), "bold")
+    size = wording.budget(summary, max(job.budgets))
+    cells = [cell for cell in summary.results if cell.eps == max(job.budgets)]
     rows = [
-        [
-            c.mode,
-            c.label,
-            wording.budget(c.eps, in_levels),
-            f"{number(c.mean_damage)} ± {number(c.std_damage)}",
-        ]
-        for c in comparison.results
-        if c.eps == max(budgets)
+        [c.mode, c.label, size, f"{number(c.mean_damage)} ± {number(c.std_damage)}"] for c in cells
     ]
-    show_table(["attack", "method", "eps", "damage"], rows, text_columns=2)
-    show_report(out)
+    terminal.show_table(["attack", "method", "eps", "damage"], rows, text_columns=2)
+    terminal.show_report(out)
 
 
 def _listed(text: str) -> tuple[str, ...]:

@@ -1,45 +1,25 @@
 """Load the model and the data that a command's options name."""
 
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
-import torch
 from typer import Context
 
-from alma.cli import options
+from alma.api import job_for
+from alma.cli import options as o
 from alma.cli.terminal import working
-from alma.data import Samples
 from alma.loading.models import load
-from alma.loading.samples import samples_for
-from alma.model import Autoencoder
-from alma.runs.job import Labels
-from alma.search import Settings
+from alma.runs.job import Job, Labels
+from alma.search.workers import Workers
+from alma.threats.eps import DEFAULT_EPS
 
 
-def open_inputs(
-    context: Context, device: torch.device, shown: bool = True
-) -> tuple[Autoencoder, Samples]:
-    """Commands declare their options for Typer; the shared ones are read here, by name."""
-    given: dict[str, Any] = context.params
-    size, hints = options.parse_size(given["size"]), options.parse_hints(given)
-    reading = {
-        name: given[name]
-        for name in ("layout", "limit", "crops", "seed", "skip_unreadable")
-        if name in given
-    }
-    with working("Reading", shown) as progress:
-        model = load(given["model"], **hints).to(device)
-        return model, samples_for(
-            model, given["data"], size, given["channels"], progress, **reading
-        )
-
-
-def settings_of(context: Context) -> Settings:
-    names = {field.name for field in fields(Settings)} & context.params.keys()
-    return Settings(
-        **{name: context.params[name] for name in names if context.params[name] is not None}
+def open_job(context: Context, workers: Workers | None = None, **changed: Any) -> Job:
+    given: Any = context.params | {"size": o.parse_size(context.params["size"])} | changed
+    device, workers = o.parse_device(given["device"], workers is not None), workers or Workers()
+    with working("Reading", workers.leads) as progress:
+        model = load(given["model"], **o.parse_hints(given)).to(device)
+        job = job_for(model, given["data"], given.get("eps") or DEFAULT_EPS, given, progress)
+    return replace(
+        job, workers=workers, labels=Labels(given["model"], given["data"], o.command_line(context))
     )
-
-
-def labels_of(context: Context) -> Labels:
-    return Labels(context.params["model"], context.params["data"], options.command_line(context))

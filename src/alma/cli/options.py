@@ -1,21 +1,23 @@
-"""The options that several commands share, and how their text is read."""
+"""The options that only commands have, and how every option becomes a flag."""
 
+import inspect
 import json
 import os
 import re
 import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import torch
 from typer import Argument, Context, Option
 
+from alma.data import Reading
 from alma.errors import AlmaError
-
-
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, **more)
-
+from alma.runs.options import takes
+from alma.search.settings import Settings
+from alma.threats import Threat
 
 Model = Annotated[
     str,
@@ -24,88 +26,61 @@ Model = Annotated[
         "`alma defend`, a published checkpoint, or a Hugging Face name or folder."
     ),
 ]
-Data = Annotated[
-    str, Argument(help="A picture, a folder of pictures, or an .npy, .npz or IDX file.")
-]
-Out = Annotated[
-    Path, Option(help="The folder to write. The same command continues an unfinished one.")
-]
+Data = Annotated[str, Argument(help="A picture, a folder of them, or an .npy, .npz or IDX file.")]
+Out = Annotated[Path, "The folder to write. The same command continues an unfinished one."]
 Eps = Annotated[
     list[str] | None,
     Option(help="The budget: 8/255, 0.03, or a list such as 2/255,8/255.", show_default="8/255"),
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different run in --out.")]
-Seed = Annotated[int, Option(help="Decides every random choice.")]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or auto for the best one present.")]
-BatchSize = Annotated[int | None, Option(help="Inputs at a time.", show_default="by their size")]
-Json = Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")]
 
-Weights = Annotated[Path | None, _option("Model", "A checkpoint for the factory's model.")]
-Base = Annotated[str | None, _option("Model", "For a defence: its base model, if that has moved.")]
-ValueRange = Annotated[
-    str | None,
-    _option(
-        "Model",
-        "What the model reads and writes, such as -1,1; none for raw numbers.",
-        show_default="0,1",
-    ),
-]
-Mean = Annotated[
-    str | None, _option("Model", "The model's normalisation, such as 0.485,0.456,0.406.")
-]
-Std = Annotated[
-    str | None, _option("Model", "The model's normalisation, such as 0.229,0.224,0.225.")
-]
-Latent = Annotated[list[str] | None, _option("Model", "The submodule whose output is the latent.")]
-Output = Annotated[
-    str | None, _option("Model", "The reconstruction's index or key in what the model returns.")
-]
-ModelOption = Annotated[
-    list[str] | None,
-    _option("Model", "An option of the model's family, such as sample=true.", "--option"),
-]
 
-Size = Annotated[str | None, _option("Data", "Centre-crop and resize to 64, or to WIDTHxHEIGHT.")]
-Channels = Annotated[
-    int | None, _option("Data", "1 for grey, 3 for colour.", show_default="the model's")
-]
-Layout = Annotated[
-    str | None, _option("Data", "An array's axes: nchw, nhwc, nhw, chw, hwc, hw or raw.")
-]
-Limit = Annotated[int | None, _option("Data", "Use only the first so many inputs.")]
-Crops = Annotated[int | None, _option("Data", "Use so many random squares of the pictures in all.")]
-Skip = Annotated[
-    bool, _option("Data", "Leave out broken pictures, and list them.", "--skip-unreadable")
-]
+@dataclass(frozen=True)
+class Running:
+    device: Annotated[str, "cpu, cuda, cuda:1, or auto for the best one present."] = "auto"
+    overwrite: Annotated[bool, "Replace a different run in --out."] = False
+    json: Annotated[bool, "Print the summary as JSON, and nothing else."] = False
 
-Norm = Annotated[str, _option("Attack", "linf or l2.")]
-Effort = Annotated[str, _option("Attack", "quick, standard or thorough: 40, 400 or 1,600 steps.")]
-Steps = Annotated[int | None, _option("Attack", "The whole budget of steps, in place of --effort.")]
-Objective = Annotated[str, _option("Attack", "auto, latent, output, lma or alma.")]
-Distance = Annotated[str, _option("Attack", "l2, wasserstein, skl or cosine.")]
-Optimizer = Annotated[str, _option("Attack", "sign, adam, momentum or lbfgs.")]
-Universal = Annotated[
-    bool,
-    _option(
-        "Attack",
-        "Fit one perturbation to half the inputs, and score it on the rest.",
-        "--universal",
-    ),
-]
-Repairs = Annotated[bool, _option("Attack", "Put surrogate derivatives where the gradient dies.")]
-EncoderOnly = Annotated[
-    bool, _option("Attack", "Search through the encoder alone.", "--encoder-only")
-]
-Weighting = Annotated[
-    str, _option("Attack", "ALMA's layer weights: kappa (Eq. 12), uniform or random.")
-]
-Precision = Annotated[
-    str, _option("Attack", "auto lets long searches use bfloat16; float32 does not.")
-]
-Estimator = Annotated[
-    str, _option("Conditioning", "Measure κ from each layer's weight or jacobian.")
-]
-KappaCap = Annotated[float | None, _option("Conditioning", "The largest κ that Eq. 12 counts.")]
+
+@dataclass(frozen=True)
+class Loading:
+    """The keywords of `alma.load`, as text."""
+
+    weights: Annotated[Path | None, "A checkpoint for the factory's model."] = None
+    base: Annotated[str | None, "For a defence: its base model, if that has moved."] = None
+    run_code: Annotated[bool, "Let a defence's folder have the file that it names run."] = True
+    value_range: Annotated[str | None, "The model's range: 0,1, or none for raw numbers."] = None
+    mean: Annotated[str | None, "The model's normalisation, such as 0.485,0.456,0.406."] = None
+    std: Annotated[str | None, "The model's normalisation, such as 0.229,0.224,0.225."] = None
+    latent: Annotated[list[str] | None, "The submodule whose output is the latent."] = None
+    output: Annotated[str | None, "The reconstruction's index or key in what is returned."] = None
+    option: Annotated[list[str] | None, "A model family's option, such as sample=true."] = None
+
+
+_PANELS = {Loading: "Model", Reading: "Data", Threat: "Attack", Settings: "Attack"}
+
+
+def on_model_and_data(command: Callable[..., None]) -> Callable[..., None]:
+    return takes(Running)(takes(Reading)(takes(Loading)(command)))
+
+
+def with_flags(command: Any) -> Any:
+    """Restate each `Annotated[type, help]` for Typer. Lists and sizes arrive as text."""
+    panels = {f.type: panel for group, panel in _PANELS.items() for f in fields(group)}
+    signature, parameters = inspect.signature(command), []
+    for parameter in signature.parameters.values():
+        kind, text = get_args(parameter.annotation)[:2] or (None, None)
+        default = parameter.default
+        if isinstance(text, str):
+            names = ["--" + parameter.name.replace("_", "-")] if default is False else []
+            flag = Option(*names, help=text, rich_help_panel=panels.get(parameter.annotation))
+            if isinstance(default, tuple) or kind is Any:
+                kind, default = str | None, default and ",".join(default)
+            parameter = parameter.replace(annotation=Annotated[kind, flag], default=default)
+        parameters.append(parameter)
+    command.__signature__ = signature.replace(parameters=parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = inspect.getdoc(inspect.unwrap(command))
+    return command
 
 
 def command_line(context: Context) -> str:
@@ -146,9 +121,8 @@ def parse_device(text: str, shards: bool = False) -> torch.device:
 
 def parse_hints(given: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords of `alma.load` that the options ask for."""
-    hints: dict[str, Any] = {
-        name: given[name] for name in ("weights", "base", "latent") if given.get(name)
-    }
+    hints = {name: given[name] for name in ("weights", "base", "latent") if given[name]}
+    hints["run_code"] = given["run_code"]
     for name in ("value_range", "mean", "std"):
         if given.get(name) is not None:
             hints[name] = _numbers(name, given[name])

@@ -1,5 +1,6 @@
 """What the commands print. Users' text is never read as markup or as terminal codes."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -12,8 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from alma.progress import Progress
+from alma.results.plain import to_plain
 from alma.results.wording import DOUBTED, LOWER_BOUND, printable
-from alma.store import run_store as runs
+from alma.store.contents import REPORT_FILE
 
 
 class Exit(IntEnum):
@@ -55,11 +57,11 @@ def show_doubts(doubts: Sequence[str]) -> None:
 
 
 def show_report(folder: Path) -> None:
-    say(f"Report: {folder / runs.REPORT_FILE}")
+    say(f"Report: {folder / REPORT_FILE}")
 
 
-def print_summary(folder: Path) -> None:
-    sys.stdout.write((folder / runs.SUMMARY_FILE).read_text())
+def print_json(result: object) -> None:
+    print(json.dumps(to_plain(result), indent=2))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -126,9 +127,8 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
         return _name(source(index), root) + (f" (crop {index})" if reading.crops else "")
 
     count, shape = min(total, reading.limit or total), (channels, *size)
-    return Samples(
-        count, shape, read, reading.bounded, name, tuple(notes), known_digest=digest.hexdigest()
-    )
+    samples = Samples(count, shape, read, reading.bounded, name, tuple(notes), files=paths)
+    return replace(samples, known_digest=digest.hexdigest())
 
 
 def _name(path: Path, root: Path) -> str:

@@ -4,6 +4,8 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -24,19 +26,22 @@ class Reading:
 
     bounded: bool = True
     """Whether values are pixels in [0, 1], as against raw numbers."""
-    size: tuple[int, int] | None = None
-    """Height and width."""
-    layout: str | None = None
-    limit: int | None = None
-    crops: int | None = None
+    size: Annotated[Any, "Centre-crop and resize pictures to this side, or these two."] = None
+    """Height and width, once checked."""
+    channels: Annotated[int | None, "1 for grey, 3 for colour. The default is the model's."] = None
+    layout: Annotated[str | None, f"An array's axes: {', '.join(LAYOUTS)}."] = None
+    limit: Annotated[int | None, "Use only the first so many inputs."] = None
+    crops: Annotated[int | None, "Use so many random squares of the pictures in all."] = None
+    skip_unreadable: Annotated[bool, "Leave out broken pictures, and list them."] = False
     seed: int = 0
-    skip_unreadable: bool = False
 
     def __post_init__(self) -> None:
         require_positive("limit", self.limit)
         require_positive("crops", self.crops)
         if self.layout is not None:
             choose("layout", self.layout, LAYOUTS)
+        if isinstance(self.size, int):
+            object.__setattr__(self, "size", (self.size, self.size))
         if self.size is not None:
             require_positive("size", min(self.size))
             check_size("The size", self.crops or 1, (3, *self.size))
@@ -65,6 +70,7 @@ class Samples:
     """What was done to the data on the way in, for the report."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     known_digest: str = ""
+    files: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         check_size("The data", self.count, self.shape)
@@ -92,9 +98,13 @@ class Samples:
             check_range(rows)
         return rows
 
+    @property
+    def probed(self) -> list[int]:
+        """The few rows on which a model is examined."""
+        return evenly_spaced(self.count, 4 if self.values_each <= 2**15 else 2)
+
     def probe(self) -> Tensor:
-        """Return the few rows on which a model is examined."""
-        return self.take(evenly_spaced(self.count, 4 if self.values_each <= 2**15 else 2))
+        return self.take(self.probed)
 
     def chunks(self, progress: Progress = silent) -> Iterator[Tensor]:
         size = max(1, 2**18 // self.values_each)

@@ -1,6 +1,7 @@
 """Tell what kind of data the user gave."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,4 +53,5 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
         return open_pictures(list_pictures(path), path, reading, progress)
     if path.suffix.lower() in SUFFIXES:
         return open_pictures([path], path.parent, reading, progress)
-    return open_array(str(path), map_array_file(path, key), reading, lambda i: f"{path.name}[{i}]")
+    rows = open_array(str(path), map_array_file(path, key), reading, lambda i: f"{path.name}[{i}]")
+    return replace(rows, files=[path])

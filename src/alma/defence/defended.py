@@ -15,13 +15,12 @@ from alma.defence.purification import Purified
 from alma.errors import AlmaError
 from alma.model import Autoencoder, traced
 from alma.model.fingerprints import behaviour_of, weights_digest
-from alma.model.state import private_randomness
+from alma.model.state import seeded
 from alma.results.plain import from_plain, to_plain
 from alma.rows import generator_for
-from alma.store import files as storage
-from alma.store import run_store as runs
+from alma.store import files
+from alma.store.run_store import RunStore, behaves_alike
 
-FORMAT = 1
 DESCRIPTION_FILE = "defence.json"
 WEIGHTS_FILE = "filters.safetensors"
 
@@ -32,38 +31,40 @@ class Defended(Autoencoder):
     def __init__(
         self, base: Autoencoder, plan: Plan, places: Sequence[Place], identity: dict[str, Any]
     ) -> None:
-        own = base._with(_copy_of(base.module))
-        with private_randomness(torch.device("cpu")):
-            torch.default_generator.manual_seed(plan.seed)
+        own = base.changed(_copy_of(base.module))
+        with seeded(plan.seed):
             if plan.method == "hmc":
                 purified = Purified(own, identity["latent"][0])
                 pixels = None if base.value_range is None else (0.0, 1.0)
                 super().__init__(purified, value_range=pixels, latent="code", layers=["code"])
                 note = "It is defended by HMC purification of its latent."
             else:
-                hints = _under_base(base._hints | {"latent": identity["latent"]})
+                hints = _under_base(vars(base.hints) | {"latent": identity["latent"]})
                 super().__init__(Filtered(own.module, places), **hints)
                 note = f"It is defended by filters before {', '.join(p.layer for p in places)}."
-        self._described([*base._notes, note], base._input_shape or identity["picture_shape"])
-        self._plan, self._places, self._identity = plan, tuple(places), identity
-        device, dtype = base._placement()
+        self.described(
+            *base.about.notes, note, input_shape=base.about.input_shape or identity["picture_shape"]
+        )
+        self.plan, self.places, self._identity = plan, tuple(places), identity
+        device, dtype = base.placement()
         for tensor in self._added().values():
             tensor.data = tensor.data.to(device=device, dtype=dtype)
         self.eval()
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the filters and the base model's identity, for `alma.load`."""
-        runs.claim(Path(folder), "defend", {"defence": weights_digest(self._added())}, overwrite)
-        self._write(Path(folder))
+        run = {"kind": "defend", "identity": {"defence": weights_digest(self._added())}}
+        with (store := RunStore(Path(folder))).claimed(run, overwrite):
+            self.write(store)
 
     def _added(self) -> dict[str, Tensor]:
         state = self.module.state_dict(keep_vars=True)
         return {name: tensor for name, tensor in state.items() if not name.startswith("base.")}
 
-    def _write(self, folder: Path) -> None:
-        storage.write_tensors(folder / WEIGHTS_FILE, self._added())
-        description = {"plan": self._plan, "places": self._places, "base": self._identity}
-        storage.write_json(folder / DESCRIPTION_FILE, {"format": FORMAT} | to_plain(description))
+    def write(self, store: RunStore) -> None:
+        files.write_tensors(store.output(WEIGHTS_FILE), self._added())
+        description = {"plan": self.plan, "places": self.places, "base": self._identity}
+        files.write_result(store.output(DESCRIPTION_FILE), description)
 
 
 def identify(base: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[str, Any]:
@@ -73,9 +74,9 @@ def identify(base: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[st
         image = nn.functional.interpolate(image[..., :4, :4], tuple(shape[1:]))
     with traced(base, image) as tracer:
         latent, behaviour = [tap.name for tap in tracer.layout.latents], behaviour_of(tracer, image)
-    storable = {k: v for k, v in base._hints.items() if k != "surrogates" and not callable(v)}
+    storable = {k: v for k, v in vars(base.hints).items() if k != "surrogates" and not callable(v)}
     return {
-        "source": base._source,
+        "source": base.about.source,
         "weights": weights_digest(base.module.state_dict()),
         "behaviour": behaviour,
         "hints": storable,
@@ -91,7 +92,7 @@ def is_defence_folder(path: Path) -> bool:
 
 def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencoder]) -> Defended:
     """Read a saved defence. `find_base` is given the `alma.load` call that made its base."""
-    description = storage.read_json(folder / DESCRIPTION_FILE, FORMAT)
+    description = files.read_json(folder / DESCRIPTION_FILE)
     try:
         identity, plan = description["base"], from_plain(Plan, description["plan"])
         places = [Place(**place) for place in description["places"]]
@@ -102,12 +103,12 @@ def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencod
     refusal += "Give that model, or defend this one afresh."
     if weights_digest(base.module.state_dict()) != identity["weights"]:
         raise AlmaError(refusal.replace("{}", "weights"))
-    source, base = base._source, base._with(**identity["hints"])
+    source, base = base.about.source, base.changed(**identity["hints"])
     found = identify(base, identity["input_shape"], False)["behaviour"]
-    if not runs.behaves_alike(identity["behaviour"], to_plain(found)):
+    if not behaves_alike(identity["behaviour"], to_plain(found)):
         raise AlmaError(refusal.replace("{}", "outputs, though the same weights"))
     defended = Defended(base, plan, places, identity | {"source": source or identity["source"]})
-    stored, added = storage.read_tensors(folder / WEIGHTS_FILE), defended._added()
+    stored, added = files.read_tensors(folder / WEIGHTS_FILE), defended._added()
     if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in added.items()}:
         raise AlmaError(f"{folder / WEIGHTS_FILE} belongs to another defence. Restore it.")
     for name, tensor in added.items():

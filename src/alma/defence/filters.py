@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,21 +77,16 @@ class Filtered(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         calls: Counter[str] = Counter()
+
+        def insert(place: Place, inserted: nn.Module, module: nn.Module, args: Any) -> Any:
+            calls[place.layer] += 1
+            due = calls[place.layer] == int(place.layer.partition("#")[2] or 1)
+            return (inserted(args[0]), *args[1:]) if due else None
+
         with ExitStack() as hooks:
             for place, inserted in zip(self.places, self.filters, strict=True):
-                name, _, call = place.layer.partition("#")
-
-                def hook(
-                    module: nn.Module,
-                    args: Any,
-                    key: str = place.layer,
-                    wanted: int = int(call or 1),
-                    inserted: nn.Module = inserted,
-                ) -> Any:
-                    calls[key] += 1
-                    return (inserted(args[0]), *args[1:]) if calls[key] == wanted else None
-
-                layer = self.base.get_submodule(name)
+                layer = self.base.get_submodule(place.layer.partition("#")[0])
+                hook = partial(insert, place, inserted)
                 hooks.enter_context(layer.register_forward_pre_hook(hook, prepend=True))
             returned = self.base(images)
         if not calls:

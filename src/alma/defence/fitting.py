@@ -16,12 +16,18 @@ from alma.defence.plan import Plan
 from alma.defence.purification import Purified
 from alma.defence.training import ATTACK_STEPS, BATCH, Trainer
 from alma.errors import AlmaError
+from alma.goals import Damage
 from alma.model import Autoencoder, Tracer, traced
-from alma.model.state import private_randomness
+from alma.model.state import seeded
+from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
 from alma.rows import evenly_spaced, row_mean
-from alma.search import Attacker, Batches, Campaign, Settings
+from alma.search.attack import Attack
+from alma.search.batch_size import BatchSize
+from alma.search.search import Search
+from alma.search.settings import Settings
 from alma.search.workers import Workers
+from alma.threats import Threat
 
 _BLOCKS = 40
 _MOST_CACHED_VALUES = 2**26
@@ -68,22 +74,20 @@ def checked_perturbations(given: Tensor | None, samples: Samples, plan: Plan) ->
 
 
 def universal_perturbation(
-    base: Autoencoder, samples: Samples, plan: Plan, progress: Progress
+    base: Autoencoder, samples: Samples, plan: Plan, threat: Threat, progress: Progress
 ) -> Tensor:
     """Fit the default universal attack to the undefended model."""
-    settings = Settings(
-        plan.norm, universal=True, seed=plan.seed, steps=min(max(plan.steps // 5, 10), 400)
-    )
+    settings = Settings(universal=True, seed=plan.seed, steps=min(max(plan.steps // 5, 10), 400))
     with traced(base, samples.probe()) as tracer:
-        batches = Batches.suited_to(samples.shape, tracer.device, None)
-        campaign = Campaign(tracer, samples, settings, plan.eps, batches)
-        return campaign.fit_shared(Workers(), progress).delta.cpu()
+        attack = Attack(Problem(tracer, Damage(), threat), samples, settings)
+        return attack.fit_shared(Workers(), progress).delta.cpu()
 
 
 def fit(
     base: Autoencoder,
     split: Split,
     plan: Plan,
+    threat: Threat,
     perturbations: Tensor | None = None,
     state_file: Path | None = None,
     progress: Progress = silent,
@@ -100,15 +104,15 @@ def fit(
             return _purified(base, plan, identity, sample)
         defended = Defended(base, plan, choose_places(before, sample, plan.places), identity)
         if plan.method == "paper" and perturbations is None:
-            perturbations = universal_perturbation(base, samples, plan, silent)
+            perturbations = universal_perturbation(base, samples, plan, threat, silent)
         filtered = defended.module
         assert isinstance(filtered, Filtered)
         with traced(defended, samples.probe()) as after:
-            settings = Settings(plan.norm, steps=ATTACK_STEPS * plan.steps, seed=plan.seed)
-            attacker = Attacker(after, settings, plan.eps, samples.probe(), BATCH)
+            settings = Settings(steps=ATTACK_STEPS * plan.steps, seed=plan.seed)
+            search = Search(Problem(after, Damage(), threat), settings, samples, BATCH)
             given = perturbations if plan.method == "paper" else None
-            trainer = Trainer(before, attacker, filtered, _cached(samples), plan, given)
-            with attacker.terrain.execution.applied_to(filtered.base):
+            trainer = Trainer(before, search, filtered, _cached(samples), plan, given)
+            with search.execution.applied_to(filtered.base):
                 trainer.run(state_file, part_of(progress, 0, 0.97))
             strength = _strongest_allowed(before, after, filtered, split.calibration, plan)
     filtered.set_strength(strength)  # now that borrowing has ended, which would have undone it
@@ -118,12 +122,11 @@ def fit(
 
 
 def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: Tensor) -> Defended:
-    if len(identity["latent"]) != 1 or "#" in identity["latent"][0] or base._hint("encoder_only"):
+    if len(identity["latent"]) != 1 or "#" in identity["latent"][0] or base.hints.encoder_only:
         raise AlmaError("HMC needs a Gaussian VAE with one latent and a decoder. Use filters.")
     defended = Defended(base, plan, (), identity)
     assert isinstance(defended.module, Purified)
-    with private_randomness(sample.device):
-        torch.default_generator.manual_seed(plan.seed)
+    with seeded(plan.seed, sample.device):
         defended.module.calibrate(sample)
     return defended
 
@@ -167,5 +170,5 @@ def _errors(tracer: Tracer, samples: Samples) -> Tensor:
         images = samples.take(indices).to(tracer.device)
         return row_mean((tracer.reconstruct(images, indices) - images).square()) + 1e-12
 
-    batches = Batches.suited_to(samples.shape, tracer.device, None)
+    batches = BatchSize.suited_to(samples.shape, tracer.device, None)
     return torch.cat(list(batches.over(range(len(samples)), errors)))

@@ -1,7 +1,6 @@
 """Choose where filters go, and measure what passes there."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 
 from alma.defence.filters import Place
 from alma.errors import AlmaError
-from alma.model import Tracer, Wanted
+from alma.model import Tracer
 from alma.model.layer_spectra import layer_spectra
 from alma.model.layout import Tap
+from alma.model.tracer import tapping
 
 _ILL_CONDITIONED = 3
 
@@ -22,7 +22,7 @@ def choose_places(tracer: Tracer, images: Tensor, names: Sequence[str] | None) -
     The first is always there: a filter on the input is the only one that sees the perturbation
     before anything has amplified it.
     """
-    taps = tracer.layers(not tracer.encoder_only)
+    taps = tracer.layers(tracer.searched.output)
     possible = _measure(tracer, taps, images)
     if names is not None:
         for name in names or ["(nothing)"]:
@@ -43,19 +43,17 @@ def choose_places(tracer: Tracer, images: Tensor, names: Sequence[str] | None) -
 
 
 def _measure(tracer: Tracer, taps: Sequence[Tap], images: Tensor) -> dict[str, Place]:
-    seen: dict[nn.Module, list[Any]] = {tap.module: [] for tap in taps}
+    places = {}
 
-    def record(module: nn.Module, args: Any) -> None:
-        values = args[0] if args else None
+    def record(tap: Tap, given: Any) -> None:
+        values = next(iter(given[0]), None)
         suits = isinstance(values, Tensor) and values.is_floating_point() and 2 <= values.ndim <= 5
-        seen[module].append(_describe(module, args[0]) if suits else None)
+        if suits and tap.name != "model":
+            places[tap.name] = Place(tap.name, *_describe(tap.module, given[0][0]))
 
-    with ExitStack() as hooks, torch.no_grad():
-        for module in seen:
-            hooks.enter_context(module.register_forward_pre_hook(record))
-        tracer.trace(images, Wanted(output=not tracer.encoder_only), range(len(images)))
-    own = {tap.name: seen[tap.module][tap.call - 1] for tap in taps if tap.name != "model"}
-    return {name: Place(name, *found) for name, found in own.items() if found}
+    with tapping(taps, record, before=True), torch.no_grad():
+        tracer.trace(images, tracer.searched, range(len(images)))
+    return {tap.name: places[tap.name] for tap in taps if tap.name in places}
 
 
 def _describe(module: nn.Module, values: Tensor) -> tuple[int, int, float, float]:

@@ -1,27 +1,26 @@
 """Everything that a user can say about a defence, checked once."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from alma.errors import AlmaError, choose, require_positive
-from alma.threats.threat import NORMS
 
 METHODS = ("fresh", "paper", "hmc")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """See `alma.defend` for each field's meaning."""
+    PREFIX = "defence's "  # tells these from a search's options in a run's identity
 
     eps: float
     norm: str = "linf"
-    method: str = "fresh"
+    method: Annotated[str, "fresh; paper, against fixed perturbations; or hmc."] = "fresh"
     places: tuple[str, ...] | None = None
-    max_psnr_drop: float = 0.5
-    steps: int = 1000
+    max_psnr_drop: Annotated[float, "The clean quality to give up, in dB."] = 0.5
+    steps: Annotated[int, "Training steps."] = 1000
     seed: int = 0
 
     def __post_init__(self) -> None:
-        choose("norm", self.norm, NORMS)
         choose("method", self.method, METHODS)
         require_positive("steps", self.steps)
         if not self.eps > 0:

@@ -15,14 +15,13 @@ from alma.defence.filters import Filtered
 from alma.defence.plan import Plan
 from alma.errors import AlmaError
 from alma.gradients import Relaxation
-from alma.model import Trace, Tracer, Wanted
+from alma.model import Trace, Tracer
 from alma.progress import Progress
 from alma.rows import derive_seed, generator_for, row_sum
-from alma.search import Attacker
-from alma.search.landscape import PerImage
-from alma.search.methods import narrowing
+from alma.search.losses import narrowing
 from alma.search.optimizers import SignSteps
-from alma.store import files as storage
+from alma.search.search import Search
+from alma.store import files
 
 BATCH = 16
 ATTACK_STEPS = 3
@@ -35,10 +34,10 @@ _DECIBELS = 10 / math.log(10)
 
 @dataclass
 class Trainer:
-    """`base` is the undefended model, and `attacker` is aimed at the defended one."""
+    """`base` is the undefended model, and `search` is aimed at the defended one."""
 
     base: Tracer
-    attacker: Attacker
+    search: Search
     filtered: Filtered
     samples: Samples
     plan: Plan
@@ -48,7 +47,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._weights = list(self.filtered.filters.parameters())
         self._optimizer = torch.optim.Adam(self._weights, betas=(0.9, 0.99))
-        self._wanted = Wanted(output=not self.base.encoder_only)
+        self._wanted = self.base.searched
         self._step = 0
         # The log of the price of one decibel of clean quality, in the attack's log-damage.
         self._log_price = math.log(0.2)
@@ -91,31 +90,31 @@ class Trainer:
         self._optimizer.step()
 
     def _attacked(self, clean: Tensor, rows: Sequence[int], draws: torch.Generator) -> Tensor:
-        threat = self.attacker.threat
+        threat = self.search.problem.threat
         if self.given is not None:
             picked = torch.randint(len(self.given), (len(clean),), generator=draws)
-            return threat.apply(clean, self.given[picked].to(clean))
-        terrain = replace(self.attacker.terrain, seed=derive_seed(self.plan.seed, self._step))
-        landscape, method = PerImage(terrain, clean, rows), self.attacker.methods[0]
-        region, rule = landscape.region, SignSteps(power=1, gains=(3, 6))
+            return threat.apply(clean, rows, self.given[picked])
+        seed, loss = derive_seed(self.plan.seed, self._step), self.search.losses[0]
+        batch = replace(self.search.batch(clean, rows), seed=seed)
+        region, optimizer = batch.region, SignSteps(power=1, gains=(3, 6))
         delta = region.at_full_budget(torch.randn(clean.shape, generator=draws))
         for step in range(ATTACK_STEPS):
             done = step / ATTACK_STEPS
             widths = clean.new_full((len(clean),), narrowing(done))
-            _, gradient = landscape.slope(
-                delta, method, Relaxation(widths, method.softness(done)), True
+            _, gradient = batch.slope(delta, loss, Relaxation(widths, loss.softness(done)), True)
+            delta = region.project(
+                optimizer.step(region, delta, gradient.nan_to_num(0, 0, 0), done)
             )
-            delta = region.project(rule.step(region, delta, gradient.nan_to_num(0, 0, 0), done))
         return clean + delta
 
     def _trace(self, images: Tensor, seeds: Sequence[int]) -> Trace:
-        attacker = self.attacker
-        images = attacker.terrain.execution.arrange(images)
-        if not attacker.methods[0].repaired:
-            return attacker.tracer.trace(images, self._wanted, seeds)
+        search = self.search
+        images = search.execution.arrange(images)
+        if not search.losses[0].repaired:
+            return search.problem.tracer.trace(images, self._wanted, seeds)
         relaxation = Relaxation(images.new_full((len(images),), narrowing(0.5)))
-        return attacker.diagnosis.trace(
-            attacker.tracer, images.requires_grad_(), self._wanted, seeds, relaxation
+        return search.diagnosis.trace(
+            search.problem.tracer, images.requires_grad_(), self._wanted, seeds, relaxation
         )
 
     def _loss(self, images: Tensor, undefended: Tensor, clean: Tensor, attacked: Tensor) -> Tensor:
@@ -145,10 +144,10 @@ class Trainer:
         for number, weight in enumerate(self._weights):
             own = {"weight": weight, **self._optimizer.state[weight]}
             tensors |= {f"{number}.{name}": value for name, value in own.items()}
-        storage.write_tensors(path, tensors, {"format": "1"})
+        files.write_tensors(path, tensors, {"format": "1"})
 
     def _restore(self, path: Path) -> None:
-        tensors = storage.read_tensors(path)
+        tensors = files.read_tensors(path)
         step, self._log_price = tensors.pop("progress").tolist()
         self._step = int(step)
         for key, value in tensors.items():
@@ -162,7 +161,7 @@ class Trainer:
 
 
 def _joined(trace: Trace) -> Tensor:
-    return torch.cat([end.flatten(1) for end in trace.ends()], dim=1)
+    return torch.cat([end.flatten(1) for end in trace.ends], dim=1)
 
 
 def _squares(first: Tensor, second: Tensor) -> Tensor:

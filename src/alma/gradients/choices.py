@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alma.gradients.sites import Movement
-from alma.gradients.steps import Site
+from alma.gradients.sites import Movement, Site
 
 PICKS = {"argmax": 1, "max": 1, "amax": 1, "argmin": -1, "min": -1, "amin": -1}
 """Reductions to one winner, and the sign that makes the winner the largest."""

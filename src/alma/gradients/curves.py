@@ -7,6 +7,7 @@ a test for saturation and a smoothed derivative, without knowing the function.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Curve:
     def smoothed(self, width: Tensor) -> Tensor:
         """Return the function averaged over shifts of its input, with that average's slope."""
         shape = (-1, *[1] * self.root.ndim)
-        nodes, scores = (_on(self.root, part).reshape(shape) for part in (_NODES, _SCORES))
+        nodes, scores = (part.reshape(shape) for part in _on(self.root.device, self.root.dtype))
         values = self.function(self.root.detach() + width * nodes).nan_to_num()
         slope = (values * scores).sum(0) / width
         return values.mean(0) + slope * (self.root - self.root.detach())
@@ -76,12 +77,6 @@ class Curve:
         return bool(secant[slope < 0.1 * secant].sum() > 0.4 * secant.sum())
 
 
-_placed: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
-
-
-def _on(like: Tensor, constant: Tensor) -> Tensor:
-    """Copy a constant to a device once, because each copy from the host would wait for it."""
-    key = (id(constant), like.device, like.dtype)
-    if key not in _placed:
-        _placed[key] = constant.to(like)
-    return _placed[key]
+@cache  # because each copy from the host would wait for it
+def _on(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _NODES.to(device, dtype), _SCORES.to(device, dtype)

@@ -1,6 +1,6 @@
 """Decide whether a model's gradient can be trusted, and if not, where it dies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,13 +8,11 @@ from torch import Tensor
 
 from alma.gradients.layers import Layers
 from alma.gradients.passes import repaired_trace
-from alma.gradients.sites import Calibrated, Key, Relaxation
+from alma.gradients.sites import Key, Relaxation, Sites
 from alma.gradients.survey import Survey
 from alma.gradients.trials import BLIND, Trial, attempt
 from alma.model import Trace, Tracer, Wanted
 from alma.results import Blocker
-from alma.rows import generator_for
-from alma.threats.threat import Threat
 
 _SOUND = 0.7
 """A gradient that predicts this share of the output's change under noise needs no help."""
@@ -27,7 +25,7 @@ class Diagnosis:
     """False where differentiating the untouched model raises an error."""
     own_gradient_leads: bool = True
     """Whether the untouched model's gradient is good enough to be the favourite."""
-    movements: Mapping[Key, float] | None = None
+    movements: dict[Key, float] | None = None
     """How far noise moves each repaired place's input. None where there is nothing to repair."""
     has_curves: bool = False
 
@@ -48,18 +46,13 @@ class Diagnosis:
         seeds: Sequence[int],
         relaxation: Relaxation,
     ) -> Trace:
-        sites = Calibrated(self.movements or {}, relaxation, self.has_curves)
+        sites = Sites(self.movements or {}, relaxation, self.has_curves)
         return repaired_trace(tracer, images, wanted, seeds, sites)
 
 
-def diagnose(tracer: Tracer, sample: Tensor, threat: Threat) -> Diagnosis:
+def diagnose(tracer: Tracer, reference: Trace, noisy: Tensor, wanted: Wanted) -> Diagnosis:
     """Compare the model's own gradient, and a repaired one, with what noise really does."""
-    clean, seeds = sample.to(tracer.device), range(len(sample))
-    wanted = Wanted(output=not tracer.encoder_only)
-    noisy = clean + threat.around(clean).random(generator_for("diagnosis"))
-    with torch.no_grad():
-        reference = tracer.trace(clean, wanted, seeds)
-    survey = Survey()
+    clean, seeds, survey = reference.input, range(len(noisy)), Survey()
 
     def surveyed(images: Tensor) -> Trace:
         with survey.following(tracer.model.module):
@@ -71,7 +64,7 @@ def diagnose(tracer: Tracer, sample: Tensor, threat: Threat) -> Diagnosis:
     found = {key: blocker for key, blocker in survey.candidates.items() if key in survey.reached}
     own = attempt(lambda images: tracer.trace(images, wanted, seeds), clean, noisy, reference)
     random = tuple(Blocker("random", name, "", "", True) for name in dict.fromkeys(tracer.draws))
-    supplied = bool(tracer.model._hint("surrogates"))
+    supplied = bool(tracer.model.hints.surrogates)
     sound = own is not None and not supplied and _is_sound(own, repaired, bool(found))
     blockers = () if sound else tuple(dict.fromkeys(found.values()))
     diagnosis = Diagnosis(
@@ -90,7 +83,7 @@ def diagnose(tracer: Tracer, sample: Tensor, threat: Threat) -> Diagnosis:
             tracer, images, wanted, seeds, Relaxation(images.new_ones(len(images)))
         )
 
-    layers = Layers(tracer, clean, noisy, traced_at_best)
+    layers = Layers(tracer, clean, noisy, wanted.output, traced_at_best)
     works = best is not None and best.flows and (bool(found) or best.predicted >= BLIND)
     place = layers.start_of_dead_branch() if works else layers.first_blind()
     if place is not None:

@@ -1,13 +1,13 @@
 """Where a pass enters the discrete world of masks and indices, moves in it, and leaves it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from alma.errors import tolerating
 from alma.gradients import choices, steps
 from alma.gradients.choices import Choice, Ranking
 from alma.gradients.twins import Operation, Twins
@@ -24,7 +24,7 @@ _UNSUITED = (RuntimeError, TypeError, IndexError, ValueError, AttributeError)
 
 def stand_in(op: Operation, args: Any, kwargs: Any, result: Tensor, twins: Twins) -> Tensor | None:
     """Repair an operation on floats whose result has no useful derivative, if it is one."""
-    with suppress(*_UNSUITED):
+    with tolerating(*_UNSUITED):
         kind, soft = _soft_result(op, args, kwargs, result, twins)
         if soft is not None and soft.requires_grad:
             return twins.blend(op.site.key if kind else None, kind, result, soft)
@@ -120,7 +120,7 @@ def follow(op: Operation, twins: Twins) -> Any:
     result = op.func(*args, **kwargs)
     if any(mark in op.name for mark in _SHAPE_ONLY) or not list(tensors_in(result)):
         return result
-    with suppress(*_UNSUITED):
+    with tolerating(*_UNSUITED):
         if _rearrange_indices(op, result, twins):
             return result
         soft = _soft_reading(op, args, kwargs, result, twins)

@@ -19,11 +19,16 @@ class Layers:
     """`run` is a pass with the best gradient that there is, repaired or not."""
 
     def __init__(
-        self, tracer: Tracer, clean: Tensor, noisy: Tensor, run: Callable[[Tensor, Wanted], Trace]
+        self,
+        tracer: Tracer,
+        clean: Tensor,
+        noisy: Tensor,
+        whole: bool,
+        run: Callable[[Tensor, Wanted], Trace],
     ) -> None:
         self._tracer, self._clean, self._noisy, self._run = tracer, clean, noisy, run
-        self._taps = tracer.layers(not tracer.encoder_only)
-        self._wanted = Wanted(output=not tracer.encoder_only, layers=bool(self._taps))
+        self._taps = tracer.layers(whole)
+        self._wanted = Wanted(output=whole, layers=bool(self._taps))
         with torch.no_grad():
             self._reference = tracer.trace(clean, self._wanted, range(len(clean))).layers
 
@@ -42,8 +47,8 @@ class Layers:
         trace = self._run(self._noisy.clone().requires_grad_(), self._wanted)
         live = [depth for depth, layer in enumerate(trace.layers) if layer.requires_grad]
         unreached: set[int] = set()
-        if live and all(end.requires_grad for end in trace.ends()):
-            total = torch.stack([end.square().sum() for end in trace.ends()]).sum()
+        if live and all(end.requires_grad for end in trace.ends):
+            total = torch.stack([end.square().sum() for end in trace.ends]).sum()
             slopes = torch.autograd.grad(total, [trace.layers[d] for d in live], allow_unused=True)
             unreached = {d for d, s in zip(live, slopes, strict=True) if s is None or not s.any()}
         # Such a layer has no graph, or follows one that the output's gradient does not reach.
@@ -73,7 +78,7 @@ class Layers:
             with torch.no_grad(), tapping([self._taps[depth]], visit):
                 wanted = Wanted(output=self._wanted.output)
                 trace = self._tracer.trace(images, wanted, range(len(images)))
-            return torch.cat([end.flatten() for end in trace.ends()])
+            return torch.cat([end.flatten() for end in trace.ends])
 
         clean = ends(
             self._clean, lambda _, returned: held.append(map_tensors(Tensor.clone, returned))
@@ -83,6 +88,6 @@ class Layers:
 
     def _trial(self, depth: int) -> Trial | None:
         def run(images: Tensor) -> Trace:
-            return Trace(self._run(images, self._wanted).layers[depth])
+            return Trace(images, (self._run(images, self._wanted).layers[depth],))
 
-        return attempt(run, self._clean, self._noisy, Trace(self._reference[depth]))
+        return attempt(run, self._clean, self._noisy, Trace(self._clean, (self._reference[depth],)))

@@ -19,7 +19,7 @@ def repaired_trace(
 ) -> Trace:
     repair = Repair(sites)
     with ExitStack() as hooks:
-        for name, surrogate in tracer.model._hint("surrogates").items():
+        for name, surrogate in tracer.model.hints.surrogates.items():
             module = tracer.model.module.get_submodule(name)
             hooks.enter_context(_standing_in(module, name, surrogate, repair, sites))
         return tracer.trace(images, wanted, seeds, repair).map(repair.twins.live)

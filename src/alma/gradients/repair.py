@@ -8,7 +8,6 @@ as in BPDA (Athalye, Carlini and Wagner, 2018), unless the search asks for a rel
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from alma.gradients import choices, discrete
 from alma.gradients.curves import ELEMENTWISE, Curve
 from alma.gradients.notes import Notes
-from alma.gradients.sites import Blocked, Key, Movement, Sites, plain_movement
+from alma.gradients.sites import Key, Site, Sites
 from alma.gradients.twins import Operation, Twins
 from alma.model.nested import map_tensors, tensors_in
 
@@ -31,17 +30,6 @@ _IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
 )
 _LONGEST_CURVE = 24
-
-
-@dataclass(frozen=True)
-class _Site:
-    sites: Sites
-    key: Key
-
-    def width(
-        self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
-    ) -> Tensor | None:
-        return self.sites.width(self.key, value, movement, blocked)
 
 
 class Repair(TorchFunctionMode):
@@ -69,7 +57,7 @@ class Repair(TorchFunctionMode):
             self.twins.note_export(args[0])
             return func(args[0].detach(), *args[1:], **kwargs)
         self._calls[name] += 1
-        site = _Site(self._sites, (name, self._calls[name]))
+        site = Site(self._sites, (name, self._calls[name]))
         tracked = torch.is_grad_enabled() and name not in ("detach", "data")
         native = any(tensor.requires_grad for tensor in inputs)
         with torch.inference_mode(False), torch.enable_grad():

@@ -4,9 +4,8 @@ A surrogate should feel every threshold that the attack can reach and none beyon
 a multiple of how far random noise at the same budget moves that place's input.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,20 +26,6 @@ def plain_movement(clean: Tensor, noisy: Tensor) -> Tensor:
     return noisy - clean
 
 
-class Sites(Protocol):
-    softness: float
-    """How far the forward values are moved from the exact ones (0) to the surrogates' (1)."""
-    wants_curves: bool
-
-    def width(
-        self, key: Key, value: Tensor, movement: Movement, blocked: Blocked | None
-    ) -> Tensor | None:
-        """Return the surrogate's width for `value`, or None to leave the operation alone."""
-
-    def used(self, key: Key, kind: str, result: Tensor) -> None:
-        """Note that the gradient passes through `result` only thanks to a repair."""
-
-
 @dataclass(frozen=True)
 class Relaxation:
     """How one pass of a search uses the surrogates."""
@@ -48,23 +33,21 @@ class Relaxation:
     widths: Tensor
     """Each image's surrogate width, as a multiple of the movement under noise."""
     softness: float = 0.0
+    """How far the forward values are moved from the exact ones (0) to the surrogates' (1)."""
 
 
 @dataclass
-class Calibrated:
+class Sites:
     """The sites of a search pass, with the movements that a survey measured."""
 
-    movements: Mapping[Key, float]
+    movements: dict[Key, float]
     relaxation: Relaxation
     wants_curves: bool
-    softness: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.softness = self.relaxation.softness
 
     def width(
         self, key: Key, value: Tensor, movement: Movement, blocked: Blocked | None
     ) -> Tensor | None:
+        """Return the surrogate's width for `value`, or None to leave the operation alone."""
         if key not in self.movements:
             return None if blocked else typical_movement(value)
         widths = self.relaxation.widths
@@ -74,7 +57,20 @@ class Calibrated:
         return self.movements[key] * spread(rows, value).to(value.dtype)
 
     def used(self, key: Key, kind: str, result: Tensor) -> None:
-        pass
+        """Note that the gradient passes through `result` only thanks to a repair."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of one operation, as a stand-in sees it."""
+
+    sites: Sites
+    key: Key
+
+    def width(
+        self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
+    ) -> Tensor | None:
+        return self.sites.width(self.key, value, movement, blocked)
 
 
 def typical_movement(value: Tensor) -> Tensor:

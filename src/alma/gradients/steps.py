@@ -5,24 +5,12 @@ smoothly. Only its derivative is used, unless the search asks for a relaxed pass
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from alma.gradients.sites import Blocked, Key, Movement, plain_movement
-
-
-class Site(Protocol):
-    """One call of one operation, as a stand-in sees it."""
-
-    @property
-    def key(self) -> Key: ...
-
-    def width(
-        self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
-    ) -> Tensor | None: ...
-
+from alma.gradients.sites import Site
 
 StandIn = Callable[..., Tensor | None]
 

@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from alma.gradients.sites import Blocked, Key, Movement, typical_movement
+from alma.gradients.sites import Blocked, Key, Movement, Relaxation, Sites, typical_movement
 from alma.model import nested
 from alma.model.layout import hookable
 from alma.results import Blocker
@@ -17,14 +17,11 @@ from alma.results import Blocker
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), nested.__file__)
 
 
-class Survey:
+class Survey(Sites):
     """The sites of a diagnosis. Run a clean pass, call `start_noisy_pass`, and run a noisy one."""
 
-    softness = 0.0
-    wants_curves = True
-
     def __init__(self) -> None:
-        self.movements: dict[Key, float] = {}
+        super().__init__({}, Relaxation(torch.ones(1)), wants_curves=True)
         self.candidates: dict[Key, Blocker] = {}
         self.reached: set[Key] = set()
         """The candidates that a backward pass came through."""

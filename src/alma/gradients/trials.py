@@ -31,7 +31,9 @@ def attempt(
     """Differentiate one pass along the change that noise caused. None if that raises."""
     images = noisy.clone().requires_grad_()
     try:
-        pairs = list(zip(run(images).ends(), reference.ends(), strict=True))
+        trace = run(images)
+        ends = trace.ends + trace.readings, reference.ends + reference.readings
+        pairs = list(zip(*ends, strict=True))
         changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
         energy = sum(float(change.square().sum()) for change in changes)
         if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows

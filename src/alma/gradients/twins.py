@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from alma.gradients.choices import Choice, Ranking
 from alma.gradients.curves import ELEMENTWISE
 from alma.gradients.notes import Notes
-from alma.gradients.sites import Key, Sites
-from alma.gradients.steps import Site
+from alma.gradients.sites import Key, Site, Sites
 from alma.model.nested import tensors_in
 
 Twin = Tensor | Choice | Ranking
@@ -67,8 +66,8 @@ class Twins(Notes[Twin]):
         dtype = exact.dtype if exact.is_floating_point() else soft.dtype
         soft = soft.to(dtype).expand_as(exact)
         value = exact.detach().to(dtype)
-        if self.sites.softness:
-            value = value.lerp(soft.detach(), self.sites.softness)
+        if self.sites.relaxation.softness:
+            value = value.lerp(soft.detach(), self.sites.relaxation.softness)
         blended = value + (soft - soft.detach())
         if key is not None:
             self.sites.used(key, kind, blended)

@@ -5,15 +5,15 @@ import importlib.util
 import re
 import sys
 from functools import reduce
+from importlib.machinery import all_suffixes
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
-from alma.errors import AlmaError, first_line
-from alma.model.state import private_randomness
+from alma.errors import AlmaError, first_line, raise_if_out_of_memory
+from alma.model.state import seeded
 from alma.rows import derive_seed
 
 _SPECIFICATION = re.compile(r"(?P<place>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
@@ -23,12 +23,27 @@ def names_a_factory(text: str) -> bool:
     return _SPECIFICATION.fullmatch(text) is not None and not Path(text).exists()
 
 
+def files_run_by(text: str) -> list[Path]:
+    """Return the files that importing a factory starts from, without running any of them."""
+    place = text.rpartition(":")[0]
+    if place.endswith(".py"):
+        return [Path(place).expanduser().absolute()]
+    parts = place.split(".")
+    stems = (Path(root, *parts[: n + 1]) for root in (".", *sys.path) for n in range(len(parts)))
+    files = (
+        Path(f"{stem}{end}{s}")
+        for stem in stems
+        for end in ("", "/__init__")
+        for s in all_suffixes()
+    )
+    return list(dict.fromkeys(path.absolute() for path in files if path.is_file()))
+
+
 def build_from_factory(text: str) -> Any:
     """Return what the factory returns. It may also be a class, or a ready model."""
     place, _, name = text.rpartition(":")
     # Seeded, so that weights which the factory leaves random are the same when a run resumes.
-    with private_randomness(torch.device("cpu")):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         module = _import(place)
         try:
             factory: Any = reduce(getattr, name.split("."), module)
@@ -46,6 +61,7 @@ def build_from_factory(text: str) -> Any:
         except AlmaError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise AlmaError(
                 f"Calling {name}() failed ({first_line(error)}). "
                 "Name a function that takes no arguments and returns the model."

@@ -1,24 +1,26 @@
 """Turn whatever the user calls a model into an `Autoencoder`."""
 
-import inspect
 import os
+import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from alma.defence import is_defence_folder, restore
+from alma.defence.defended import is_defence_folder, restore
 from alma.errors import AlmaError
 from alma.loading import adapters
-from alma.loading.factories import build_from_factory, names_a_factory
+from alma.loading.factories import build_from_factory, files_run_by, names_a_factory
 from alma.model import Autoencoder
-from alma.store.run_store import RUN_FILE, kind_of
+from alma.model.wrapper import Hints
+from alma.results.wording import printable
+from alma.store.contents import RUN_FILE
+from alma.store.run_store import RunStore
 from alma.zoo.base import ZooModel
 from alma.zoo.checkpoints import load_weights
 from alma.zoo.folders import CONFIG_FILE
 from alma.zoo.loading import is_trained_folder, read_model
-
-_HINTS = frozenset(inspect.signature(Autoencoder).parameters) - {"module", "encoder", "decoder"}
 
 
 def load(
@@ -26,6 +28,7 @@ def load(
     *,
     weights: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | nn.Module | None = None,
+    run_code: bool = True,
     **options: Any,
 ) -> Autoencoder:
     """Load a model. Calling the result reconstructs images in [0, 1].
@@ -36,41 +39,82 @@ def load(
             folder.
         weights: A checkpoint to load into the model that a factory builds.
         base: For a defence, its base model. The default is the one that its folder names.
+        run_code: Whether a defence's folder may have the file that it names run. That file is
+            first named on standard error, and one inside the folder is never run.
         options: Any keyword of `Autoencoder`, or an option of the model's family, such as `sample`.
     """
-    text = os.fspath(source)
+    return _load(os.fspath(source), weights, base, options, run_code, named_by=())
+
+
+def _load(
+    text: str, weights: Any, base: Any, options: Any, run_code: bool, named_by: tuple[Path, ...]
+) -> Autoencoder:
+    """`named_by` are the defence folders that led to `text`, where the user did not give it."""
     path = Path(text).expanduser()
+
+    def find_base(stored: dict[str, Any] | None) -> Autoencoder:
+        if isinstance(base, nn.Module):
+            return wrap(base)
+        if base is not None:
+            return _load(os.fspath(base), weights, None, options, run_code, ())
+        remedy = "Give it with --base, or as alma.load(folder, base=model)."
+        if stored is None or path.resolve() in named_by:
+            raise AlmaError(f"The base model of {path} was built in Python. {remedy}")
+        own, folders = stored | options, (*named_by, path.resolve())
+        source, saved = str(own.pop("source", "")), own.pop("weights", None)
+        try:
+            return _load(source, weights or saved, None, own, run_code, folders)
+        except AlmaError as error:
+            cause = str(error).split(". ")[0]
+            raise AlmaError(
+                f"The base model of {path} cannot be loaded: {cause}. {remedy}"
+            ) from error
+
     if is_defence_folder(path):
-        defended = restore(path, lambda stored: _base_model(path, base, stored, weights, options))
-        defended._source = {"source": _absolute(text)}
-        return defended
+        source = {"source": _absolute(text)}
+        return restore(path, find_base).described(source=source, files=[path / RUN_FILE])
     if base is not None:
         raise AlmaError(f"{text} is not a folder from `alma defend`. Leave out --base.")
-    hints = {name: options.pop(name) for name in _HINTS & options.keys()}
+    hints = {name: options.pop(name) for name in {f.name for f in fields(Hints)} & options.keys()}
     if weights is not None and not names_a_factory(text):
         raise AlmaError(f"{text} brings its own weights. Use --weights only with file.py:factory.")
-    if (path / RUN_FILE).is_file() and (kind := kind_of(path)) != "train":
+    if (path / RUN_FILE).is_file() and (kind := RunStore(path).record()["kind"]) != "train":
         raise AlmaError(
             f"{text} holds a run of `alma {kind}`, and no finished model. "
             "Name a model, or repeat that command to finish it."
         )
     if path.is_file() and path.suffix == ".py":
         raise AlmaError(f"Say which function in {text} builds the model, as in {text}:make_model.")
+    used = [path, path / RUN_FILE, *([Path(weights).expanduser()] if weights else [])]
     if path.is_file() or (path.is_dir() and not _is_foreign_folder(path)):
         model = wrap(read_model(path, **options))
     elif options:
         raise AlmaError(f"{text} has no option {next(iter(options))!r}. Leave it out.")
     elif names_a_factory(text):
+        used += files_run_by(text)
+        if named_by:
+            _announce(text, named_by, run_code)
         model = _from_factory(text, weights)
     else:
         model = adapters.load_pretrained(text)
-    model = model._with(**hints) if hints else model
-    model._source = {
-        "source": _absolute(text),
-        "weights": weights and _absolute(weights),
-        **options,
-    }
-    return model.eval()
+    call = {"source": _absolute(text), "weights": weights and _absolute(weights), **options}
+    return (model.changed(**hints) if hints else model).described(source=call, files=used).eval()
+
+
+def _announce(factory: str, folders: tuple[Path, ...], run_code: bool) -> None:
+    """Say what a defence folder is about to have run, or refuse. It may be a stranger's."""
+    files = files_run_by(factory)
+    # A module's own imports are looked up in the working folder first.
+    places = files if factory.rpartition(":")[0].endswith(".py") else [*files, Path.cwd()]
+    for place in places:
+        parents = () if ".." in place.parts else place.parents  # for a link that lies inside
+        ways = [way.resolve() for way in (place, *parents)]
+        if any(way.is_relative_to(folder) for way in ways for folder in folders):
+            raise AlmaError(f"it would run code from {place}, inside the defence's own folder. ")
+    named = factory if files == places else f"{factory} ({', '.join(map(str, files))})"
+    if not run_code:
+        raise AlmaError(f"it would run {named}, and running code is forbidden. ")
+    print(printable(f"Running {named}, which {folders[-1]} names as its base."), file=sys.stderr)
 
 
 def _absolute(source: str | os.PathLike[str]) -> str:
@@ -80,29 +124,6 @@ def _absolute(source: str | os.PathLike[str]) -> str:
     path = Path(place).expanduser()
     is_path = path.exists() and (not colon or place.endswith(".py"))
     return f"{path.resolve()}{colon}{name}" if is_path else text
-
-
-def _base_model(
-    folder: Path,
-    base: str | os.PathLike[str] | nn.Module | None,
-    stored: dict[str, Any] | None,
-    weights: str | os.PathLike[str] | None,
-    options: dict[str, Any],
-) -> Autoencoder:
-    if isinstance(base, nn.Module):
-        return wrap(base)
-    if base is not None:
-        return load(base, weights=weights, **options)
-    remedy = "Give it with --base, or as alma.load(folder, base=model)."
-    if stored is None:
-        raise AlmaError(f"The base model of {folder} was built in Python. {remedy}")
-    try:
-        return load(**stored | options | ({"weights": weights} if weights else {}))
-    except AlmaError as error:
-        cause = str(error).split(". ")[0]
-        raise AlmaError(
-            f"The base model of {folder} cannot be loaded: {cause}. {remedy}"
-        ) from error
 
 
 def _is_foreign_folder(path: Path) -> bool:
@@ -131,11 +152,7 @@ def wrap(model: nn.Module) -> Autoencoder:
             "alma.load makes one from a path or a name."
         )
     if isinstance(model, ZooModel):
-        wrapped = Autoencoder(
-            model,
-            latent=model.latent_names(),
-            layers=model.layer_names(),
-            encoder_only=model.encoder_only,
-        )
-        return wrapped._described([f"It is a {model.family} model."], model.input_shape)
+        names: Any = {"latent": model.latent_names(), "layers": model.layer_names()}
+        wrapped = Autoencoder(model, encoder_only=model.encoder_only, **names)
+        return wrapped.described(f"It is a {model.family} model.", input_shape=model.input_shape)
     return adapters.adapt(model) or Autoencoder(model)

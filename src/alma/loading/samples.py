@@ -8,24 +8,15 @@ from alma.errors import AlmaError
 from alma.model import Autoencoder, traced
 from alma.progress import Progress, silent
 
-Size = int | tuple[int, int] | None
-
 
 def samples_for(
-    model: Autoencoder,
-    data: Any,
-    size: Size = None,
-    channels: int | None = None,
-    progress: Progress = silent,
-    **reading: Any,
+    model: Autoencoder, data: Any, reading: Reading, progress: Progress = silent
 ) -> Samples:
     """Open `data`. Files take the size and channels of the model, where those can be found out."""
     from_files = isinstance(data, str) or hasattr(data, "__fspath__")
-    known = model._input_shape if from_files else None
-    sides = (size, size) if isinstance(size, int) else size
-    how = Reading(model.value_range is not None, sides, **reading)
-    if sides is None and known:
-        how = replace(how, size=(known[1], known[2]))
+    known, channels = model.about.input_shape if from_files else None, reading.channels
+    size = reading.size or (known and (known[1], known[2]))
+    how = replace(reading, bounded=model.value_range is not None, size=size)
     samples = open_samples(data, how, progress)
     if channels or known:
         return samples.with_channels(channels or (known or samples.shape)[0])

@@ -1,7 +1,12 @@
 """Tell whether a model is the one that some stored work was made with."""
 
+import ast
 import hashlib
+import inspect
+import sys
+import sysconfig
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +14,8 @@ from torch import Tensor
 
 from alma.model import Autoencoder, Tracer
 from alma.rows import generator_for
+
+_NOT_THE_USERS = {"torch", "alma", *sys.stdlib_module_names}
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
@@ -27,11 +34,44 @@ def weights_digest(state: Mapping[str, Any]) -> str:
 
 def digest_of(model: Autoencoder) -> str:
     """Hash the weights and the user's hints."""
-    hints = model._hints | {"surrogates": sorted(model._hint("surrogates"))}
+    hints = vars(model.hints) | {"surrogates": sorted(model.hints.surrogates)}
     plain = {name: "function" if callable(hint) else hint for name, hint in hints.items()}
     return hashlib.sha256(
         repr((plain, weights_digest(model.module.state_dict()))).encode()
     ).hexdigest()
+
+
+def plain_form(value: Any) -> Any:
+    """Return a setting as JSON that changes when the setting does."""
+    if isinstance(value, Tensor):
+        return weights_digest({"": value})
+    if isinstance(value, tuple | list):
+        return [plain_form(member) for member in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def code_digest(model: Autoencoder, *others: object) -> str:
+    """Hash the source of the model's classes and functions, and the user's files that they import.
+
+    Comments and layout do not count. PyTorch's and alma's own code is left to the re-scoring.
+    """
+    left = [p for o in (*model.modules(), model.hints, *others) for p in (o, *vars(o).values())]
+    sources = {path for path in model.about.files if path.suffix == ".py"}
+    libraries, seen = {sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")}, set()
+    while left:
+        part = left.pop()
+        name = part.__name__ if inspect.ismodule(part) else getattr(part, "__module__", "")
+        if name in seen or str(name).partition(".")[0] in _NOT_THE_USERS:
+            continue
+        seen.add(name)
+        if (path := Path(getattr(sys.modules.get(name), "__file__", None) or "")).suffix == ".py":
+            sources.add(path)
+            if not any(map(path.is_relative_to, libraries)):
+                left += vars(sys.modules[name]).values()
+    texts = {ast.unparse(ast.parse(path.read_bytes())) for path in sources if path.is_file()}
+    return hashlib.sha256(repr(sorted(texts)).encode()).hexdigest()
 
 
 def behaviour_of(tracer: Tracer, image: Tensor) -> list[float]:

@@ -2,21 +2,19 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from alma.errors import choose
+from alma.errors import choose, tolerating
 from alma.model.layout import Tap
 from alma.model.nested import map_tensors
 from alma.model.returns import first_tensor
 from alma.model.spectra import jacobian_spectrum, matrix_spectrum
-from alma.model.tracer import Tracer, Wanted
+from alma.model.tracer import Tracer, tapping
 from alma.progress import Progress, silent
 from alma.results import Spectrum
 
@@ -30,14 +28,21 @@ def layer_spectra(
     tracer: Tracer, taps: Sequence[Tap], image: Tensor, estimator: str, progress: Progress = silent
 ) -> list[Spectrum]:
     choose("estimator", estimator, ESTIMATORS)
-    arguments = _arguments(tracer, taps, image) if estimator == "jacobian" else None
+    arguments: dict[Tap, Any] = {}
+
+    def record(tap: Tap, given: Any) -> None:
+        arguments[tap] = map_tensors(Tensor.clone, given)
+
+    if estimator == "jacobian":
+        with tapping(taps, record, before=True), torch.no_grad():
+            tracer.trace(image, tracer.searched, [0])
     spectra = []
     for tap in taps:
-        if arguments is None:
+        if estimator == "weight":
             spectra.append(_weight_spectrum(tap.module))
         else:
             with tracer.noise([0]):
-                spectra.append(_layer_jacobian(tap.module, *arguments[tap.module, tap.call]))
+                spectra.append(_layer_jacobian(tap.module, *arguments[tap]))
         progress(len(spectra) / len(taps))
     return spectra
 
@@ -51,22 +56,6 @@ def _weight_spectrum(module: nn.Module) -> Spectrum:
         weights = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     spectra = [matrix_spectrum(weight.reshape(len(weight), -1)) for weight in weights]
     return max(spectra, key=lambda spectrum: spectrum.kappa, default=Spectrum(1.0, 1.0))
-
-
-def _arguments(tracer: Tracer, taps: Sequence[Tap], image: Tensor) -> dict[Any, Any]:
-    """Record what each call of each tapped module is given."""
-    recorded: dict[Any, Any] = {}
-    counts: Counter[nn.Module] = Counter()
-
-    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        counts[module] += 1
-        recorded[module, counts[module]] = map_tensors(Tensor.clone, (args, kwargs))
-
-    with ExitStack() as hooks, torch.no_grad():
-        for module in {tap.module for tap in taps}:
-            hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        tracer.trace(image, Wanted(output=not tracer.encoder_only), [0])
-    return recorded
 
 
 def _layer_jacobian(module: nn.Module, args: Any, kwargs: Any) -> Spectrum:
@@ -93,8 +82,7 @@ def _layer_jacobian(module: nn.Module, args: Any, kwargs: Any) -> Spectrum:
 def attempted_spectrum(
     function: Callable[[Tensor], Tensor], point: Tensor, products: int, used_only: bool = False
 ) -> Spectrum | None:
-    try:
-        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
-            return jacobian_spectrum(function, point, products, used_only)
-    except (RuntimeError, TypeError):  # nor do some other operations, or float64 support
-        return None
+    # Fused attention has no second derivative. Nor do some other operations, or float64 support.
+    with tolerating(RuntimeError, TypeError), sdpa_kernel(SDPBackend.MATH):
+        return jacobian_spectrum(function, point, products, used_only)
+    return None

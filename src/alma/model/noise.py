@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from alma.model.state import seed_torch
 from alma.rows import derive_seed
 
 _FROM_SHAPE = {"randn": torch.randn_like, "rand": torch.rand_like}
@@ -36,7 +37,7 @@ class SeededNoise(TorchFunctionMode):
         super().__init__()
         self._seeds, self._device = seeds, device
         self.draws: list[str] = []
-        self._seed_torch(seeds[0])
+        seed_torch(seeds[0], device)
         random.seed(seeds[0])
         np.random.seed(seeds[0] % 2**32)
 
@@ -61,7 +62,7 @@ class SeededNoise(TorchFunctionMode):
     def _by_rows(self, func: Callable[..., Any], args: Any, kwargs: Any, size: int) -> Tensor:
         each, parts = size // len(self._seeds), []
         for row, seed in enumerate(self._seeds):
-            self._seed_torch(derive_seed(seed, len(self.draws)))
+            seed_torch(derive_seed(seed, len(self.draws)), self._device)
             own = [
                 arg[row * each : (row + 1) * each]
                 if isinstance(arg, Tensor) and arg.shape[:1] == (size,)
@@ -72,8 +73,3 @@ class SeededNoise(TorchFunctionMode):
                 own[0] = own[0].contiguous()
             parts.append(func(*own, **kwargs))
         return torch.cat(parts)
-
-    def _seed_torch(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ def jacobian_spectrum(
     wide = value.numel() < point.numel()
     first, second = (transposed, forward) if wide else (forward, transposed)
     side = min(value.numel(), point.numel())
-    if side > products or value.numel() * point.numel() > _DENSE_ENTRIES:
+    if side > products or (side > 2 and value.numel() * point.numel() > _DENSE_ENTRIES):
         return _lanczos(lambda vector: second(first(vector)), side, min(products // 8, 128))
     rows = torch.stack([first(unit) for unit in torch.eye(side)])
     return matrix_spectrum(rows[rows.any(1)] if used_only and not wide else rows)
@@ -67,28 +68,20 @@ def _gradient(output: Tensor, along: Tensor, source: Tensor, create_graph: bool 
 
 
 def _lanczos(gram: Product, side: int, iterations: int) -> Spectrum:
-    """Find the extreme eigenvalues of JᵀJ or JJᵀ, with full reorthogonalisation."""
-    iterations = max(2, min(iterations, side, 8 * _DENSE_ENTRIES // side))
-    basis = torch.zeros(iterations + 1, side, dtype=torch.float64)
-    start = torch.randn(side, generator=generator_for("lanczos"), dtype=torch.float64)
-    basis[0] = start / start.norm()
-    projected = torch.zeros(iterations, iterations, dtype=torch.float64)
-    for size in range(1, iterations + 1):
-        image, known = gram(basis[size - 1]).cpu().double(), basis[:size]
-        if not image.isfinite().all():
-            return Spectrum(math.nan, math.nan, exact=False)
-        projected[size - 1, :size] = known @ image
-        for _ in range(2):
-            image = image - (known @ image) @ known
-        values, vectors = torch.linalg.eigh(projected[:size, :size])
-        residuals = image.norm() * vectors[-1, [0, -1]].abs()
-        largest, smallest = float(values[-1]), float(values[0])
-        singular = smallest <= 1e-14 * largest
-        exact = bool(
-            residuals[1] <= _TOLERANCE * largest
-            and (singular or residuals[0] <= _TOLERANCE * smallest)
-        )
-        if exact or not image.any():
-            break
-        basis[size] = image / image.norm()
-    return Spectrum(math.sqrt(max(largest, 0)), 0.0 if singular else math.sqrt(smallest), exact)
+    """Find the extreme eigenvalues of JᵀJ or JJᵀ, with one round of ARPACK."""
+    from scipy.sparse.linalg import LinearOperator, eigsh  # slow to import, and seldom needed
+
+    def product(vector: Any) -> Any:
+        return gram(torch.tensor(vector)).cpu().double().numpy()
+
+    start = torch.randn(side, generator=generator_for("lanczos"), dtype=torch.float64).numpy()
+    if not 0 < (size := abs(product(start)).max()) < math.inf:
+        return Spectrum(0.0, 0.0) if size == 0 else Spectrum(math.nan, math.nan, exact=False)
+    # ARPACK returns nothing unless it converges, so any residual passes there and is judged here.
+    rounds = {"ncv": max(3, min(iterations, 8 * _DENSE_ENTRIES // side)), "tol": 1e30}
+    operator = LinearOperator((side, side), product, dtype=float)
+    values, vectors = eigsh(operator, 2, which="BE", v0=start, **rounds)
+    singular = values[0] <= 1e-14 * values[1]
+    pairs = list(zip(values, vectors.T, strict=True))[int(singular) :]
+    exact = all(math.dist(product(v), value * v) <= _TOLERANCE * value for value, v in pairs)
+    return Spectrum(math.sqrt(values[1]), 0.0 if singular else math.sqrt(values[0]), exact)

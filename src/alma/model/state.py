@@ -41,6 +41,19 @@ def private_randomness(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    with private_randomness(device or torch.device("cpu")):
+        seed_torch(seed, device)
+        yield
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reach every device
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
 def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], None]]:
     """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed.
 

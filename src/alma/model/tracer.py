@@ -1,8 +1,10 @@
 """Run a borrowed model once, and collect what an objective needs from that pass."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,19 +20,25 @@ from alma.model.wrapper import Autoencoder
 
 @dataclass(frozen=True)
 class Trace:
-    """One forward pass. `output` is None where the pass ended at the last latent."""
+    """One forward pass. `ends` is its output, or its latents where it stopped at those."""
 
-    output: Tensor | None
+    input: Tensor
+    ends: tuple[Tensor, ...]
     latents: tuple[Tensor, ...] = ()
     layers: tuple[Tensor, ...] = ()
+    returned: Any = None
+    """All that the model returned, such as likelihoods and codes."""
+    readings: tuple[Tensor, ...] = ()
+    """What `Wanted.read` made of the rest."""
+
+    @property
+    def output(self) -> Tensor:
+        return self.ends[0]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Trace":
-        output = None if self.output is None else change(self.output)
-        return Trace(output, tuple(map(change, self.latents)), tuple(map(change, self.layers)))
-
-    def ends(self) -> tuple[Tensor, ...]:
-        """Return the last thing that the pass computed."""
-        return self.latents if self.output is None else (self.output,)
+        parts = ("ends", "latents", "layers", "readings")
+        changed: Any = {part: tuple(map(change, getattr(self, part))) for part in parts}
+        return replace(self, **changed)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Wanted:
     output: bool = True
     latents: bool = False
     layers: bool = False
+    read: Callable[[Trace], tuple[Tensor, ...]] | None = None
+    """Runs as a part of the pass, with its noise and its repairs."""
 
 
 class Tracer:
@@ -47,9 +57,9 @@ class Tracer:
 
     def __init__(self, model: Autoencoder, sample: Tensor, encoder_only: bool) -> None:
         self.model = model
-        self.device = model._placement()[0] or sample.device
+        self.device = model.placement()[0] or sample.device
         self.bounded = model.value_range is not None
-        self.encoder_only: bool = encoder_only or model._hint("encoder_only")
+        self.encoder_only = encoder_only or model.hints.encoder_only
         self.draws: list[str] = []
         """The random operations of one pass, by name."""
         self.repeatable = True
@@ -59,13 +69,18 @@ class Tracer:
         rows = sample.to(self.device)[torch.arange(3) % len(sample)]
         small, first = self._probe(rows[:2], first_seed=0)
         large, second = self._probe(rows, first_seed=0 if self.draws else 1)
-        self.layout = find_layout(small, large, model._hint("layers"), model._hint("latent"))
+        self.layout = find_layout(small, large, model.hints.layers, model.hints.latent)
         if first is not None and second is not None and not _agree(first, second[:2]):
             self._explain_disagreement(rows[:2], first)
 
     @property
     def random(self) -> bool:
         return bool(self.draws)
+
+    @property
+    def searched(self) -> Wanted:
+        """The part of the model that a gradient may go through."""
+        return Wanted(output=not self.encoder_only)
 
     def trace(
         self,
@@ -94,25 +109,22 @@ class Tracer:
             if not wanted.output and all(latent.name in kept for latent in latents):
                 raise EncoderFinished
 
-        output = None
-        with (
-            tapping((*layers, *latents), keep),
-            self.noise(seeds),
-            mode or nullcontext(),
-            suppress(EncoderFinished),
-        ):
-            output = self.model._reconstruct(images)
-        missing = [tap.name for tap in (*layers, *latents) if tap.name not in kept]
-        if missing:
-            raise AlmaError(
-                f"The model calls {missing[0]!r} for some inputs and not for others. "
-                "Name modules that always run, with Autoencoder(model, layers=..., latent=...)."
-            )
-        return Trace(output, *(tuple(kept[tap.name] for tap in taps) for taps in (latents, layers)))
+        output = returned = None
+        with self.noise(seeds), mode or nullcontext():
+            with tapping((*layers, *latents), keep), suppress(EncoderFinished):
+                output, returned = self.model.run(images)
+            if missing := [tap.name for tap in (*layers, *latents) if tap.name not in kept]:
+                raise AlmaError(
+                    f"The model calls {missing[0]!r} for some inputs and not for others. Name "
+                    "modules that always run, with Autoencoder(model, layers=..., latent=...)."
+                )
+            codes, taps = (tuple(kept[tap.name] for tap in part) for part in (latents, layers))
+            trace = Trace(images, codes if output is None else (output,), codes, taps, returned)
+            return replace(trace, readings=wanted.read(trace)) if wanted.read else trace
 
     def reconstruct(self, images: Tensor, seeds: Sequence[int]) -> Tensor:
         with torch.no_grad(), self.noise(seeds):
-            return self.model._reconstruct(images)
+            return self.model.run(images)[0]
 
     def layers(self, with_decoder: bool = True) -> tuple[Tap, ...]:
         layers = self.layout.layers
@@ -124,19 +136,19 @@ class Tracer:
     def guesses(self) -> list[str]:
         """Say in sentences what was assumed about the model."""
         model, layout = self.model, self.layout
-        found = list(model._notes)
+        found = list(model.about.notes)
         if model.value_range is None:
             found.append("The data is raw and unbounded; eps and damage are in its own units.")
         else:
             low, high = model.value_range
             found.append(f"The model reads and writes values from {low:g} to {high:g}.")
-        if model._output_path:
-            path = returns.describe(model._output_path)
+        if model.output_path:
+            path = returns.describe(model.output_path)
             found.append(f"The reconstruction was guessed to be entry {path} of what it returns.")
         if layout.latents:
             names = ", ".join(tap.name for tap in layout.latents[:4])
             more = f" and {len(layout.latents) - 4} more" if len(layout.latents) > 4 else ""
-            verb = "is" if model._hint("latent") else "was guessed to be"
+            verb = "is" if model.hints.latent else "was guessed to be"
             found.append(f"The latent {verb} the output of {names}{more}.")
         found.append(f"It ran in evaluation mode, with {len(layout.layers)} layers tapped.")
         if self.random:
@@ -146,13 +158,13 @@ class Tracer:
         return found
 
     def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[Call], Tensor | None]:
-        latent = self.model._hint("latent")
+        latent = self.model.hints.latent
         # A decoder that is only for scoring may take minutes (diffusion), so it is left out.
-        stop_after = latent[-1] if latent and self.model._hint("encoder_only") else None
+        stop_after = latent[-1] if latent and self.model.hints.encoder_only else None
         noise, output = SeededNoise(range(first_seed, first_seed + len(rows)), self.device), None
         try:
             with watching(self.model.module, stop_after) as calls, torch.no_grad(), noise:
-                output = self.model._reconstruct(rows)
+                output = self.model.run(rows)[0]
         except EncoderFinished:
             pass
         except Exception as error:
@@ -183,28 +195,31 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 
 @contextmanager
-def tapping(taps: Sequence[Tap], visit: Callable[[Tap, Any], Any]) -> Iterator[None]:
-    """Call `visit` with each tapped call's return value. What it returns replaces that value."""
-    by_module: dict[nn.Module, dict[int, Tap]] = {}
-    for tap in taps:
-        by_module.setdefault(tap.module, {})[tap.call] = tap
-    counts = dict.fromkeys(by_module, 0)
+def tapping(
+    taps: Sequence[Tap], visit: Callable[[Tap, Any], Any], before: bool = False
+) -> Iterator[None]:
+    """Call `visit` with what each tapped call returns, or `before` it with (args, kwargs).
 
-    def hook(module: nn.Module, args: Any, returned: Any) -> Any:
+    What `visit` returns takes the place of that.
+    """
+    calls, counts = {(tap.module, tap.call): tap for tap in taps}, Counter[nn.Module]()
+
+    def hook(module: nn.Module, args: Any, last: Any) -> Any:
         counts[module] += 1
-        tap = by_module[module].get(counts[module])
-        return None if tap is None else visit(tap, returned)
+        tap = calls.get((module, counts[module]))
+        return None if tap is None else visit(tap, (args, last) if before else last)
 
     with ExitStack() as hooks:
-        for module in by_module:
-            hooks.callback(module.register_forward_hook(hook).remove)
+        for module in {tap.module for tap in taps}:
+            early = partial(module.register_forward_pre_hook, with_kwargs=True)
+            hooks.enter_context(early(hook) if before else module.register_forward_hook(hook))
         yield
 
 
 @contextmanager
 def traced(model: Autoencoder, sample: Tensor, encoder_only: bool = False) -> Iterator[Tracer]:
     """Borrow `model` for inputs like `sample`, and give it back as it came, also after an error."""
-    with borrowed(model.module, model._placement()[0] or sample.device) as settle:
+    with borrowed(model.module, model.placement()[0] or sample.device) as settle:
         tracer = Tracer(model, sample, encoder_only)
         settle()
         yield tracer

@@ -3,6 +3,8 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,33 @@ from torch import Tensor, nn
 from alma.errors import AlmaError
 from alma.model import returns
 from alma.model.state import evaluating
+
+
+@dataclass(frozen=True)
+class Hints:
+    """The keywords of `Autoencoder`, checked. Stored digests depend on their order."""
+
+    value_range: tuple[float, float] | None
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+    latent: tuple[str, ...] | None
+    layers: tuple[str, ...] | None
+    output: int | str | Callable[[Any], Tensor] | None
+    surrogates: Mapping[str, Callable[..., Tensor]]
+    encoder_only: bool
+
+
+@dataclass(frozen=True)
+class About:
+    """What a loader knows of a model."""
+
+    notes: Sequence[str] = ()
+    """Sentences for the report."""
+    input_shape: Sequence[int] | None = None
+    source: dict[str, Any] | None = None
+    """The arguments of the `alma.load` call that made it."""
+    files: Sequence[Path] = ()
+    """The files that it was made from."""
 
 
 class Autoencoder(nn.Module):
@@ -48,62 +77,52 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.module = _assemble(module, encoder, decoder)
         self.value_range = _checked_range(value_range)
-        self._hints: dict[str, Any] = {
-            "value_range": self.value_range,
-            "mean": _plain(mean),
-            "std": _plain(std),
-            "latent": _names(latent or ("encoder" if decoder is not None else None)),
-            "layers": _names(layers),
-            "output": output,
-            "surrogates": dict(surrogates or {}),
-            "encoder_only": encoder_only,
-        }
+        latents = _names(latent or ("encoder" if decoder is not None else None))
+        self.hints = Hints(
+            self.value_range, _plain(mean), _plain(std), latents, _names(layers), output,
+            dict(surrogates or {}), encoder_only,
+        )  # fmt: skip
+        self.about = About()
         self._scale, self._shift = _affine(self.value_range, mean, std)
         self._converts = bool((self._scale != 1).any() or (self._shift != 0).any())
-        self._output_path: returns.Path | None = None
-        self._input_shape: tuple[int, ...] | None = None
-        self._notes: list[str] = []
-        self._source: dict[str, Any] | None = None
-        """The arguments of the `alma.load` call that made this model."""
+        self.output_path: returns.Path | None = None
         for hint in ("latent", "layers", "surrogates"):
-            _require_submodules(self.module, hint, self._hint(hint) or ())
+            _require_submodules(self.module, hint, getattr(self.hints, hint) or ())
 
     def forward(self, images: Tensor) -> Tensor:
         """Reconstruct `images`, with the model in evaluation mode."""
         with evaluating(self.module):
-            return self._reconstruct(images)
+            return self.run(images)[0]
 
-    def _hint(self, name: str) -> Any:
-        return self._hints[name]
-
-    def _with(self, module: nn.Module | None = None, **hints: Any) -> "Autoencoder":
+    def changed(self, module: nn.Module | None = None, **hints: Any) -> "Autoencoder":
         """Return a wrapper like this one, with some hints or the module changed."""
-        changed = Autoencoder(self.module if module is None else module, **self._hints | hints)
-        changed._source = self._source
-        return changed._described(self._notes, self._input_shape)
+        changed = Autoencoder(self.module if module is None else module, **vars(self.hints) | hints)
+        changed.about = self.about
+        return changed
 
-    def _described(self, notes: Sequence[str], input_shape: Sequence[int] | None) -> "Autoencoder":
-        """Record what a loader knows: sentences for the report, and the input's C × H × W."""
-        self._notes, self._input_shape = list(notes), tuple(input_shape) if input_shape else None
+    def described(self, *notes: str, **about: Any) -> "Autoencoder":
+        """Add to what is known `about` this model."""
+        self.about = replace(self.about, notes=(*self.about.notes, *notes), **about)
         return self
 
-    def _placement(self) -> tuple[torch.device | None, torch.dtype | None]:
+    def placement(self) -> tuple[torch.device | None, torch.dtype | None]:
         """Return the device and dtype of the weights, where the model has any."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         return (None, None) if weight is None else (weight.device, weight.dtype)
 
-    def _reconstruct(self, images: Tensor) -> Tensor:
-        device, dtype = self._placement()
+    def run(self, images: Tensor) -> tuple[Tensor, Any]:
+        """Return the reconstruction, and what the module itself returned."""
+        device, dtype = self.placement()
         given = images
         if self._converts:
             scale, shift = self._conversion(images)
             given = images * scale + shift
         given = given.to(device=device, dtype=dtype)
         # A copy, because some models normalise their input in place.
-        output = self._pick(self.module(given.clone()), given)
-        output = output.reshape(images.shape).to(images)
-        return (output - shift) / scale if self._converts else output
+        returned = self.module(given.clone())
+        output = self._pick(returned, given).reshape(images.shape).to(images)
+        return (output - shift) / scale if self._converts else output, returned
 
     def _conversion(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if len(self._scale) not in (1, images.shape[1]):
@@ -117,15 +136,15 @@ class Autoencoder(nn.Module):
         return self._scale.reshape(shape).to(images), self._shift.reshape(shape).to(images)
 
     def _pick(self, returned: Any, given: Tensor) -> Tensor:
-        choice = self._hint("output")
+        choice = self.hints.output
         if callable(choice):
             output = choice(returned)
         elif choice is not None:
             output = returns.follow(returned, (choice,))
         else:
-            if self._output_path is None:
-                self._output_path = returns.find_reconstruction(returned, given)
-            output = returns.follow(returned, self._output_path)
+            if self.output_path is None:
+                self.output_path = returns.find_reconstruction(returned, given)
+            output = returns.follow(returned, self.output_path)
         if not isinstance(output, Tensor) or not _can_reconstruct(output, given):
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise AlmaError(

@@ -1,25 +1,41 @@
 """Self-contained HTML reports, built from a run folder alone."""
 
 from pathlib import Path
+from typing import Any
 
 from alma.errors import AlmaError
 from alma.report.audit import audit_page
 from alma.report.comparison import comparison_page
 from alma.report.defence import defence_page
-from alma.store import run_store as runs
-from alma.store.files import write_bytes
+from alma.results import Comparison, DefenceSummary, Summary
+from alma.store.contents import REPORT_FILE, SUMMARY_FILE
+from alma.store.files import read_result, write_bytes
+from alma.store.run_store import RunStore
 
-_PAGES = {"audit": audit_page, "compare": comparison_page, "defend": defence_page}
+_PAGES: dict[str, Any] = {
+    "audit": (audit_page, Summary),
+    "compare": (comparison_page, Comparison),
+    "defend": (defence_page, DefenceSummary),
+}
 
 
 def write_report(folder: Path) -> Path:
-    """Build the report of a finished run, and return its path."""
-    kind = runs.kind_of(folder)
-    if kind not in _PAGES:
+    """Build the report of a finished run again, and return its path."""
+    store = RunStore(folder)
+    if (kind := store.record()["kind"]) not in _PAGES:
         raise AlmaError(
             f"{folder} comes from `alma {kind}`, which has no report. Audit it instead."
         )
-    if not (folder / runs.SUMMARY_FILE).exists():
-        raise AlmaError(f"The run in {folder} is unfinished. Repeat its command to continue it.")
-    write_bytes(folder / runs.REPORT_FILE, _PAGES[kind](folder).encode(errors="replace"))
-    return folder / runs.REPORT_FILE
+    with store.locked():
+        if not store.has(SUMMARY_FILE):
+            raise AlmaError(
+                f"The run in {folder} is unfinished. Repeat its command to continue it."
+            )
+        write_page(store)
+    return folder / REPORT_FILE
+
+
+def write_page(store: RunStore) -> None:
+    build, kind = _PAGES[store.record()["kind"]]
+    page = build(store, read_result(store.folder / SUMMARY_FILE, kind))
+    write_bytes(store.output(REPORT_FILE), page.encode(errors="replace"))

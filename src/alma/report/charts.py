@@ -15,7 +15,7 @@ from torch import Tensor
 
 from alma.report.page import data_uri
 from alma.results import LayerConditioning
-from alma.results.wording import budget, printable
+from alma.results.wording import Findings, budget, printable
 
 ATTACK, NOISE, ENCODER, DECODER, INK = "#c2410c", "#64748b", "#1d4ed8", "#0f9488", "#1e293b"
 _NAMED_LAYERS = 36
@@ -53,9 +53,9 @@ def embedded(figure: Figure) -> str:
     return data_uri(encoded(figure, "svg"), "svg+xml")
 
 
-def damage_against_eps(lines: Sequence[Line], in_levels: bool, from_zero: bool = True) -> Figure:
+def against_eps(summary: Findings, lines: Sequence[Line], clean: float | None = 0.0) -> Figure:
     figure, axes = new_chart()
-    origin = {0.0: 0.0} if from_zero else {}
+    origin = {} if clean is None else {0.0: clean}
     for line in lines:
         sizes, damage = zip(*sorted((origin | dict(line.points)).items()), strict=True)
         axes.plot(sizes, damage, line.style, color=line.colour, label=line.label, markersize=5)
@@ -64,22 +64,22 @@ def damage_against_eps(lines: Sequence[Line], in_levels: bool, from_zero: bool =
     for eps in budgets:
         if eps - ticks[-1] >= 0.12 * (budgets[-1] - budgets[0]) > 0:
             ticks.append(eps)
-    axes.set_xticks(ticks, [budget(eps, in_levels) for eps in ticks])
-    axes.set(xlabel="size of the change (eps)", ylabel="mean damage", ylim=(0, None))
+    axes.set_xticks(ticks, [budget(summary, eps) for eps in ticks])
+    axes.set(xlabel="size of the change (eps)", ylabel=f"mean {summary.origin.goal.quantity}")
     axes.legend(frameon=False, fontsize=9)
     return figure
 
 
-def spread(damage: Tensor, noise: Tensor, unit: str) -> Figure:
+def spread(damage: Tensor, noise: Tensor, quantity: str, unit: str) -> Figure:
     figure, axes = new_chart()
     series = [values[values.isfinite()].numpy() for values in (damage, noise)]
-    edges = np.linspace(0, max(values.max(initial=1e-12) for values in series) * 1.02, 41)
+    edges = np.histogram_bin_edges(np.concatenate([*series, [0]]), 40)
     for values, colour, label in zip(
         series, (ATTACK, NOISE), ("attack", "random noise"), strict=True
     ):
         axes.hist(values, edges.tolist(), color=colour, alpha=0.85, label=label)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="damage", ylabel=unit)
+    axes.set(xlabel=quantity, ylabel=unit)
     axes.legend(frameon=False, fontsize=9)
     return figure
 

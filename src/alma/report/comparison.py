@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from alma.report import cases, charts
 from alma.report.page import render
-from alma.results import Cell, Comparison, wording
-from alma.store import files as storage
-from alma.store import run_store as runs
+from alma.results import Cell, Comparison
+from alma.store import files
+from alma.store.run_store import RunStore
 
 _STYLES = {
     "latent": ("#1d4ed8", "^-"),
@@ -20,39 +20,35 @@ _STYLES = {
 }
 
 
-def comparison_page(folder: Path) -> str:
-    comparison = runs.read_result(folder / runs.SUMMARY_FILE, Comparison)
-    in_levels = wording.counts_in_levels(comparison.origin, comparison.pictures)
-    budgets = sorted({cell.eps for cell in comparison.results})
+def comparison_page(store: RunStore, summary: Comparison) -> str:
+    budgets = sorted({cell.eps for cell in summary.results})
 
     def published(figure: Figure, name: str) -> str:
         for kind in ("pdf", "png"):
-            storage.write_bytes(folder / "figures" / f"{name}.{kind}", charts.encoded(figure, kind))
+            files.write_bytes(store.output(f"figures/{name}.{kind}"), charts.encoded(figure, kind))
         return charts.embedded(figure)
 
     sections = []
-    for number, mode in enumerate(dict.fromkeys(cell.mode for cell in comparison.results), 1):
-        cells = [cell for cell in comparison.results if cell.mode == mode]
+    for number, mode in enumerate(dict.fromkeys(cell.mode for cell in summary.results), 1):
+        cells = [cell for cell in summary.results if cell.mode == mode]
         largest = [cell for cell in cells if cell.eps == budgets[-1]]
         best = _best_of_each_objective(largest)
-        grid = _grid(folder, best) if comparison.pictures else None
+        grid = _grid(store.folder, best) if summary.pictures else None
         sections.append(
             {
                 "mode": mode,
                 "rows": {c.label: [_find(cells, c.label, eps) for eps in budgets] for c in largest},
-                "curve": published(_curve(cells, best, in_levels), f"{number:02}-{mode}-damage"),
-                "boxes": published(_boxes(folder, largest), f"{number:02}-{mode}-boxes"),
+                "curve": published(_curve(summary, cells, best), f"{number:02}-{mode}-damage"),
+                "boxes": published(_boxes(store.folder, largest), f"{number:02}-{mode}-boxes"),
                 "grid": grid and published(grid, f"{number:02}-{mode}-reconstructions"),
-                "lines": [] if grid else [(c.label, _line_plots(folder, c)) for c in best],
+                "lines": [] if grid else [(c.label, _line_plots(store.folder, c)) for c in best],
             }
         )
-    layers = comparison.conditioning.layers
+    layers = summary.conditioning.layers
     return render(
         "comparison.html",
-        comparison=comparison,
-        origin=comparison.origin,
+        summary,
         budgets=budgets,
-        budget=lambda eps: wording.budget(eps, in_levels),
         sections=sections,
         kappas=published(charts.kappa_per_layer(layers), "00-kappa") if layers else "",
     )
@@ -73,24 +69,18 @@ def _best_of_each_objective(cells: Sequence[Cell]) -> list[Cell]:
     return list(best.values())
 
 
-def _curve(cells: Sequence[Cell], best: Sequence[Cell], in_levels: bool) -> Figure:
-    lines = [
-        charts.Line(
-            b.label,
-            {c.eps: c.mean_damage for c in cells if c.label == b.label},
-            *_STYLES[b.objective],
-        )
-        for b in best
-    ]
+def _curve(summary: Comparison, cells: Sequence[Cell], best: Sequence[Cell]) -> Figure:
+    points = ({c.eps: c.mean_damage for c in cells if c.label == b.label} for b in best)
+    lines = [charts.Line(b.label, next(points), *_STYLES[b.objective]) for b in best]
     noise = charts.Line(
         "random noise", {c.eps: c.mean_noise_damage for c in cells}, charts.NOISE, "s--"
     )
-    return charts.damage_against_eps([*lines, noise], in_levels, from_zero=False)
+    return charts.against_eps(summary, [*lines, noise], clean=None)
 
 
 def _boxes(folder: Path, cells: Sequence[Cell]) -> Figure:
     figure, axes = charts.new_chart(5.2, 0.8 + 0.21 * len(cells))
-    damages = [storage.read_tensors(folder / cell.file)["damage"] for cell in cells]
+    damages = [files.read_tensors(folder / cell.file)["damage"] for cell in cells]
     drawn = axes.boxplot(
         [values[values.isfinite()].numpy() for values in damages],
         orientation="horizontal",
@@ -109,7 +99,7 @@ def _boxes(folder: Path, cells: Sequence[Cell]) -> Figure:
 
 def _grid(folder: Path, cells: Sequence[Cell]) -> Figure:
     """A column for each method, and for each image a row of inputs and one of outputs."""
-    stored = [storage.read_tensors(folder / cell.file) for cell in cells]
+    stored = [files.read_tensors(folder / cell.file) for cell in cells]
     columns = [("no attack", stored[0]["original"], stored[0]["original_output"])]
     columns += [
         (c.label, s["attacked"], s["attacked_output"]) for c, s in zip(cells, stored, strict=True)
@@ -128,4 +118,4 @@ def _grid(folder: Path, cells: Sequence[Cell]) -> Figure:
 
 
 def _line_plots(folder: Path, cell: Cell) -> list[cases.Panel]:
-    return cases.panels(storage.read_tensors(folder / cell.file), 0, pictures=False)
+    return cases.panels(files.read_tensors(folder / cell.file), 0, pictures=False)

@@ -1,6 +1,7 @@
 """Fill a template. Everything is escaped, and every picture is embedded."""
 
 import base64
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,7 +10,7 @@ from markupsafe import Markup
 from alma.results import wording
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, summary: wording.Findings, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("alma.report"),
         autoescape=True,
@@ -19,7 +20,12 @@ def render(template: str, **values: Any) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else wording.printable(value),
     )
     environment.filters["number"] = wording.number
-    return environment.get_template(template).render(wording=wording, **values)
+    shared = {
+        "summary": summary,
+        "origin": summary.origin,
+        "budget": partial(wording.budget, summary),
+    }
+    return environment.get_template(template).render(wording=wording, **shared, **values)
 
 
 def data_uri(content: bytes, kind: str) -> str:

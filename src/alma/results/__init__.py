@@ -3,7 +3,7 @@
 from alma.results.comparison import Cell, Comparison, Gain, Ratio
 from alma.results.core import AttackResult, Blocker, Conditioning, LayerConditioning, Spectrum
 from alma.results.defence import DefenceSummary, Row
-from alma.results.summary import BudgetResult, Check, Origin, Point, Summary
+from alma.results.summary import BudgetResult, Check, GoalWords, Origin, Point, Summary
 
 __all__ = [
     "AttackResult",
@@ -15,6 +15,7 @@ __all__ = [
     "Conditioning",
     "DefenceSummary",
     "Gain",
+    "GoalWords",
     "LayerConditioning",
     "Origin",
     "Point",

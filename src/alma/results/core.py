@@ -51,6 +51,12 @@ class AttackResult:
     methods: tuple[str, ...]
     """The method that won each image."""
     blockers: tuple[Blocker, ...]
+    score: Tensor
+    """In the goal's unit, like `clean_score` (with no attack) and `noise_score`."""
+    clean_score: Tensor
+    noise_score: Tensor
+    succeeded: Tensor | None
+    """Whether the score is on the attacker's side of the goal's threshold, if it has one."""
 
     @property
     def mean_damage(self) -> float:

@@ -1,7 +1,7 @@
 """An audit's findings, as `summary.json` stores them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from alma.results.core import Blocker, Conditioning
@@ -21,6 +21,8 @@ class Point:
     eps: float
     damage: float
     noise_damage: float
+    score: float = field(metadata={"was": "damage"})
+    noise_score: float = field(metadata={"was": "noise_damage"})
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class BudgetResult:
     checks: tuple[Check, ...]
     checked_images: int
     ladder: tuple[Point, ...]
-    """Damage to the checked images at this budget and at smaller ones."""
+    """The checked images at this budget and at smaller ones."""
+    mean_score: float = field(metadata={"was": "mean_damage"})
+    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
+    mean_clean_score: float = 0.0
+    goal: str = "damage"
 
     @property
     def trusted(self) -> bool:
@@ -56,13 +62,25 @@ class BudgetResult:
 
     @property
     def point(self) -> Point:
-        return Point(self.eps, self.mean_damage, self.mean_noise_damage)
+        scores = self.mean_score, self.mean_noise_score
+        return Point(self.eps, self.mean_damage, self.mean_noise_damage, *scores)
 
     @property
     def times_noise(self) -> float:
         if not self.mean_noise_damage:
             return math.inf if self.mean_damage else math.nan
         return self.mean_damage / self.mean_noise_damage
+
+
+@dataclass(frozen=True)
+class GoalWords:
+    """How to speak of a goal's score. See `alma.goals.Goal`."""
+
+    name: str = "damage"
+    quantity: str = "damage"
+    unit: str = ""
+    higher_is_worse: bool = True
+    threshold: float | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,7 @@ class Origin:
     versions: dict[str, str]
     guesses: tuple[str, ...]
     data_notes: tuple[str, ...]
+    goal: GoalWords = field(default_factory=GoalWords)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import unicodedata
 
 from alma.results.comparison import Comparison, Ratio
 from alma.results.defence import DefenceSummary
-from alma.results.summary import BudgetResult, Origin, Summary
+from alma.results.summary import Summary
+
+Findings = Summary | Comparison | DefenceSummary
 
 LOWER_BOUND = (
     "Damage found is a lower bound, never a proof of robustness: a stronger attack may find more."
@@ -41,28 +43,23 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 99.95 <= abs(value) < 1e7 or value == 0 else f"{value:#.3g}"
 
 
-def budget(eps: float, in_levels: bool) -> str:
+def budget(summary: Findings, eps: float) -> str:
     """Write a budget in grey levels, where it is a whole number of quarter levels."""
-    quarters = eps * 255 * 4
+    quarters, in_levels = (
+        eps * 255 * 4,
+        summary.pictures and summary.origin.settings["norm"] == "linf",
+    )
     if in_levels and quarters > 0.9 and abs(quarters - round(quarters)) < 1e-4:
         return f"{round(quarters) / 4:g}/255"
     return f"{eps:.3g}"
 
 
-def counts_in_levels(origin: Origin, pictures: bool) -> bool:
-    return pictures and origin.settings["norm"] == "linf"
-
-
 def verdict(summary: Summary) -> str:
     result, settings = summary.headline, summary.origin.settings
-    size = budget(result.eps, counts_in_levels(summary.origin, summary.pictures))
+    size = budget(summary, result.eps)
     size = f"L2 length {size}" if settings["norm"] == "l2" else size
     change = f"one fixed change of {size}" if settings["universal"] else f"a change of {size}"
-    return _effect(result, change)
-
-
-def _effect(result: BudgetResult, change: str) -> str:
-    opening = change[0].upper() + change[1:]
+    goal, opening = summary.origin.goal, change[0].upper() + change[1:]
     if result.non_finite:
         return (
             f"With {change}, the model returns NaN or infinity for {result.non_finite} of "
@@ -70,6 +67,11 @@ def _effect(result: BudgetResult, change: str) -> str:
         )
     if result.eps == 0:
         return "A change of 0 moves nothing. Give a larger eps for a verdict."
+    if goal.name != "damage":
+        clean, attacked = (
+            f"{number(v)} {goal.unit}".strip() for v in (result.mean_clean_score, result.mean_score)
+        )
+        return f"{opening} takes the mean {goal.quantity} from {clean} to {attacked}."
     if result.mean_damage == 0:
         return f"The attack did not find {change} that moves the output."
     if not math.isfinite(result.times_noise):
@@ -80,14 +82,14 @@ def _effect(result: BudgetResult, change: str) -> str:
     return f"{opening} moves the output {ratio} times as far as random noise does."
 
 
-def doubts(results: tuple[BudgetResult, ...], in_levels: bool) -> list[str]:
+def doubts(summary: Summary | DefenceSummary) -> list[str]:
     """Say why the figures cannot be trusted, once for each reason."""
     reasons: dict[str, list[str]] = {}
-    for result in results:
+    for result in summary.results:
         for check in result.checks:
             if not check.passed:
-                reasons.setdefault(check.detail, []).append(budget(result.eps, in_levels))
-    if len(results) == 1:
+                reasons.setdefault(check.detail, []).append(budget(summary, result.eps))
+    if len(summary.results) == 1:
         return list(reasons)
     return [f"At {', '.join(sizes)}: {detail}" for detail, sizes in reasons.items()]
 
@@ -103,7 +105,7 @@ def interval(ratio: Ratio) -> str:
 
 def defence_verdict(summary: DefenceSummary) -> str:
     fresh = summary.fresh
-    size = budget(fresh.eps, counts_in_levels(summary.origin, summary.pictures))
+    size = budget(summary, fresh.eps)
     if not math.isfinite(fresh.ratio.value):
         return f"The defence cannot be judged: the damage at {size} is zero or not finite."
     share = (
@@ -124,7 +126,7 @@ def comparison_verdict(comparison: Comparison) -> str:
         best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_damage))
         return f"Of the methods compared, {best.label} does the most damage."
     gain = max(comparison.gains, key=lambda gain: gain.alma.eps)
-    size = budget(gain.alma.eps, counts_in_levels(comparison.origin, comparison.pictures))
+    size = budget(comparison, gain.alma.eps)
     setting = f"In {gain.alma.mode} attacks at {size}"
     if not (gain.ratio.low > 1 or gain.ratio.high < 1):
         return f"{setting}, ALMA and the best baseline cannot be told apart."

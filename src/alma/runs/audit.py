@@ -1,29 +1,22 @@
 """Run an audit into a folder, picking up whatever is already finished there."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from alma.analysis.conditioning import profile
 from alma.errors import AlmaError
-from alma.model import Tracer, traced
-from alma.problem import Scorer
+from alma.model import Tracer
 from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, Summary, quality
 from alma.runs import png
 from alma.runs.job import Job
-from alma.runs.per_eps import attack_remaining, checked_count, conclude
-from alma.search import Batches, Campaign
-from alma.store import files as storage
-from alma.store import run_store as runs
-from alma.store.run_store import Shards
-from alma.threats.threat import Threat
+from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
+from alma.search.attack import joined
+from alma.store import contents, files
+from alma.store.run_store import RunStore
+from alma.store.shards import Shards
 
 _WORST_CASES = 4
 _COLUMNS = ("damage", "noise_damage", "amplification", "input_error", "ssim", "png_damage")
@@ -33,8 +26,8 @@ class Audit:
     """A finished audit. `summary` holds what `summary.json` does."""
 
     def __init__(self, folder: Path, scratch: TemporaryDirectory[str] | None = None) -> None:
-        self._folder, self._scratch = folder, scratch
-        self.summary = runs.read_result(folder / runs.SUMMARY_FILE, Summary)
+        self._store, self._scratch = RunStore(folder), scratch
+        self.summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
 
     @property
     def results(self) -> tuple[BudgetResult, ...]:
@@ -43,104 +36,84 @@ class Audit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder, and return the path of its report."""
-        runs.copy_run(self._folder, Path(folder), overwrite)
-        return Path(folder) / runs.REPORT_FILE
+        self._store.copy_to(Path(folder), overwrite)
+        return Path(folder) / contents.REPORT_FILE
 
 
-def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress = silent) -> Audit:
-    scratch = None
-    if folder is None:
-        scratch = TemporaryDirectory(prefix="alma-")
-        folder = Path(scratch.name)
-    work_on(job, folder, overwrite, progress)
-    return Audit(folder, scratch)
-
-
-def work_on(job: Job, folder: Path, overwrite: bool, progress: Progress) -> None:
-    """Do this worker's part. The first worker also writes the summary and the report."""
+def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress = silent) -> Any:
+    """Do this worker's part. The first worker also writes the report, and gets the `Audit`."""
     if job.export_png and not job.samples.are_pictures:
         raise AlmaError(
             "Only grey or colour pictures can be written as PNG. Leave that option out."
         )
-    with traced(job.model, job.samples.probe(), job.settings.encoder_only) as tracer:
-        job.claim(tracer, folder, "audit", overwrite)
-        results = _all_budgets(job, tracer, folder, part_of(progress, 0, 0.95))
+    scratch = None
+    if folder is None:
+        scratch = TemporaryDirectory(prefix="alma-")
+        folder = Path(scratch.name)
+    with job.traced() as tracer, job.claimed(tracer, folder, "audit", overwrite) as store:
+        results = _all_budgets(job, tracer, store, part_of(progress, 0, 0.95))
         if not job.workers.leads:
-            return
-        _write_table(job, folder)
-        runs.write_result(folder / runs.SUMMARY_FILE, _summarise(job, tracer, folder, results))
-    finish(folder)
-    progress(1)
+            return None
+        _write_table(job, store)
+        finish(store, _summarise(job, tracer, store, results))
+        progress(1)
+        return Audit(folder, scratch)
 
 
-def finish(folder: Path) -> None:
-    from alma.report import write_report  # Matplotlib is slow to import
+def finish(store: RunStore, summary: object) -> None:
+    from alma.report import write_page  # Matplotlib is slow to import
 
-    write_report(folder)
+    files.write_result(store.output(contents.SUMMARY_FILE), summary)
+    write_page(store)
 
 
-def _all_budgets(job: Job, tracer: Tracer, folder: Path, progress: Progress) -> list[BudgetResult]:
-    batches = Batches.suited_to(job.samples.shape, tracer.device, job.batch_size)
-    results: dict[float, BudgetResult] = {}
+def _all_budgets(job: Job, tracer: Tracer, store: RunStore, progress: Progress) -> list[Any]:
+    numbers, leads = sorted(range(len(job.threats)), key=job.budgets.__getitem__), job.workers.leads
+    parts = [(job.attack(tracer, number), Shards(store, number)) for number in numbers]
+    if leads and not all(still_holds(job, *part) for part in parts):
+        store.clear()
     searching = len(job.samples) / (len(job.samples) + 0.7 * checked_count(job))
-    for position, eps in enumerate(sorted(job.budgets)):
-        number, part = (
-            job.budgets.index(eps),
-            part_of(progress, position / len(job.budgets), 1 / len(job.budgets)),
-        )
-        finished = folder / "progress" / f"{number:02}-result.json"
-        if not job.workers.from_leader(finished.exists):
-            campaign, shards = (
-                Campaign(tracer, job.samples, job.settings, eps, batches),
-                Shards(folder, number),
-            )
-            attack_remaining(job, campaign, shards, part_of(part, 0, searching))
-            if job.workers.leads:
-                smaller = results[max(results)] if results else None
-                checking = part_of(part, searching, 1 - searching)
-                runs.write_result(finished, conclude(job, campaign, shards, smaller, checking))
-        if job.workers.leads:
-            results[eps] = runs.read_result(finished, BudgetResult)
-    return [results[eps] for eps in job.budgets if eps in results]
+    for position, (attack, shards) in enumerate(parts):
+        part = part_of(progress, position / len(parts), 1 / len(parts))
+        attack_remaining(job, attack, shards, part_of(part, 0, searching))
+        if leads and not store.has(shards.result):
+            smaller = parts[position - 1][1] if position else None
+            result = conclude(job, attack, shards, smaller, part_of(part, searching, 1 - searching))
+            files.write_result(store.output(shards.result), result)
+    finished = (store.folder / Shards(store, n).result for n in sorted(numbers) if leads)
+    return [files.read_result(path, BudgetResult) for path in finished]
 
 
-def _write_table(job: Job, folder: Path) -> None:
+def _write_table(job: Job, store: RunStore) -> None:
     def rows() -> Iterator[list[Any]]:
         for number, eps in enumerate(job.budgets):
-            scores, methods = Shards(folder, number).scores()
-            columns = {name: values.tolist() for name, values in scores.items()}
-            for row, index in enumerate(columns["index"]):
+            scores, methods = Shards(store, number).scores()
+            columns = {name: values.numpy() for name, values in scores.items()}
+            for row, index in enumerate(columns["index"].tolist()):
                 error = columns["damage"][row] ** 2 / job.samples.values_each
                 values = [columns[name][row] if name in columns else None for name in _COLUMNS]
                 values.append(quality.psnr(error) if job.samples.bounded else None)
-                rounded = [value and float(f"{value:.7g}") for value in values]
-                yield [index, job.samples.name(index), eps, *rounded, methods[row]]
+                values += [columns[name][row] for name in ("score", "clean_score")]
+                *figures, score, clean = (v if v is None else float(f"{v:.7g}") for v in values)
+                yield [index, job.samples.name(index), eps, *figures, methods[row], score, clean]
 
-    header = ["index", "name", "eps", *_COLUMNS, "psnr", "method"]
-    runs.write_table(folder / runs.TABLE_FILE, header, rows())
+    header = ["index", "name", "eps", *_COLUMNS, "psnr", "method", "score", "clean_score"]
+    files.write_table(store.output(contents.TABLE_FILE), header, rows())
 
 
-def _summarise(job: Job, tracer: Tracer, folder: Path, results: list[BudgetResult]) -> Summary:
-    largest = max(job.budgets)
-    shards = Shards(folder, job.budgets.index(largest))
+def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetResult]) -> Summary:
+    shards = Shards(store, job.budgets.index(max(job.budgets)))
     scores, _ = shards.scores()
-    order = (
-        scores["damage"].nan_to_num(math.inf).argsort(descending=True, stable=True)[:_WORST_CASES]
-    )
+    gains = job.goal.gain(scores["score"], scores["clean_score"])
+    order = gains.argsort(descending=True, stable=True)[:_WORST_CASES]
     worst = scores["index"][order].tolist()
-    deltas = shards.perturbations(worst)
-    cases = [
-        example(job, tracer, index, deltas[row % len(deltas)][None], largest)
-        for row, index in enumerate(worst)
-    ]
-    examples = {name: torch.cat([case[name] for case in cases]) for name in cases[0]}
-    storage.write_tensors(
-        folder / runs.EXAMPLES_FILE, examples | {"damage": scores["damage"][order]}
-    )
+    cases = job.attack(tracer, shards.number).replay(worst, shards.perturbations)
+    examples = joined(case.tensors for case in cases)
+    examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
+    files.write_tensors(store.output(contents.EXAMPLES_FILE), examples)
     clean_error = float(scores["clean_error"].square().mean()) / job.samples.values_each
-    image = job.samples.take([0])
     return Summary(
-        format=runs.FORMAT,
+        format=files.FORMAT,
         trusted=all(result.trusted for result in results),
         results=tuple(results),
         warnings=tuple(_warnings(job, tracer)),
@@ -148,22 +121,9 @@ def _summarise(job: Job, tracer: Tracer, folder: Path, results: list[BudgetResul
         input_shape=job.samples.shape,
         pictures=job.samples.are_pictures,
         worst_cases=tuple(map(job.samples.name, worst)),
-        conditioning=profile(tracer, image, job.settings.estimator, job.settings.kappa_cap),
+        conditioning=job.conditioning(tracer),
         origin=job.origin(tracer, "audit"),
     )
-
-
-def example(job: Job, tracer: Tracer, index: int, delta: Tensor, eps: float) -> dict[str, Tensor]:
-    """Return one attacked input and both reconstructions, for a report's pictures."""
-    clean = job.samples.take([index]).to(tracer.device)
-    scorer = Scorer(tracer, clean, [index], job.settings.seed, draws=1)
-    attacked = Threat(job.settings.norm, eps, job.samples.bounded).apply(clean, delta.to(clean))
-    return {
-        "original": clean,
-        "attacked": attacked,
-        "original_output": scorer.reconstruct(clean),
-        "attacked_output": scorer.reconstruct(attacked),
-    }
 
 
 def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:

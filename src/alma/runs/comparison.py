@@ -5,26 +5,28 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from alma.analysis.conditioning import profile
 from alma.errors import AlmaError, choose
-from alma.model import Tracer, traced
-from alma.progress import Progress, part_of, silent
+from alma.model import Tracer
+from alma.progress import Progress, part_of
 from alma.results import Cell, Comparison, Gain
 from alma.runs.audit import finish
 from alma.runs.job import Job
+from alma.runs.per_eps import agree
 from alma.runs.statistics import paired_ratio
-from alma.search import Batches, Campaign, Settings
+from alma.search.attack import Attack, joined
 from alma.search.distances import DISTANCES
 from alma.search.objectives import OBJECTIVES
-from alma.search.paper_protocol import PaperAttack
+from alma.search.paper_protocol import paper_attack
+from alma.search.settings import Settings
 from alma.search.universal import split
-from alma.search.workers import Workers
-from alma.store import files as storage
-from alma.store import run_store as runs
+from alma.store import files
+from alma.store.contents import TABLE_FILE
+from alma.store.run_store import RunStore
 
 MODES = ("universal", "per-image")
 PROTOCOLS = ("standard", "paper")
@@ -34,11 +36,11 @@ _SHOWN = 3
 
 @dataclass(frozen=True)
 class Grid:
-    objectives: tuple[str, ...] = (*OBJECTIVES, "auto")
-    distances: tuple[str, ...] = tuple(DISTANCES)
-    modes: tuple[str, ...] = MODES
-    protocol: str = "standard"
-    ablation: bool = True
+    objectives: Annotated[tuple[str, ...], "auto is alma's default attack."] = (*OBJECTIVES, "auto")
+    distances: Annotated[tuple[str, ...], "The ablation uses the first."] = tuple(DISTANCES)
+    modes: Annotated[tuple[str, ...], "The kinds of perturbation."] = MODES
+    protocol: Annotated[str, "standard, or paper for the authors' procedure."] = "standard"
+    ablation: Annotated[bool, "Also run ALMA with uniform and random weights."] = True
 
     def __post_init__(self) -> None:
         choose("protocol", self.protocol, PROTOCOLS)
@@ -65,77 +67,60 @@ class Grid:
 def run_comparison(
     job: Job, grid: Grid, folder: Path, overwrite: bool, progress: Progress
 ) -> Comparison:
-    if grid.protocol == "paper" and not (job.samples.bounded and job.settings.norm == "linf"):
+    if grid.protocol == "paper" and not (job.samples.bounded and job.threats[0].norm == "linf"):
         raise AlmaError("The paper's protocol is for images and L∞ budgets. Leave out --protocol.")
     if "universal" in grid.modes:
         split(len(job.samples), job.samples.values_each)  # refuses too few before any work
-    with traced(job.model, job.samples.probe(), job.settings.encoder_only) as tracer:
+    with job.traced() as tracer:
         methods = list(grid.methods(job.settings, tracer.encoder_only))
         if not methods:
             raise AlmaError("None of these objectives suits this model and protocol. Add alma.")
-        job.claim(tracer, folder, "compare", overwrite, **asdict(grid))
-        plan = list(itertools.product(grid.modes, job.budgets, methods))
-        batches, cells = Batches.suited_to(job.samples.shape, tracer.device, job.batch_size), []
-        for number, (mode, eps, method) in enumerate(plan):
-            settings = replace(method, universal=mode == "universal")
-            file = f"progress/{job.budgets.index(eps):02}-{number:04}.safetensors"
-            if not (folder / file).exists():
-                campaign = Campaign(tracer, job.samples, settings, eps, batches)
-                part = part_of(progress, number / len(plan), 1 / len(plan))
-                storage.write_tensors(folder / file, _measure(campaign, grid.protocol, part))
-            cells.append(_cell(folder, file, mode, eps, settings))
-        comparison = _summarise(job, tracer, grid, cells, folder)
-    _write_tables(job, comparison, folder)
-    runs.write_result(folder / runs.SUMMARY_FILE, comparison)
-    finish(folder)
+        attacks, plan = {}, itertools.product(grid.modes, range(len(job.threats)), methods)
+        for number, (mode, budget, method) in enumerate(plan):
+            own = replace(job, settings=replace(method, universal=mode == "universal"))
+            attacks[f"progress/{budget:02}-{number:04}.safetensors"] = own.attack(tracer, budget)
+        with job.claimed(tracer, folder, "compare", overwrite, grid) as store:
+            if not all(_still_holds(attack, folder / file) for file, attack in attacks.items()):
+                store.clear()
+            for number, (file, attack) in enumerate(attacks.items()):
+                if not store.has(file):
+                    part = part_of(progress, number / len(attacks), 1 / len(attacks))
+                    files.write_tensors(store.output(file), _measure(attack, grid.protocol, part))
+            cells = [_cell(folder, file, attack) for file, attack in attacks.items()]
+            comparison = _summarise(job, tracer, grid, cells, folder)
+            _write_tables(job, comparison, store)
+            finish(store, comparison)
     return comparison
 
 
-def _measure(campaign: Campaign, protocol: str, progress: Progress) -> dict[str, Tensor]:
-    start, scores = time.perf_counter(), []
+def _still_holds(attack: Attack, path: Path) -> bool:
+    """Reconstruct a cell's stored examples again."""
+    if not (path.exists() and attack.problem.tracer.repeatable):
+        return True
+    stored = files.read_tensors(path)
+    indices = attack.scored[: len(stored["attacked"])]
+    now = attack.measure(attack.inputs(indices), indices, stored["attacked"].to(attack.device))
+    return agree(stored["attacked_output"], now.tensors["attacked_output"])
+
+
+def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Tensor]:
+    start, scores, paper = time.perf_counter(), [], protocol == "paper"
     shown: list[Tensor] = []
-    batches = (
-        PaperAttack(campaign).run(progress)
-        if protocol == "paper"
-        else _standard(campaign, progress)
-    )
-    for attacked, damage, noise in batches:
-        shown += list(attacked[: _SHOWN - len(shown)])
-        scores.append((damage.cpu(), noise.cpu()))
-    seconds = time.perf_counter() - start
-    damage, noise = map(torch.cat, zip(*scores, strict=True))
-    scorer, attacked = campaign.scorer(campaign.scored[: len(shown)]), torch.stack(shown)
-    return {
-        "index": torch.tensor(campaign.scored),
-        "damage": damage,
-        "noise_damage": noise,
-        "seconds": torch.tensor(seconds),
-        "original": scorer.clean,
-        "original_output": scorer.reconstruct(scorer.clean),
-        "attacked": attacked,
-        "attacked_output": scorer.reconstruct(attacked),
-    }
+    for outcome in paper_attack(attack, progress) if paper else attack.run(attack.scored, progress):
+        shown += list(outcome.tensors["attacked"][: _SHOWN - len(shown)])
+        scores.append(outcome.scores)
+    seconds, indices = torch.tensor(time.perf_counter() - start), attack.scored[: len(shown)]
+    examples = attack.measure(attack.inputs(indices), indices, torch.stack(shown)).tensors
+    return joined(scores) | examples | {"index": torch.tensor(attack.scored), "seconds": seconds}
 
 
-def _standard(campaign: Campaign, progress: Progress) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    if campaign.settings.universal:
-        campaign.fit_shared(Workers(), progress)
-    for batch in campaign.attack(campaign.scored, silent if campaign.shared else progress):
-        yield batch.adversarial, batch.damage, batch.noise_damage
-
-
-def _cell(folder: Path, file: str, mode: str, eps: float, settings: Settings) -> Cell:
-    stored = storage.read_tensors(folder / file)
-    damage = stored["damage"]
-    figures = (
-        damage.mean(),
-        damage.std(correction=0),
-        stored["noise_damage"].mean(),
-        stored["seconds"],
-    )
-    mean, deviation, noise, seconds = map(float, figures)
-    method = settings.objective, settings.distance, settings.weighting
-    return Cell(mode, eps, *method, len(damage), mean, deviation, noise, seconds, file)
+def _cell(folder: Path, file: str, attack: Attack) -> Cell:
+    stored, settings = files.read_tensors(folder / file), attack.settings
+    damage, mode = stored["damage"], "universal" if settings.universal else "per-image"
+    figures = damage.mean(), damage.std(correction=0), stored["noise_damage"].mean()
+    mean, deviation, noise, seconds = map(float, (*figures, stored["seconds"]))
+    method = attack.problem.threat.eps, settings.objective, settings.distance, settings.weighting
+    return Cell(mode, *method, len(damage), mean, deviation, noise, seconds, file)
 
 
 def _summarise(
@@ -147,40 +132,23 @@ def _summarise(
         sides = [[c for c in here if c.objective in names] for names in (("alma",), _BASELINES)]
         if all(sides):
             alma, baseline = (max(side, key=lambda cell: cell.mean_damage) for side in sides)
-            damages = (storage.read_tensors(folder / c.file)["damage"] for c in (alma, baseline))
+            damages = (files.read_tensors(folder / c.file)["damage"] for c in (alma, baseline))
             gains.append(Gain(alma, baseline, paired_ratio(*damages)))
-    conditioning = profile(
-        tracer, job.samples.take([0]), job.settings.estimator, job.settings.kappa_cap
-    )
-    return Comparison(
-        runs.FORMAT,
-        grid.protocol,
-        tuple(cells),
-        tuple(gains),
-        job.samples.are_pictures,
-        conditioning,
-        job.origin(tracer, "compare"),
-    )
+    about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer, "compare")
+    return Comparison(files.FORMAT, grid.protocol, tuple(cells), tuple(gains), *about)
 
 
-def _write_tables(job: Job, comparison: Comparison, folder: Path) -> None:
+def _write_tables(job: Job, comparison: Comparison, store: RunStore) -> None:
     columns = [name for name in asdict(comparison.results[0]) if name != "file"]
-    rows = ([getattr(cell, name) for name in columns] for cell in comparison.results)
-    runs.write_table(folder / "table.csv", columns, rows)
+    rows = [[getattr(cell, name) for name in columns] for cell in comparison.results]
+    files.write_table(store.output("table.csv"), columns, rows)
 
     def per_image() -> Iterator[list[object]]:
-        for cell in comparison.results:
-            stored = storage.read_tensors(folder / cell.file)
-            for index, damage in zip(
-                stored["index"].tolist(), stored["damage"].tolist(), strict=True
-            ):
-                yield [
-                    *(getattr(cell, name) for name in columns[:5]),
-                    index,
-                    job.samples.name(index),
-                    damage,
-                ]
+        for cell, row in zip(comparison.results, rows, strict=True):
+            stored = files.read_tensors(store.folder / cell.file)
+            indices, damages = stored["index"].tolist(), stored["damage"].tolist()
+            for index, damage in zip(indices, damages, strict=True):
+                yield [*row[:5], index, job.samples.name(index), damage]
 
-    runs.write_table(
-        folder / runs.TABLE_FILE, [*columns[:5], "index", "name", "damage"], per_image()
-    )
+    header = [*columns[:5], "index", "name", "damage"]
+    files.write_table(store.output(TABLE_FILE), header, per_image())

@@ -1,22 +1,30 @@
-"""What an audit is asked to do, and what identifies it."""
+"""What a run is asked to do, and what identifies it."""
 
 import platform
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import MISSING, dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from alma.analysis.conditioning import profile
 from alma.data import Samples
 from alma.errors import AlmaError
-from alma.model import Autoencoder, Tracer
-from alma.model.fingerprints import behaviour_of, digest_of
-from alma.results import Origin
-from alma.search import Settings
+from alma.goals import Damage, Goal
+from alma.model import Autoencoder, Tracer, traced
+from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form
+from alma.problem import Problem
+from alma.progress import Progress, silent
+from alma.results import Conditioning, GoalWords, Origin
+from alma.search.attack import Attack
+from alma.search.settings import Settings
 from alma.search.workers import Workers
-from alma.store import run_store as runs
-from alma.threats.threat import Threat
+from alma.store.contents import RUN_FILE
+from alma.store.run_store import RunStore
+from alma.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -32,57 +40,93 @@ class Labels:
 class Job:
     model: Autoencoder
     samples: Samples
-    budgets: tuple[float, ...]
+    threats: tuple[Threat, ...]
+    """One for each eps, and otherwise alike."""
     settings: Settings
-    batch_size: int | None = None
+    goal: Goal = field(default_factory=Damage)
     export_png: bool = False
     labels: Labels = field(default_factory=Labels)
     workers: Workers = field(default_factory=Workers)
 
-    def __post_init__(self) -> None:
-        for eps in self.budgets:
-            Threat(self.settings.norm, eps, self.samples.bounded)
+    @property
+    def budgets(self) -> list[float]:
+        return [threat.eps for threat in self.threats]
 
-    def claim(self, tracer: Tracer, folder: Path, kind: str, overwrite: bool, **more: Any) -> None:
-        """Take `folder` for this job. The batch size, device and workers may differ on resuming."""
+    @contextmanager
+    def traced(self) -> Iterator[Tracer]:
+        with traced(self.model, self.samples.probe(), self.settings.encoder_only) as tracer:
+            yield tracer
+
+    def attack(self, tracer: Tracer, number: int = 0) -> Attack:
+        return Attack(Problem(tracer, self.goal, self.threats[number]), self.samples, self.settings)
+
+    def conditioning(self, tracer: Tracer, progress: Progress = silent) -> Conditioning:
+        estimator, cap = self.settings.estimator, self.settings.kappa_cap
+        return profile(tracer, self.samples.take([0]), estimator, cap, progress)
+
+    @contextmanager
+    def claimed(
+        self, tracer: Tracer, folder: Path, kind: str, overwrite: bool, *groups: Any, **more: Any
+    ) -> Iterator[RunStore]:
+        """Hold `folder` for this job. The batch size, device and workers may differ on resuming."""
+        store = RunStore(folder, self.workers.rank)
 
         def take() -> None:
-            if (self.model._source or {}).get("source") == str(folder.resolve()):
-                raise AlmaError(f"{folder} holds the model itself. Choose another --out.")
             identity = {
                 "model": digest_of(self.model),
                 "data": self.samples.digest(),
                 "eps": self.budgets,
                 "choice of PNG export": self.export_png,
-                **asdict(self.settings),
+                **self._options(),
+                **{k: v for group in groups for k, v in options_of(group).items()},
                 **more,
             }
-            runs.claim(
-                folder, kind, identity, overwrite, behaviour_of(tracer, self.samples.take([0]))
-            )
+            if self.settings.steps:  # which then means nothing
+                del identity["effort"]
+            behaviour = behaviour_of(tracer, self.samples.take([0]))
+            code = code_digest(self.model, self.goal, self.threats[0])
+            run = {"kind": kind, "identity": identity, "behaviour": behaviour, "code": code}
+            inputs = (*self.samples.files, *self.model.about.files)
+            defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}
+            held.enter_context(store.claimed(run, overwrite, _DEFAULTS | defaults, inputs))
 
-        self.workers.from_leader(take)
-        if not (folder / runs.RUN_FILE).exists():
-            raise AlmaError(f"This worker cannot see {folder}. Put --out on a shared file system.")
+        with ExitStack() as held:
+            self.workers.from_leader(take)
+            if not store.has(RUN_FILE):
+                raise AlmaError(
+                    f"This worker cannot see {folder}. Put --out on a shared file system."
+                )
+            yield store
 
     def origin(self, tracer: Tracer, function: str) -> Origin:
-        changed = {k: v for k, v in asdict(self.settings).items() if v != getattr(Settings(), k)}
-        options = "".join(f", {name}={value!r}" for name, value in changed.items())
-        call = f"alma.{function}(model, images, eps={list(self.budgets)}{options})"
-        device = tracer.device
+        options, device = self._options(), tracer.device
+        changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != _DEFAULTS.get(k))
+        versions = {"alma": version("alma-audit"), "torch": str(torch.__version__)}
+        source = (self.model.about.source or {}).get("source")
         return Origin(
-            self.labels.model
-            or (self.model._source or {}).get("source")
-            or type(self.model.module).__name__,
+            self.labels.model or source or type(self.model.module).__name__,
             self.labels.data,
-            self.labels.command or call,
-            asdict(self.settings) | {"steps": self.settings.budget},
+            self.labels.command or f"alma.{function}(model, images, eps={self.budgets}{changed})",
+            options | {"steps": self.settings.budget},
             torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            {
-                "alma": version("alma-audit"),
-                "torch": str(torch.__version__),
-                "python": platform.python_version(),
-            },
+            versions | {"python": platform.python_version()},
             tuple(tracer.guesses()),
             self.samples.notes,
+            GoalWords(*(getattr(self.goal, word.name) for word in fields(GoalWords))),
         )
+
+    def _options(self) -> dict[str, Any]:
+        threat, goal = self.threats[0], {k: plain_form(v) for k, v in vars(self.goal).items()}
+        named = {"goal": self.goal.name, "threat": type(threat).__name__, **goal}
+        return named | options_of(threat, without=("eps", "bounded")) | options_of(self.settings)
+
+
+def options_of(group: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return what decides a result: a dataclass's values, or for the class itself its defaults."""
+    names = (f.name for f in fields(group) if f.compare and f.name not in without)
+    values = {name: getattr(group, name, MISSING) for name in names}
+    prefix = getattr(group, "PREFIX", "")
+    return {prefix + name: plain_form(v) for name, v in values.items() if v is not MISSING}
+
+
+_DEFAULTS = {"goal": "damage", "threat": "Threat"} | options_of(Threat) | options_of(Settings)

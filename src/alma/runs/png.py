@@ -3,18 +3,20 @@
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from alma.data.pictures import decode
+from alma.problem import Outcome
 from alma.rows import row_norm, spread
-from alma.search import Attacked
+from alma.runs.job import Job
+from alma.search.attack import Attack
 from alma.store.files import write_bytes
-from alma.threats.threat import Threat
+from alma.store.shards import Shards
+from alma.threats import Threat
 
 
 def can_hold(eps: float) -> bool:
@@ -22,31 +24,30 @@ def can_hold(eps: float) -> bool:
     return eps * 255 + 1e-6 >= 1
 
 
-def export(
-    batch: Attacked, threat: Threat, names: Sequence[str], folder: Path, number: int
-) -> Tensor:
+def names(job: Job, number: int, indices: Sequence[int]) -> list[str]:
+    """Name the files of the originals, and then those of their attacked forms."""
+    stems = [f"{i:06}-{PurePosixPath(job.samples.name(i)).stem[:60]}" for i in indices]
+    return [
+        f"png/{number:02}-{side}/{stem}.png" for side in ("original", "attacked") for stem in stems
+    ]
+
+
+def export(job: Job, attack: Attack, outcome: Outcome, shards: Shards) -> Tensor:
     """Write each original and its attacked form, and return the damage measured on the files.
 
     The originals are written too, because resized ones lie between the 8-bit levels.
     """
-    clean = batch.scorer.clean
+    clean, indices = outcome.tensors["original"], outcome.indices
     levels = (clean * 255).round()
-    change = _whole_levels((batch.adversarial - clean) * 255, threat)
-    read_back = []
-    for side, images in (("original", levels), ("attacked", (levels + change).clamp(0, 255))):
-        paths = [
-            folder
-            / "png"
-            / f"{number:02}-{side}"
-            / f"{index:06}-{PurePosixPath(name).stem[:60]}.png"
-            for index, name in zip(batch.scorer.indices, names, strict=True)
-        ]
-        for path, image in zip(paths, images.byte().cpu(), strict=True):
-            content = io.BytesIO()
-            Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
-            write_bytes(path, content.getvalue())
-        read_back.append(torch.cat([decode(path) for path in paths]).to(clean))
-    return replace(batch.scorer, clean=read_back[0]).damage(read_back[1])[0]
+    change = _whole_levels((outcome.tensors["attacked"] - clean) * 255, attack.problem.threat)
+    images = torch.cat([levels, (levels + change).clamp(0, 255)]).byte().cpu()
+    paths = [shards.store.output(name) for name in names(job, shards.number, indices)]
+    for path, image in zip(paths, images, strict=True):
+        content = io.BytesIO()
+        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
+        write_bytes(path, content.getvalue())
+    original, attacked = torch.cat([decode(path) for path in paths]).to(clean).chunk(2)
+    return attack.measure(original, indices, attacked).scores["damage"]
 
 
 def _whole_levels(change: Tensor, threat: Threat) -> Tensor:

@@ -1,20 +1,26 @@
 """Compare two methods on the same images."""
 
-import torch
+import math
+import warnings
+
+import numpy as np
 from torch import Tensor
 
 from alma.results import Ratio
-from alma.rows import generator_for
-
-_RESAMPLES = 2000
 
 
 def paired_ratio(top: Tensor, bottom: Tensor) -> Ratio:
     """Return mean(top) / mean(bottom), with a percentile bootstrap over the images."""
-    top, bottom, draws = top.double(), bottom.double(), generator_for("bootstrap")
-    value = float(top.mean() / bottom.mean())
+    from scipy.stats import bootstrap  # slow to import, and seldom needed
+
+    value = float(top.double().mean() / bottom.double().mean())
     if len(top) < 2:
-        return Ratio(value, torch.nan, torch.nan)
-    picks = (torch.randint(len(top), top.shape, generator=draws) for _ in range(_RESAMPLES))
-    ratios = torch.stack([top[pick].sum() / bottom[pick].sum() for pick in picks])
-    return Ratio(value, float(ratios.quantile(0.025)), float(ratios.quantile(0.975)))
+        return Ratio(value, math.nan, math.nan)
+    with warnings.catch_warnings(action="ignore"):  # a sum of zero gives NaN, which is reported
+        found = bootstrap(
+            [side.double().cpu().numpy() for side in (top, bottom)],
+            lambda first, second, axis: first.sum(axis) / second.sum(axis),
+            n_resamples=2000, batch=20, paired=True, method="percentile",
+            rng=np.random.default_rng(0),
+        )  # fmt: skip
+    return Ratio(value, *map(float, found.confidence_interval))

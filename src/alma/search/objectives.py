@@ -4,6 +4,7 @@ latent is Δ(φ), output is Δ(Y), lma is Δ(Y)·Δ(φ) (Eq. 9), and alma is Δ(
 Without a decoder, Δ(φ) takes the place of Δ(Y).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -39,6 +40,11 @@ class Objective:
         """Return the objective's value for each image."""
         return reduce(torch.mul, (f(self, attacked, clean) for f in OBJECTIVES[self.name]))
 
+    def root(self, attacked: Trace, clean: Trace) -> Tensor:
+        """Makes a universal perturbation raise the mean distance, and not its largest squares."""
+        value = self(attacked, clean)
+        return value * (value.detach() + 1e-30).rsqrt()
+
     def between(self, attacked: Sequence[Tensor], clean: Sequence[Tensor]) -> list[Tensor]:
         # Layers may be in reduced precision during a search, but their distances are not.
         pairs = zip(attacked, clean, strict=True)
@@ -46,7 +52,7 @@ class Objective:
 
 
 def _end(objective: Objective, attacked: Trace, clean: Trace) -> Tensor:
-    return torch.stack(objective.between(attacked.ends(), clean.ends())).sum(0)
+    return torch.stack(objective.between(attacked.ends, clean.ends)).sum(0)
 
 
 def _latent(objective: Objective, attacked: Trace, clean: Trace) -> Tensor:
@@ -67,3 +73,29 @@ OBJECTIVES: dict[str, tuple[Callable[[Objective, Trace, Trace], Tensor], ...]] =
     "lma": (_end, _latent),
     "alma": (_end, _layers),
 }
+
+
+WEIGHTINGS = ("kappa", "uniform", "random")
+
+
+def layer_weights(kappas: Sequence[float], cap: float | None = None) -> list[float]:
+    """Return w_k = (Σκ − κ_k) / Σ_j (Σκ − κ_j), with each κ limited to `cap` (Appendix D).
+
+    Infinite κ are the formula's limit as they grow together: they share all of Σκ equally.
+
+    >>> layer_weights([1, 1, 2])
+    [0.375, 0.375, 0.25]
+    """
+    check_cap(cap)
+    if len(kappas) < 2:
+        return [1.0] * len(kappas)
+    capped = [min(math.inf if math.isnan(k) else k, cap or math.inf) for k in kappas]
+    largest = max(capped)
+    scaled = [float(k == largest) if math.isinf(largest) else k / largest for k in capped]
+    total = sum(scaled)
+    return [(1 - k / total) / (len(scaled) - 1) for k in scaled]
+
+
+def check_cap(cap: float | None) -> None:
+    if cap is not None and not cap >= 1:
+        raise AlmaError(f"The cap on κ is {cap}, but no κ is below 1. Give 1 or more, such as 100.")

@@ -16,7 +16,7 @@ Slope = Callable[[Tensor, float], tuple[Tensor | None, Tensor]]
 """From a point and the share of the run that is done: its score, if exact, and its gradient."""
 
 
-class Rule(Protocol):
+class Optimizer(Protocol):
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         """Return the next point, before projection."""
 
@@ -40,7 +40,7 @@ def climb(
     judge: Callable[[Tensor], Tensor],
     region: Region,
     start: Tensor,
-    rule: Rule,
+    optimizer: Optimizer,
     steps: int,
 ) -> Best:
     """Take `steps` projected steps, and return the best of the scored points and the last one."""
@@ -51,7 +51,8 @@ def climb(
         score, gradient = slope(delta, done)
         if score is not None:
             best = best.keep(delta, score)
-        delta = region.project(rule.step(region, delta, gradient.nan_to_num(0, 0, 0), done))
+        gradient = region.threat.direction(gradient.nan_to_num(0, 0, 0))
+        delta = region.project(optimizer.step(region, delta, gradient, done))
     return best.keep(delta, judge(delta))
 
 
@@ -87,7 +88,7 @@ class SignSteps:
         return torch.where(alive, gain * region.eps * direction, delta)
 
     def scaled(self, factor: float) -> "SignSteps":
-        """Return a fresh rule whose sign steps are `factor` times as long."""
+        """Return a fresh optimizer whose sign steps are `factor` times as long."""
         return replace(self, sizes=(factor * self.sizes[0], factor * self.sizes[1]))
 
     def _smoothed(self, gradient: Tensor, momentum: float) -> Tensor:
@@ -197,7 +198,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return spread(row_sum(a * b), a)
 
 
-OPTIMIZERS: dict[str, Callable[[], Rule]] = {
+OPTIMIZERS: dict[str, Callable[[], Optimizer]] = {
     "sign": SignSteps,
     "adam": Adam,
     "momentum": Momentum,

@@ -1,49 +1,45 @@
-"""Everything that a user can say about a search, checked once."""
+"""Everything that a user can say about a search: each option's default, help and check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Annotated
 
 from alma.errors import choose, require_positive
 from alma.model.layer_spectra import ESTIMATORS
 from alma.search.distances import DISTANCES
-from alma.search.layer_weights import WEIGHTINGS, check_cap
-from alma.search.objectives import OBJECTIVES
+from alma.search.objectives import OBJECTIVES, WEIGHTINGS, check_cap
 from alma.search.optimizers import OPTIMIZERS
-from alma.threats.threat import NORMS
 
 EFFORTS = {"quick": 40, "standard": 400, "thorough": 1600}
-"""The steps per image that each effort allows."""
-PRECISIONS = ("auto", "float32")
+"""The steps per input that each effort allows."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `alma.attack` for each field's meaning."""
-
-    norm: str = "linf"
-    objective: str = "auto"
-    distance: str = "l2"
-    universal: bool = False
-    effort: str = "standard"
-    steps: int | None = None
-    optimizer: str = "sign"
-    repairs: bool = True
-    encoder_only: bool = False
-    weighting: str = "kappa"
-    estimator: str = "weight"
-    kappa_cap: float | None = None
-    precision: str = "auto"
-    seed: int = 0
+    objective: Annotated[str, "auto, or the paper's latent, output, lma or alma."] = "auto"
+    distance: Annotated[str, "l2, wasserstein, skl or cosine."] = "l2"
+    universal: Annotated[bool, "Fit one change to half the inputs, and score the rest."] = False
+    effort: Annotated[str, "quick, standard or thorough: 40, 400 or 1,600 steps."] = "standard"
+    steps: Annotated[int | None, "The whole budget of steps per input, in place of effort."] = None
+    optimizer: Annotated[str, "sign, adam, momentum or lbfgs."] = "sign"
+    repairs: Annotated[bool, "Put surrogate derivatives where the gradient dies."] = True
+    encoder_only: Annotated[bool, "Search through the encoder alone."] = False
+    weighting: Annotated[str, "ALMA's layer weights: kappa (Eq. 12), uniform or random."] = "kappa"
+    estimator: Annotated[str, "Measure κ from each layer's weight or jacobian."] = "weight"
+    kappa_cap: Annotated[float | None, "The largest κ that Eq. 12 counts, such as 100."] = None
+    precision: Annotated[str, "auto lets long searches use bfloat16; float32 does not."] = "auto"
+    seed: Annotated[int, "Decides every random choice."] = 0
+    batch_size: Annotated[int | None, "Inputs at a time."] = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        choose("norm", self.norm, NORMS)
         choose("objective", self.objective, ("auto", *OBJECTIVES))
         choose("distance", self.distance, DISTANCES)
         choose("effort", self.effort, EFFORTS)
         choose("optimizer", self.optimizer, OPTIMIZERS)
         choose("weighting", self.weighting, WEIGHTINGS)
         choose("estimator", self.estimator, ESTIMATORS)
-        choose("precision", self.precision, PRECISIONS)
+        choose("precision", self.precision, ("auto", "float32"))
         require_positive("steps", self.steps)
+        require_positive("batch_size", self.batch_size)
         check_cap(self.kappa_cap)
 
     @property

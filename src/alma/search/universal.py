@@ -1,7 +1,7 @@
 """One perturbation for many images, fitted by minibatches that workers may share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,10 +9,9 @@ from torch import Tensor
 from alma.errors import AlmaError
 from alma.gradients import Relaxation
 from alma.rows import evenly_spaced, generator_for
-from alma.search.landscape import PerImage, Terrain
-from alma.search.methods import Method
+from alma.search.batch import PerInput
+from alma.search.losses import Loss
 from alma.search.workers import Workers
-from alma.threats.threat import Region
 
 MINIBATCH = 32
 _JUDGED = 64
@@ -34,38 +33,34 @@ def split(count: int, values_per_image: int) -> tuple[list[int], list[int]]:
 
 @dataclass
 class Universal:
-    """A landscape with one row. The minibatch does not depend on `batch_size` or the workers."""
+    """A batch with one row. The minibatch does not depend on `batch_size` or the workers."""
 
-    terrain: Terrain
+    first: PerInput
+    """The first input alone, as the pattern for the other batches."""
     images: Tensor
     indices: Sequence[int]
     batch_size: int
     workers: Workers
     _steps: int = 0
-    _whole: list[PerImage] = field(default_factory=list)
+    _whole: list[PerInput] = field(default_factory=list)
 
-    @property
-    def region(self) -> Region:
-        row = self.images[:1].to(self.terrain.tracer.device)
-        return self.terrain.threat.ball(self.terrain.execution.arrange(row))
-
-    @property
-    def noisy(self) -> bool:
-        return self.terrain.tracer.random or len(self.images) > MINIBATCH
+    def __post_init__(self) -> None:
+        self.region = self.first.problem.threat.shared(self.first.inputs)
+        self.noisy = self.first.noisy or len(self.images) > MINIBATCH
 
     def slope(
-        self, delta: Tensor, method: Method, relaxation: Relaxation, coarse: bool
+        self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
     ) -> tuple[Tensor | None, Tensor]:
         rows = list(range(len(self.images)))
         if len(rows) > MINIBATCH:
-            draws = generator_for(self.terrain.seed, "minibatch", self._steps)
+            draws = generator_for(self.first.seed, "minibatch", self._steps)
             rows = torch.randperm(len(rows), generator=draws)[:MINIBATCH].tolist()
         total = torch.zeros_like(delta)
         for part in self._parts(rows):
             part.steps_taken = self._steps
             own = self._within_range(part, delta)
             widths = relaxation.widths.expand(len(own))
-            _, gradient = part.slope(own, method, Relaxation(widths, relaxation.softness), coarse)
+            _, gradient = part.slope(own, loss, Relaxation(widths, relaxation.softness), coarse)
             total += (gradient.nan_to_num(0, 0, 0) * (own == delta)).sum(0, keepdim=True)
         self._steps += 1
         return None, self.workers.sum(total)
@@ -80,10 +75,10 @@ class Universal:
     def select(self, rows: Tensor) -> "Universal":
         return self
 
-    def _within_range(self, part: PerImage, delta: Tensor) -> Tensor:
+    def _within_range(self, part: PerInput, delta: Tensor) -> Tensor:
         return torch.minimum(torch.maximum(delta, part.region.low), part.region.high)
 
-    def _parts(self, rows: list[int]) -> Iterator[PerImage]:
+    def _parts(self, rows: list[int]) -> Iterator[PerInput]:
         """Yield this worker's share of `rows`, in batches. A share that never changes is kept."""
         if self._whole:
             yield from self._whole
@@ -91,8 +86,11 @@ class Universal:
         own = self.workers.share(rows)
         for first in range(0, len(own), self.batch_size):
             batch = own[first : first + self.batch_size]
-            images = self.images[batch].to(self.terrain.tracer.device)
-            part = PerImage(self.terrain, images, [self.indices[row] for row in batch])
+            images = self.images[batch].to(self.first.inputs.device)
+            part = replace(self.first, inputs=images, indices=[self.indices[row] for row in batch])
             if len(self.images) <= MINIBATCH and len(batch) == len(own):
                 self._whole.append(part)
             yield part
+
+
+Batch = PerInput | Universal

@@ -1,17 +1,23 @@
-"""Files that survive a crash: atomic writes, versioned JSON, and folders that we own."""
+"""Files that survive a crash: atomic writes of versioned JSON, tensors and tables."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from alma.errors import AlmaError
+from alma.results.plain import from_plain, to_plain
 
+T = TypeVar("T")
+
+FORMAT = 1
 UNFINISHED = ".alma-partial"
 """The suffix of a file that is still being written."""
 
@@ -42,7 +48,7 @@ def write_tensors(
     write_bytes(path, safetensors.torch.save(plain, metadata))
 
 
-def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+def read_json(path: Path, newest_format: int = FORMAT) -> dict[str, Any]:
     """Read a JSON object whose `format` this release understands."""
     try:
         content = json.loads(path.read_bytes())
@@ -64,10 +70,34 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except (OSError, SafetensorError) as error:
         raise AlmaError(
             f"{path} is missing, truncated or not a safetensors file ({error}). "
-            "Copy or make it again."
+            "Copy it again, or delete it and repeat the command that made it."
         ) from error
 
 
 def read_metadata(path: Path) -> dict[str, str]:
     with safe_open(path, "pt") as file:
         return file.metadata() or {}
+
+
+def write_result(path: Path, result: Any) -> None:
+    write_json(path, {"format": FORMAT} | to_plain(result))
+
+
+def read_result(path: Path, kind: type[T]) -> T:
+    try:
+        return from_plain(kind, read_json(path))
+    except (TypeError, KeyError) as error:
+        raise AlmaError(f"{path} lacks some of its entries. Delete it, and run again.") from error
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write CSV in which a spreadsheet takes every name as text."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    csv.writer(text).writerow(header)
+    writer.writerows([_as_text(v) if isinstance(v, str) else v for v in row] for row in rows)
+    write_bytes(path, text.getvalue().encode())
+
+
+def _as_text(cell: str) -> str:
+    return "'" + cell if cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in set("=+-@") else cell

@@ -1,100 +1,175 @@
-"""The run folder: who owns it, and the batches that are finished in it."""
+"""A run folder: its lock, its identity, and the list of the files that alma wrote in it."""
 
-import csv
-import io
 import json
 import math
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from filelock import FileLock, Timeout
 
 from alma.errors import AlmaError
-from alma.results.plain import from_plain, to_plain
-from alma.store import files as storage
+from alma.results.plain import to_plain
+from alma.store import contents, files
+from alma.store.contents import REPORT_FILE, RUN_FILE, SUMMARY_FILE
 
-T = TypeVar("T")
-
-FORMAT = 1
-RUN_FILE = "run.json"
-SUMMARY_FILE = "summary.json"
-REPORT_FILE = "report.html"
-TABLE_FILE = "images.csv"
-EXAMPLES_FILE = "examples.safetensors"
-
-_NUMBERED = "[0-9][0-9]-*"
-_REPORTED = (SUMMARY_FILE, REPORT_FILE, EXAMPLES_FILE, f"progress/{_NUMBERED}")
-_AUDIT = (*_REPORTED, TABLE_FILE, f"perturbations/{_NUMBERED}", f"png/{_NUMBERED}/*.png")
-DEFENCE_AUDITS = ("before", "after", "before-universal", "after-universal")
-_FILES = {
-    "audit": _AUDIT,
-    "compare": (*_REPORTED, TABLE_FILE, "table.csv", f"figures/{_NUMBERED}"),
-    "defend": (
-        *_REPORTED,
-        "defence.json",
-        "filters.safetensors",
-        *(f"{audit}/{pattern}" for audit in DEFENCE_AUDITS for pattern in (RUN_FILE, *_AUDIT)),
-    ),
-    "train": ("config.json", "model.safetensors", "training-state.safetensors"),
-}
-"""What each kind of run writes. Overwriting removes these, and never anything else."""
+_ELSEWHERE = "Choose another --out."
+_FOREIGN = "files that alma did not write"
 
 
-def claim(
-    folder: Path,
-    kind: str,
-    identity: Mapping[str, Any],
-    overwrite: bool,
-    behaviour: Sequence[float] = (),
-) -> None:
-    """Make `folder` this run's, unless it holds something else.
+class RunStore:
+    """Each `worker` keeps a list of its own, since appending is not atomic across machines."""
 
-    `behaviour` is compared up to rounding. It catches a model whose code changed but whose weights
-    did not, for which old results would be wrong.
-    """
-    wanted = {"format": FORMAT, "kind": kind, "identity": identity, "behaviour": behaviour}
-    wanted = json.loads(json.dumps(to_plain(wanted)))
-    if folder.exists() and not folder.is_dir():
-        raise AlmaError(f"{folder} is a file. Give a folder for the results.")
-    try:
-        held = storage.read_json(folder / RUN_FILE, FORMAT) if (folder / RUN_FILE).exists() else {}
-    except AlmaError:
-        if not overwrite:
-            raise
-        held = {}
-    difference = _difference(held, wanted)
-    if held.get("kind") in ("train", "defend") and held["kind"] != kind:
-        raise AlmaError(f"{folder} holds a model from `alma {held['kind']}`. Choose another --out.")
-    if not overwrite and held and not difference:
-        return
-    if not overwrite and any(_contents(folder)):
-        what = (
-            f"a different run (another {difference})" if held else "files that alma did not write"
-        )
-        raise AlmaError(f"{folder} holds {what}. Choose another --out, or add --overwrite.")
-    for pattern in {*_FILES.get(held.get("kind", ""), ()), *_FILES[kind]}:
-        for path in folder.glob(pattern):
-            if path.is_file():
-                path.unlink()
-    storage.write_json(folder / RUN_FILE, wanted)
+    def __init__(self, folder: Path, worker: int = 0) -> None:
+        self.folder, self._list = folder, folder / ".alma" / f"written-{worker}.jsonl"
+        self._known: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def record(self) -> dict[str, Any]:
+        run = files.read_json(self.folder / RUN_FILE) if self.has(RUN_FILE) else {}
+        if not {"kind", "identity"} <= run.keys():
+            raise AlmaError(
+                f"{self.folder} is not a run folder. Give the --out folder of an earlier command."
+            )
+        return run
+
+    def output(self, name: str) -> Path:
+        """List a file as ours, and return the path to write it to."""
+        if not self._known or (self.has(name) and name not in self._known):
+            self._known = self._listed()
+        if name not in self._known:
+            self._refuse_foreign([name] if self.has(name) else [])
+            self._known.add(name)
+            self._list.parent.mkdir(parents=True, exist_ok=True)
+            added = [name] if self._list.exists() else sorted(self._known)
+            with self._list.open("a") as file:  # each entry starts a line, in case one was cut off
+                file.write("".join("\n" + json.dumps(entry) for entry in added))
+        return self.folder / name
+
+    def written(self) -> set[str]:
+        """Return our files, with those of a defence's audits. None lies outside the folder."""
+        names, root = self._listed(), self.folder.resolve()
+        for audit in contents.DEFENCE_AUDITS if "defence.json" in names else ():
+            inner = RunStore(self.folder / audit)
+            names |= {f"{audit}/{name}" for name in inner.written()}
+        inside = (name for name in names if (root / name).parent.resolve().is_relative_to(root))
+        return {name for name in inside if (root / name).is_file()}
+
+    def remove(self, *names: str) -> None:
+        for name in sorted(names, key=lambda name: name == RUN_FILE):  # which explains the rest
+            for path in (self.folder / name, self.folder / (name + files.UNFINISHED)):
+                path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """Remove all that we wrote, except the record."""
+        self.remove(*self.written() - {RUN_FILE})
+        self.output(RUN_FILE)
+        for place in (".", *contents.DEFENCE_AUDITS):
+            for path in self.folder.glob(f"{place}/.alma/written-*"):
+                if path != self._list and (place == "." or not self.has(f"{place}/{RUN_FILE}")):
+                    path.unlink()
+        files.write_bytes(self._list, json.dumps(RUN_FILE).encode())
+        self._known = set()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            lock = FileLock(self.folder / ".alma" / "lock").acquire(blocking=False)
+        except Timeout:
+            raise AlmaError(
+                f"Another command is writing to {self.folder}. Wait, or choose another --out."
+            ) from None
+        with lock:
+            yield
+
+    @contextmanager
+    def claimed(
+        self,
+        run: Mapping[str, Any],
+        overwrite: bool,
+        defaults: Mapping[str, Any] | None = None,
+        inputs: Iterable[Path] = (),
+    ) -> Iterator[None]:
+        """Hold the folder for `run`, and keep what the same run has finished there.
+
+        `run` has a `kind` and an `identity`, in which `defaults` stand for what an older record
+        lacks. The model's `behaviour` and a digest of its `code` may come with them.
+        """
+        wanted = json.loads(json.dumps(to_plain({"format": files.FORMAT, "behaviour": (), **run})))
+        asked = wanted, overwrite, to_plain(defaults or {}), {path.resolve() for path in inputs}
+        if self.folder.exists() and not self.folder.is_dir():
+            raise AlmaError(f"{self.folder} is a file. Give a folder for the results.")
+        if not self._list.parent.exists():
+            self._resumes(*asked)  # a folder that is refused does not even get a lock
+        with self.locked():
+            if not self._resumes(*asked):
+                self.clear()
+            files.write_json(self.output(RUN_FILE), wanted)
+            yield
+
+    def copy_to(self, folder: Path, overwrite: bool) -> None:
+        if folder.resolve() != self.folder.resolve():
+            target = RunStore(folder)
+            with self.locked(), target.claimed(self.record(), overwrite):
+                target.clear()  # even of the same run, whose batches may be cut differently
+                for name in self.written():
+                    files.write_bytes(target.output(name), (self.folder / name).read_bytes())
+
+    def _resumes(
+        self, wanted: dict[str, Any], overwrite: bool, defaults: dict[str, Any], inputs: set[Path]
+    ) -> bool:
+        """Refuse the folder, or say whether what it holds is this run's."""
+        ours, kind = self.written(), wanted["kind"]
+        try:
+            held = self.record() if RUN_FILE in ours else {}
+        except AlmaError:
+            if not overwrite:
+                raise
+            held = {}
+        if held.get("kind") in ("train", "defend") and held["kind"] != kind:
+            raise AlmaError(f"{self.folder} holds a model from `alma {held['kind']}`. {_ELSEWHERE}")
+        if used := sorted(inputs & {(self.folder / name).resolve() for name in ours}):
+            raise AlmaError(f"{used[0]} is an input, and would be replaced. {_ELSEWHERE}")
+        self._refuse_foreign(sorted(contents.present(self.folder, wanted) - ours))
+        difference = _difference(held, wanted, defaults)
+        same_code = held.get("code", wanted.get("code")) == wanted.get("code")
+        if not (difference or same_code) and kind == "defend":  # it would lose trained filters
+            difference = "model code"
+        litter = (".alma", ".DS_Store", f"*{files.UNFINISHED}")
+        others = (path for path in self.folder.glob("*") if not any(map(path.match, litter)))
+        if difference and any(others) and not overwrite:
+            what = f"a different run (another {difference})" if held else _FOREIGN
+            raise AlmaError(f"{self.folder} holds {what}. {_ELSEWHERE[:-1]}, or add --overwrite.")
+        return same_code and not (difference or overwrite)
+
+    def _refuse_foreign(self, names: Sequence[str]) -> None:
+        if names:
+            raise AlmaError(
+                f"{self.folder / names[0]} is in the way, and alma did not write it. "
+                "Move it, or choose another --out."
+            )
+
+    def _listed(self) -> set[str]:
+        if lists := list(self.folder.glob(".alma/written-*.jsonl")):
+            lines = (line for path in lists for line in path.read_text().splitlines())
+            return {json.loads(line) for line in lines if line.endswith('"') and len(line) > 1}
+        summary = self.folder / SUMMARY_FILE
+        try:  # a folder from before there were lists
+            names = contents.present(self.folder, self.record())
+        except (AlmaError, KeyError):
+            return set()
+        finished = summary.is_file() and b'"origin"' in summary.read_bytes()
+        return names if finished or not summary.exists() else names - {SUMMARY_FILE, REPORT_FILE}
 
 
-def _contents(folder: Path) -> Iterator[Path]:
-    for path in folder.glob("*"):
-        if path.name != ".DS_Store" and path.suffix != storage.UNFINISHED:
-            yield path
-
-
-def _difference(held: dict[str, Any], wanted: dict[str, Any]) -> str:
+def _difference(held: dict[str, Any], wanted: dict[str, Any], defaults: dict[str, Any]) -> str:
     if held.get("kind") != wanted["kind"]:
         return "command"
     for key, value in wanted["identity"].items():
-        if held.get("identity", {}).get(key) != value:
+        if (defaults | held["identity"]).get(key) != value:
             return str(key)
     return "" if behaves_alike(held.get("behaviour", ()), wanted["behaviour"]) else "model output"
 
@@ -103,97 +178,3 @@ def behaves_alike(before: Sequence[Any], now: Sequence[Any]) -> bool:
     """Compare two stored lists of outputs, up to the rounding of another device."""
     pairs = ((float(a or 0), float(b or 0)) for a, b in zip(before, now, strict=False))
     return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
-
-
-def copy_run(source: Path, target: Path, overwrite: bool) -> None:
-    if source.resolve() == target.resolve():
-        return
-    run = storage.read_json(source / RUN_FILE, FORMAT)
-    # A saved copy replaces the same run whole, since its batches may be cut differently.
-    claim(target, run["kind"], run["identity"], overwrite, run["behaviour"])
-    claim(target, run["kind"], run["identity"], True, run["behaviour"])
-    for pattern in _FILES[run["kind"]]:
-        for path in source.glob(pattern):
-            (target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target / path.relative_to(source))
-
-
-def kind_of(folder: Path) -> str:
-    if not (folder / RUN_FILE).is_file():
-        raise AlmaError(
-            f"{folder} is not a run folder. Give the --out folder of an earlier command."
-        )
-    return str(storage.read_json(folder / RUN_FILE, FORMAT).get("kind"))
-
-
-def write_result(path: Path, result: Any) -> None:
-    storage.write_json(path, {"format": FORMAT} | to_plain(result))
-
-
-def read_result(path: Path, kind: type[T]) -> T:
-    try:
-        return from_plain(kind, storage.read_json(path, FORMAT))
-    except (TypeError, KeyError) as error:
-        raise AlmaError(f"{path} lacks some of its entries. Delete it, and run again.") from error
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write CSV in which a spreadsheet takes every name as text."""
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    csv.writer(text).writerow(header)
-    writer.writerows([_as_text(v) if isinstance(v, str) else v for v in row] for row in rows)
-    storage.write_bytes(path, text.getvalue().encode())
-
-
-def _as_text(cell: str) -> str:
-    return "'" + cell if cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in set("=+-@") else cell
-
-
-@dataclass(frozen=True)
-class Shards:
-    """The finished batches at one eps: a file each, with perturbations and scores."""
-
-    folder: Path
-    number: int
-
-    @property
-    def universal_file(self) -> Path:
-        return self.folder / "perturbations" / f"{self.number:02}-universal.safetensors"
-
-    def write(self, tensors: Mapping[str, Tensor], methods: Sequence[str]) -> None:
-        name = f"{self.number:02}-{int(tensors['index'][0]):09}.safetensors"
-        metadata = {"format": str(FORMAT), "methods": json.dumps(list(methods))}
-        storage.write_tensors(self.folder / "perturbations" / name, tensors, metadata)
-
-    def scores(self) -> tuple[dict[str, Tensor], list[str]]:
-        """Return everything but the perturbations, in the order of the data."""
-        parts: dict[str, list[Any]] = {"index": []}
-        methods: list[str] = []
-        for file in self._files():
-            for name in set(file.keys()) - {"perturbation"}:
-                parts.setdefault(name, []).extend(file.get_tensor(name).tolist())
-            methods += json.loads(file.metadata()["methods"])
-        index, order = torch.tensor(parts.pop("index"), dtype=torch.long).sort()
-        scores = {name: torch.tensor(v, dtype=torch.float64)[order] for name, v in parts.items()}
-        return scores | {"index": index}, [methods[row] for row in order.tolist()]
-
-    def perturbations(self, indices: Sequence[int]) -> Tensor:
-        if self.universal_file.exists():
-            return storage.read_tensors(self.universal_file)["perturbation"]
-        found, wanted = {}, set(indices)
-        for file in self._files():
-            for row, index in enumerate(file.get_tensor("index").tolist()):
-                if index in wanted:
-                    found[index] = file.get_slice("perturbation")[row : row + 1].clone()
-        return torch.cat([found[index] for index in indices])
-
-    def _files(self) -> Iterator[Any]:
-        for path in sorted(self.folder.glob(f"perturbations/{self.number:02}-[0-9]*.safetensors")):
-            try:
-                with safe_open(path, "pt") as file:
-                    yield file
-            except SafetensorError as error:
-                raise AlmaError(
-                    f"{path} is damaged. Delete it, and run the audit again."
-                ) from error

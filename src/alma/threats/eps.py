@@ -6,6 +6,7 @@ from typing import Any
 
 from alma.errors import AlmaError
 
+DEFAULT_EPS = 8 / 255
 MOST_BUDGETS = 64
 
 

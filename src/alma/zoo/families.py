@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
-from alma.errors import AlmaError
+from alma.errors import AlmaError, choose
 from alma.zoo import vae, vqvae
 from alma.zoo.base import Shape, ZooModel, spell
 from alma.zoo.diffae import config as diffae
@@ -13,46 +13,13 @@ from alma.zoo.diffae.model import DiffAE
 from alma.zoo.nvae import config as nvae
 from alma.zoo.nvae.model import NVAE
 
-ARCHITECTURES = ("small", "paper")
-
-
-@dataclass(frozen=True)
-class Architecture:
-    config_for: Callable[[Shape], Any]
-    learning_rate: float
-
-
-@dataclass(frozen=True)
-class _Family:
-    model: Callable[[Any], ZooModel]
-    config: Callable[..., Any]
-    small: Architecture
-    paper: Architecture
-
-
-_SMALL_VAE = Architecture(vae.small_config, 2e-3)
-_PAPER_VAE = Architecture(vae.paper_config, 1e-4)
-_FAMILIES = {
-    "beta-vae": _Family(vae.BetaVAE, vae.VAEConfig, _SMALL_VAE, _PAPER_VAE),
-    "tc-vae": _Family(vae.TCVAE, vae.VAEConfig, _SMALL_VAE, _PAPER_VAE),
-    "vq-vae": _Family(
-        vqvae.VQVAE,
-        vqvae.VQVAEConfig,
-        Architecture(vqvae.small_config, 3e-3),
-        Architecture(vqvae.paper_config, 3e-3),
-    ),
-    "nvae": _Family(
-        NVAE,
-        nvae.NVAEConfig,
-        Architecture(nvae.small_config, 1e-2),
-        Architecture(nvae.paper_config, 1e-3),
-    ),
-    "diffae": _Family(
-        DiffAE,
-        diffae.DiffAEConfig,
-        Architecture(diffae.small_config, 4e-3),
-        Architecture(diffae.paper_config, 1e-4),
-    ),
+# A family's class, its configuration, the module with its architectures, and their learning rates.
+_FAMILIES: dict[str, tuple[Callable[[Any], ZooModel], Any, Any, dict[str, float]]] = {
+    "beta-vae": (vae.BetaVAE, vae.VAEConfig, vae, {"small": 2e-3, "paper": 1e-4}),
+    "tc-vae": (vae.TCVAE, vae.VAEConfig, vae, {"small": 2e-3, "paper": 1e-4}),
+    "vq-vae": (vqvae.VQVAE, vqvae.VQVAEConfig, vqvae, {"small": 3e-3, "paper": 3e-3}),
+    "nvae": (NVAE, nvae.NVAEConfig, nvae, {"small": 1e-2, "paper": 1e-3}),
+    "diffae": (DiffAE, diffae.DiffAEConfig, diffae, {"small": 4e-3, "paper": 1e-4}),
 }
 FAMILIES = tuple(_FAMILIES)
 
@@ -66,7 +33,7 @@ def build(
     beta: float | None = None,
 ) -> ZooModel:
     """Return an untrained model. `latent` and `beta` replace the architecture's own values."""
-    config = find_architecture(family, architecture).config_for(_image_shape(input_shape))
+    config = find_architecture(family, architecture)[0](_image_shape(input_shape))
     if latent is not None:
         if latent < 1:
             raise AlmaError(f"A latent of size {latent} holds nothing. Give 1 or more.")
@@ -77,27 +44,25 @@ def build(
         if not 0 <= beta < math.inf:
             raise AlmaError(f"beta is a weight and cannot be {beta}. Give 0 or more.")
         config = replace(config, beta=beta)
-    return _find_family(family).model(config)
+    return _FAMILIES[family][0](config)
 
 
 def rebuild(family: str, stored: Mapping[str, Any]) -> ZooModel:
     """Return an untrained model from a configuration that has been through JSON."""
-    found = _find_family(family)
+    choose("family", family, FAMILIES)
+    model, config, *_ = _FAMILIES[family]
     values = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-    return found.model(found.config(**values))
+    return model(config(**values))
 
 
-def find_architecture(family: str, architecture: str) -> Architecture:
-    found = _find_family(family)
-    if architecture not in ARCHITECTURES:
-        raise AlmaError(f"There is no architecture {architecture!r}. Choose small or paper.")
-    return found.small if architecture == "small" else found.paper
-
-
-def _find_family(family: str) -> _Family:
-    if family not in _FAMILIES:
-        raise AlmaError(f"There is no family {family!r}. Choose from {', '.join(FAMILIES)}.")
-    return _FAMILIES[family]
+def find_architecture(family: str, architecture: str) -> tuple[Callable[[Shape], Any], float]:
+    """Return the function that configures it for a shape, and its learning rate."""
+    choose("family", family, FAMILIES)
+    *_, module, rates = _FAMILIES[family]
+    choose("architecture", architecture, rates)
+    return module.small_config if architecture == "small" else module.paper_config, rates[
+        architecture
+    ]
 
 
 def _image_shape(shape: tuple[int, ...]) -> Shape:

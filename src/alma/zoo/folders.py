@@ -6,31 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from alma.errors import AlmaError
-from alma.store.files import read_json, read_tensors, write_json, write_tensors
+from alma.model.state import seeded
+from alma.store.files import read_json, read_tensors, write_result, write_tensors
+from alma.store.run_store import RunStore
 from alma.zoo.base import ZooModel
 from alma.zoo.checkpoints import MALFORMED, fill
 from alma.zoo.families import rebuild
-from alma.zoo.seeding import seeded
 
-FORMAT = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 STATE_FILE = "training-state.safetensors"
 
 
-def write_folder(folder: Path, model: ZooModel, history: Mapping[str, Any]) -> None:
-    write_tensors(folder / WEIGHTS_FILE, model.state_dict())
+def write_folder(store: RunStore, model: ZooModel, history: Mapping[str, Any]) -> None:
+    write_tensors(store.output(WEIGHTS_FILE), model.state_dict())
     # Written last, so that its presence means the folder is complete.
-    description = {"format": FORMAT, "family": model.family, "config": asdict(model.config)}
-    write_json(folder / CONFIG_FILE, {**description, **history})
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    return read_json(folder / CONFIG_FILE, FORMAT)
+    description = {"family": model.family, "config": asdict(model.config)}
+    write_result(store.output(CONFIG_FILE), {**description, **history})
 
 
 def read_folder(folder: Path) -> ZooModel:
-    description = read_description(folder)
+    description = read_json(folder / CONFIG_FILE)
     try:
         with seeded(0):
             model = rebuild(description["family"], description["config"])

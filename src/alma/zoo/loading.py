@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from alma.errors import AlmaError
+from alma.model.state import seeded
 from alma.store.files import read_json
 from alma.zoo import vae
 from alma.zoo.base import ZooModel
@@ -16,7 +17,6 @@ from alma.zoo.checkpoints import MALFORMED, fill, find_weights, read_checkpoint
 from alma.zoo.diffae import published as diffae
 from alma.zoo.folders import CONFIG_FILE, STATE_FILE, read_folder
 from alma.zoo.nvae import published as nvae
-from alma.zoo.seeding import seeded
 
 _OWN_MODEL = "For a model of your own, give file.py:factory --weights FILE."
 

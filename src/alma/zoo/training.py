@@ -2,23 +2,24 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 from itertools import count
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError
+from alma.model.state import seeded
 from alma.progress import Progress, silent
-from alma.zoo.base import ZooModel, spell
-from alma.zoo.families import build, find_architecture
-from alma.zoo.folders import CONFIG_FILE, read_description, read_folder, write_folder
-from alma.zoo.seeding import derived_seed, seeded
-from alma.zoo.training_state import TrainingState, discard_state, require_same_run
+from alma.store.run_store import RunStore
+from alma.zoo.base import ZooModel
+from alma.zoo.families import FAMILIES, build, find_architecture
+from alma.zoo.folders import CONFIG_FILE, STATE_FILE, WEIGHTS_FILE, read_folder, write_folder
+from alma.zoo.training_state import TrainingState
 
 WARM_UP = 0.03
 """The share of training over which the learning rate rises to its peak."""
@@ -28,13 +29,13 @@ WARM_UP = 0.03
 class Recipe:
     """All that decides the outcome of training, besides the images. None means the default."""
 
-    family: str
-    architecture: str = "small"
-    steps: int = 2000
-    batch_size: int = 32
-    learning_rate: float | None = None
-    latent: int | None = None
-    beta: float | None = None
+    family: Annotated[str, ", ".join(FAMILIES) + "."] = "beta-vae"
+    architecture: Annotated[str, "small, or paper for the published one."] = "small"
+    steps: Annotated[int, "Training steps."] = 2000
+    batch_size: Annotated[int, "Pictures per step."] = 32
+    learning_rate: Annotated[float | None, "The peak rate, if not the family's."] = None
+    latent: Annotated[int | None, "The latent's width, if not the family's."] = None
+    beta: Annotated[float | None, "The regulariser's weight, if not the family's."] = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -49,9 +50,14 @@ class Recipe:
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise AlmaError(f"The learning rate cannot be {self.learning_rate}. Try 0.001.")
 
+    def build(self, shape: Sequence[int]) -> ZooModel:
+        return build(
+            self.family, self.architecture, tuple(shape), latent=self.latent, beta=self.beta
+        )
+
     def rate_at(self, step: int) -> float:
         """Return the learning rate: a linear rise, and a cosine decay to zero."""
-        peak = self.learning_rate or find_architecture(self.family, self.architecture).learning_rate
+        peak = self.learning_rate or find_architecture(self.family, self.architecture)[1]
         rise = min(1.0, (step + 1) / (WARM_UP * self.steps))
         return peak * rise * (1 + math.cos(math.pi * step / self.steps)) / 2
 
@@ -63,37 +69,33 @@ def train(
     *,
     device: torch.device | str = "cpu",
     command: str = "",
+    overwrite: bool = False,
+    digest: str = "",
+    inputs: Sequence[Path] = (),
     progress: Progress = silent,
 ) -> ZooModel:
     """Train on N×C×H×W images (uint8, or float in [0, 1]) and write the model to `folder`.
 
     The same call continues an interrupted run, and merely reads a finished one. The model comes
-    back on `device`, in evaluation mode.
+    back on `device`, in evaluation mode. `digest` identifies the `inputs` that were read.
     """
-    _check_images(images)
-    run = {"recipe": asdict(recipe), "data": _fingerprint(images)}
-    if (folder / CONFIG_FILE).exists():
-        require_same_run(read_description(folder), run, folder)
-        model = read_folder(folder).to(device)
-    else:
-        model = _initial_model(images, recipe).to(device)
-        state = TrainingState(folder, run, model)
-        state.restore()
-        _fit(model, state, images, recipe, progress)
-        write_folder(folder, model, {**run, "command": command, "losses": _summary(state.losses)})
-    discard_state(folder)
+    data, store = _fingerprint(images), RunStore(folder)
+    run = {"kind": "train", "identity": {"data": digest or data["sha256"], **asdict(recipe)}}
+    with store.claimed(run, overwrite, {f.name: f.default for f in fields(Recipe)}, inputs):
+        if store.has(CONFIG_FILE) and store.has(WEIGHTS_FILE):
+            model = read_folder(folder).to(device)
+        else:
+            with seeded(derived_seed(recipe.seed, "weights")):
+                model = recipe.build(images.shape[1:]).to(device)
+            model.training_set_size = len(images)
+            state = TrainingState(store, model)
+            state.restore()
+            _fit(model, state, images, recipe, progress)
+            history = {"recipe": recipe, "data": data, "command": command}
+            write_folder(store, model, history | {"losses": _summary(state.losses)})
+        store.remove(STATE_FILE)
     progress(1.0)
     return model.eval()
-
-
-def _initial_model(images: Tensor, recipe: Recipe) -> ZooModel:
-    shape = tuple(images.shape[1:])
-    with seeded(derived_seed(recipe.seed, "weights")):
-        model = build(
-            recipe.family, recipe.architecture, shape, latent=recipe.latent, beta=recipe.beta
-        )
-    model.training_set_size = len(images)
-    return model
 
 
 def _fit(
@@ -112,7 +114,7 @@ def _fit(
         norm = nn.utils.clip_grad_norm_(model.parameters(), model.gradient_limit)
         if not (loss + norm).isfinite():
             # The remedy is another recipe, which a state left here would make us refuse.
-            discard_state(state.path.parent)
+            state.store.remove(*state.store.written())
             raise AlmaError(
                 f"The loss or its gradient stopped being finite at step {step + 1}. "
                 "Train again with a lower learning rate."
@@ -139,19 +141,9 @@ def _as_pixels(batch: Tensor) -> Tensor:
     return batch / 255 if batch.dtype == torch.uint8 else batch.detach().float()
 
 
-def _check_images(images: Tensor) -> None:
-    if images.ndim != 4 or images.numel() == 0:
-        raise AlmaError(
-            f"Training needs images, and got data of shape {spell(tuple(images.shape))}. "
-            "Give one or more, as count×channels×height×width."
-        )
-    if images.dtype == torch.uint8:
-        return
-    if not images.is_floating_point():
-        raise AlmaError(f"The images are {images.dtype}. Give uint8, or floats in [0, 1].")
-    low, high = images.min().item(), images.max().item()
-    if not 0 <= low <= high <= 1:
-        raise AlmaError(f"The images range from {low:g} to {high:g}. Scale them to [0, 1].")
+def derived_seed(*parts: int | str) -> int:
+    """Not `derive_seed`, since a stored run must carry on with the draws that it began with."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
 def _fingerprint(images: Tensor) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from alma.errors import raise_if_out_of_memory
 from alma.loading.adapters.classes import library_class
 from alma.model import Autoencoder
 from alma.model.state import borrowed
@@ -52,7 +53,8 @@ def _answers_like_a_codec(model: nn.Module) -> bool:
     try:
         with borrowed(model, blank.device), torch.no_grad():
             returned = model(blank)
-    except Exception:  # it is then treated as any other module, and its failure is reported there
+    except Exception as error:  # it is then treated as any other module, and fails there
+        raise_if_out_of_memory(error)
         return False
     return isinstance(returned, Mapping) and {"x_hat", "likelihoods"} <= returned.keys()
 
@@ -64,4 +66,4 @@ def wrap(codec: nn.Module) -> Autoencoder:
     layers = [f"codec.{name}" for name in names if _TRANSFORM_LAYER.fullmatch(name)]
     both_halves = {"g_a.0", "g_s.0"} <= set(names)
     wrapped = Autoencoder(Codec(codec), latent=latent, layers=layers if both_halves else None)
-    return wrapped._described(_NOTES, None)
+    return wrapped.described(*_NOTES)

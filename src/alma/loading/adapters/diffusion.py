@@ -81,7 +81,7 @@ def wrap(vae: Any, kind: str) -> Autoencoder:
     if getattr(vae, "use_tiling", False):
         notes.append("Its tiling was off for these passes, so the seams of tiles are not audited.")
     wrapped = Autoencoder(module, value_range=(-1, 1), latent=latent, layers=layers)
-    return wrapped._described(notes, _default_shape(vae.config, module.stride))
+    return wrapped.described(*notes, input_shape=_default_shape(vae.config, module.stride))
 
 
 def _default_shape(config: Any, stride: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from alma.errors import AlmaError, first_line, is_out_of_memory
+from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.loading.adapters.repository import Repository
 
 
@@ -33,8 +33,7 @@ def build(
                 **options,
             )
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            raise_if_out_of_memory(error)
             raise _unreadable(name, error) from error
     _require_every_weight(name, report)
     return model.float(), sorted(report["unexpected_keys"])

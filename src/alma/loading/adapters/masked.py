@@ -86,7 +86,7 @@ def wrap(mae: Any, preprocessor: Mapping[str, Any] | None = None) -> Autoencoder
     parts = [name for name in outermost(mae, _BLOCKS) if name.startswith(("vit.", "decoder."))]
     layers = [f"mae.{name}" for name in parts]
     wrapped = Autoencoder(module, mean=mean, std=std, latent="mae.vit.layernorm", layers=layers)
-    return wrapped._described([*_notes(module), origin], (channels, *module.size))
+    return wrapped.described(*_notes(module), origin, input_shape=(channels, *module.size))
 
 
 def _normalisation(preprocessor: Mapping[str, Any], channels: int) -> tuple[Any, Any, str]:

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from alma.errors import AlmaError
 from alma.loading.adapters import diffusion, masked
 from alma.loading.adapters.libraries import build
 from alma.loading.adapters.repository import Repository
 from alma.model import Autoencoder
-from alma.model.state import private_randomness
+from alma.model.state import seeded
 
 _CLASSES = (*diffusion.CLASSES, *masked.CLASSES)
 _SUBFOLDERS = ("", "vae", "vqvae", "movq")
@@ -21,7 +19,7 @@ def load_pretrained(name: str) -> Autoencoder:
     """Load a model, or a pipeline's autoencoder, from the Hub or from a folder."""
     repository = Repository.named(name)
     # The libraries initialise weights at random before they read them.
-    with private_randomness(torch.device("cpu")):
+    with seeded(0):
         kind, subfolder = _locate(repository)
         if kind in masked.CLASSES:
             # A config may name an attention kernel on the Hub, which is remote code.
@@ -34,12 +32,13 @@ def load_pretrained(name: str) -> Autoencoder:
                 "diffusers", kind, repository, subfolder=subfolder or None, variant=variant
             )
             wrapped = diffusion.wrap(model, kind)
-    notes = [*wrapped._notes]
     if subfolder:
-        notes.append(f"It is the {subfolder} of a pipeline, whose other parts are not audited.")
+        wrapped.described(
+            f"It is the {subfolder} of a pipeline, whose other parts are not audited."
+        )
     if unused:
-        notes.append(f"It has no use for {len(unused)} stored weights, such as {unused[0]}.")
-    return wrapped._described(notes, wrapped._input_shape)
+        wrapped.described(f"It has no use for {len(unused)} stored weights, such as {unused[0]}.")
+    return wrapped
 
 
 def _locate(repository: Repository) -> tuple[str, str]:

@@ -1,0 +1,6 @@
+"""What the attacker wants. Give one as `goal=`, or subclass `Goal` for your own."""
+
+from alma.goals.damage import Damage
+from alma.goals.goal import Goal
+
+__all__ = ["Damage", "Goal"]

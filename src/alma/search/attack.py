@@ -1,0 +1,127 @@
+"""Attack a whole data set, batch by batch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from alma.data import Samples
+from alma.problem import Outcome, Problem
+from alma.progress import Progress, part_of, silent
+from alma.results import AttackResult
+from alma.search.batch_size import BatchSize
+from alma.search.search import Found, Search
+from alma.search.settings import Settings
+from alma.search.universal import Batch, Universal, split
+from alma.search.workers import Workers
+
+Deltas = Callable[[Sequence[int]], Tensor]
+Find = Callable[[Batch, Sequence[int]], Found]
+"""From a batch, and the numbers of its rows, to their perturbations."""
+
+
+class Attack:
+    def __init__(self, problem: Problem, samples: Samples, settings: Settings) -> None:
+        self.problem, self.samples, self.settings = problem, samples, settings
+        self.device = problem.tracer.device
+        self.batches = BatchSize.suited_to(samples.shape, self.device, settings.batch_size)
+        self.fitted: list[int] = []
+        self.scored: Sequence[int] = range(len(samples))
+        if settings.universal:
+            self.fitted, self.scored = split(len(samples), samples.values_each)
+        self.shared: Found | None = None
+        """The universal perturbation, once it is fitted."""
+
+    @cached_property
+    def search(self) -> Search:
+        return Search(self.problem, self.settings, self.samples, len(self.samples))
+
+    def inputs(self, indices: Sequence[int]) -> Tensor:
+        return self.samples.take(indices).to(self.device)
+
+    def fit_shared(self, workers: Workers, progress: Progress) -> Found:
+        self.shared = self._universal(workers, lambda batch, _: self.search.run(batch, progress))
+        return self.shared
+
+    def run(self, indices: Sequence[int], progress: Progress = silent) -> Iterator[Outcome]:
+        if self.settings.universal and not self.shared:
+            self.fit_shared(Workers(), progress)
+            progress = silent
+        done = 0
+
+        def find(batch: Batch, rows: Sequence[int]) -> Found:
+            part = part_of(progress, done / len(indices), len(rows) / len(indices))
+            return self.shared or self.search.run(batch, part)
+
+        for outcome in self._each(indices, find):
+            done += len(outcome.indices)
+            progress(done / len(indices))
+            yield outcome
+
+    def try_out(self, indices: Sequence[int], find: Find) -> Iterator[Outcome]:
+        """Attack some of the inputs with another search."""
+        if not self.settings.universal:
+            return self._each(indices, find)
+        found = self._universal(Workers(), find)
+        return self.replay(indices, lambda _: found.delta)
+
+    def replay(self, indices: Sequence[int], delta: Deltas) -> Iterator[Outcome]:
+        """Score given perturbations."""
+        return self.batches.over(indices, lambda i: self._scored(self.inputs(i), i, delta(i)))
+
+    def measure(self, inputs: Tensor, indices: Sequence[int], attacked: Tensor) -> Outcome:
+        seed, draws = self.settings.seed, self.settings.scoring_draws
+        return self.problem.measure(inputs, indices, attacked, seed, draws)
+
+    def result(self, progress: Progress = silent) -> AttackResult:
+        """Attack every input, and gather the results where the data is."""
+        home, parts, methods = self.samples.device, [], list[str]()
+        for outcome in self.run(range(len(self.samples)), progress):
+            attacked = outcome.tensors["attacked"]
+            own = {"adversarial": attacked, "perturbation": attacked - outcome.tensors["original"]}
+            parts.append({name: value.to(home) for name, value in (own | outcome.scores).items()})
+            methods += outcome.methods
+        found = joined(parts)
+        if self.shared:
+            delta = self.shared.delta.to(home)
+            unbounded = replace(self.problem.threat, bounded=False)
+            found["perturbation"] = unbounded.apply(torch.zeros_like(delta), [0], delta)
+        held_out = torch.ones_like(found.pop("clean_damage"), dtype=torch.bool)
+        held_out[self.fitted] = False
+        return AttackResult(
+            **found,
+            held_out=held_out,
+            methods=tuple(methods),
+            blockers=self.search.diagnosis.blockers,
+            succeeded=self.problem.goal.succeeded(found["score"]),
+        )
+
+    def _universal(self, workers: Workers, find: Find) -> Found:
+        inputs, search = self.samples.take(self.fitted), self.search
+
+        def fit() -> Found:
+            whole = search.batch(inputs[:1].to(self.device), self.fitted[:1])
+            return find(Universal(whole, inputs, self.fitted, self.batches.size, workers), [0])
+
+        # A worker that started over by itself would be out of step with the others' sums.
+        return self.batches.retrying(fit) if workers.count == 1 else fit()
+
+    def _each(self, indices: Sequence[int], find: Find) -> Iterator[Outcome]:
+        def work(rows: list[int]) -> Outcome:
+            inputs = self.inputs(rows)
+            found = find(self.search.batch(inputs, rows), rows)
+            methods = found.methods * (len(rows) // len(found.methods))
+            return replace(self._scored(inputs, rows, found.delta), methods=methods)
+
+        return self.batches.over(indices, work)
+
+    def _scored(self, inputs: Tensor, indices: Sequence[int], delta: Tensor) -> Outcome:
+        return self.measure(inputs, indices, self.problem.threat.apply(inputs, indices, delta))
+
+
+def joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Concatenate the batches' tensors, name by name."""
+    listed = list(parts)
+    return {name: torch.cat([part[name] for part in listed]) for name in listed[0]}

@@ -1,0 +1,211 @@
+"""Spend one budget of steps: short runs of every loss, then the rest on each input's best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alma.gradients import Relaxation
+from alma.progress import Progress, part_of, silent
+from alma.rows import generator_for
+from alma.search.losses import HARD, Loss, narrowing
+from alma.search.optimizers import Annealing, Best, Optimizer, SignSteps, climb
+from alma.search.universal import Batch
+
+_EXPLORING = 0.7
+"""The share of the budget for runs from new starts. The rest refines their results."""
+_REFINED_RUNS = 3
+_WORTH_MIRRORING = 16
+_SHORTEST_RUN = 9
+_CLEAR_WIN = 0.03
+"""How far a loss must beat the first loss to take an input over. Less is luck of the start."""
+_SETTLED = 1e-4
+"""An input whose gain grows by less than this share in a round is finished."""
+
+
+class Run(NamedTuple):
+    """For each row: the best point, its score, the loss's number and the surrogates' width."""
+
+    delta: Tensor
+    score: Tensor
+    loss: Tensor
+    width: Tensor
+
+
+@dataclass
+class Restarts:
+    """The first loss is the likeliest to win. No row's search depends on another row."""
+
+    batch: Batch
+    losses: Sequence[Loss]
+    budget: int
+    seed: int
+    progress: Progress
+    spent: int = 0
+    runs: list[Run] = field(default_factory=list)
+
+    def single(self, optimizer: Optimizer, start: Tensor | None = None) -> Run:
+        """Give the whole budget to one run of the first loss, or to carrying on from `start`."""
+        if start is None:
+            return self._run(0, self._start(), 1.0, optimizer, self.budget)
+        return self._run(0, start, 1.0, optimizer, self.budget, refining=True)
+
+    def with_one_mirror(self) -> Run:
+        """Spend a small budget on a smooth model: half a run, its mirror image, and the better."""
+        if self.budget < _WORTH_MIRRORING:
+            return self.single(Annealing((0, 1 + 1 / self.budget)))
+        first, second = round(0.4 * self.budget), round(0.3 * self.budget)
+        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, 0.6)), first)]
+        mirrored = self.batch.region.mirror(self.runs[0].delta)
+        self.runs.append(self._run(0, mirrored, 1.0, Annealing((0.15, 0.6)), second))
+        rest = self.budget - first - second
+        self.runs.append(self._run(0, self._ranked(0).delta, 1.0, Annealing((0.65, 1.05)), rest))
+        return self._ranked(0)
+
+    def each_loss_briefly(self) -> Run:
+        """Split a small budget between the losses. Each starts opposite the best point so far."""
+        turns = [0, *range(len(self.losses))][: max(1, self.budget // _SHORTEST_RUN)]
+        steps = self.budget // len(turns)
+        end = 1 + 1 / steps
+        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, end)), steps)]
+        for number in turns[1:]:
+            mirrored = self.batch.region.mirror(self._ranked(0).delta)
+            self.runs.append(self._run(number, mirrored, 1.0, Annealing((0.15, end)), steps))
+        return self._ranked(0)
+
+    def in_full(self) -> Run:
+        self._try_each_loss()
+        scores = torch.stack([run.score for run in self.runs])
+        numbers = torch.stack([run.loss for run in self.runs])
+        leading = torch.where(numbers == 0, scores + _CLEAR_WIN * scores.abs(), scores).argmax(
+            0, keepdim=True
+        )
+        chosen, result = numbers.gather(0, leading)[0], self._ranked(0)
+        done = self.spent / self.budget
+        left = 1 - done
+        for number in chosen.unique().tolist():
+            rows = torch.nonzero(chosen == number)[:, 0]
+            share = left * len(rows) / len(chosen)
+            group = self._narrowed(rows, part_of(self.progress, done, share))
+            result, done = _merged(result, rows, group._finish(number)), done + share
+        return result
+
+    def _try_each_loss(self) -> None:
+        for number, loss in enumerate(self.losses):
+            sizes = loss.steps
+            for width in loss.widths:
+                if self._affords(sizes.fresh_steps) or not self.runs:
+                    self._add_run(number, self._start(), width, sizes.fresh[0], sizes.fresh_steps)
+            if number == 0:
+                self._mirror(number, self.runs[0])
+
+    def _finish(self, number: int) -> Run:
+        """Spend what is left on one loss: restarts, then refinement."""
+        sizes = self.losses[number].steps
+        while self._affords(sizes.fresh_steps):
+            optimizer = sizes.fresh[(1 + len(self.runs) // 2) % len(sizes.fresh)]
+            self._add_run(
+                number, self._start(), self._ranked(0).width, optimizer, sizes.fresh_steps
+            )
+            self._mirror(number, self.runs[-1])
+        places = min(_REFINED_RUNS, len(self.runs))
+        steps = (self.budget - self.spent) // (2 * places)
+        if places > 1 and steps >= 5:  # the order may still change
+            self.runs = [self._refined(number, self._ranked(p), steps, 1) for p in range(places)]
+        return self._polished(number, self._ranked(0))
+
+    def _polished(self, number: int, best: Run) -> Run:
+        """Refine in rounds of shrinking steps, and drop the rows that have stopped gaining."""
+        left = self.budget - self.spent
+        rounds = 1 if self.batch.noisy else max(1, min(4, left // 16))
+        rows = torch.arange(len(best.score), device=best.score.device)
+        for finished in range(rounds if left > 1 else 0):
+            group, before = self._narrowed(rows, silent), _rows_of(best, rows)
+            after = group._refined(number, before, left // rounds, 0.6**finished)
+            self._spend(left // rounds)
+            best = _merged(best, rows, after)
+            if finished:  # the first round's steps may just have been too long
+                rows = rows[after.score > before.score + _SETTLED * before.score.abs()]
+            if not len(rows):
+                break
+        return best
+
+    def _refined(self, number: int, run: Run, steps: int, scale: float) -> Run:
+        optimizer = self.losses[number].steps.refine.scaled(scale)
+        found = self._run(number, run.delta, run.width, optimizer, steps - 1, refining=True)
+        best = Best(run.delta, run.score).keep(found.delta, found.score)
+        return run._replace(delta=best.delta, score=best.score)
+
+    def _mirror(self, number: int, run: Run) -> None:
+        sizes = self.losses[number].steps
+        if self._affords(sizes.mirror_steps):
+            start = self.batch.region.mirror(run.delta)
+            self._add_run(number, start, run.width, sizes.mirror, sizes.mirror_steps)
+
+    def _add_run(
+        self, number: int, start: Tensor, width: Tensor | float, optimizer: SignSteps, steps: int
+    ) -> None:
+        self.runs.append(self._run(number, start, width, replace(optimizer), steps - 1))
+
+    def _run(
+        self,
+        number: int,
+        start: Tensor,
+        width: Tensor | float,
+        optimizer: Optimizer,
+        steps: int,
+        refining: bool = False,
+    ) -> Run:
+        """Climb for `steps`. Scoring the last point counts as one more."""
+        loss, batch = self.losses[number], self.batch
+        widths = width * start.new_ones(len(start))
+
+        def slope(delta: Tensor, done: float) -> tuple[Tensor | None, Tensor]:
+            # A refinement takes up the end of a run, where the values are exact.
+            stage = HARD + (1 - HARD) * done if refining else done
+            self._spend(1)
+            relaxation = Relaxation(widths * narrowing(stage), loss.softness(stage))
+            return batch.slope(delta, loss, relaxation, coarse=not refining)
+
+        best = climb(slope, batch.judge, batch.region, start, optimizer, steps)
+        self._spend(1)
+        return Run(best.delta, best.score, torch.full_like(widths, number).long(), widths)
+
+    def _ranked(self, place: int) -> Run:
+        """Return each row's best run (place 0), its second best (1), and so on."""
+        stacked = Run(*map(torch.stack, zip(*self.runs, strict=True)))
+        order = stacked.score.argsort(dim=0, descending=True, stable=True)[place]
+        run = Run(*(part[order, torch.arange(len(order)).to(order)] for part in stacked))
+        # Stacking loses the memory layout that the search runs in.
+        return run._replace(delta=torch.empty_like(self.runs[0].delta).copy_(run.delta))
+
+    def _narrowed(self, rows: Tensor, progress: Progress) -> "Restarts":
+        """Return the rest of this search for some rows. `progress` covers that rest."""
+        first, left = self.spent / self.budget, 1 - self.spent / self.budget
+        whole = len(rows) == len(self.batch.region.low)
+        return replace(
+            self,
+            batch=self.batch if whole else self.batch.select(rows),
+            progress=lambda done: progress((done - first) / left if left > 0 else 1),
+            runs=[_rows_of(run, rows) for run in self.runs],
+        )
+
+    def _start(self) -> Tensor:
+        return self.batch.region.random(generator_for(self.seed, "start", len(self.runs)))
+
+    def _affords(self, steps: int) -> bool:
+        return self.spent + steps <= _EXPLORING * self.budget
+
+    def _spend(self, steps: int) -> None:
+        self.spent += steps
+        self.progress(min(1.0, self.spent / self.budget))
+
+
+def _rows_of(run: Run, rows: Tensor) -> Run:
+    return Run(*(part[rows] for part in run))
+
+
+def _merged(run: Run, rows: Tensor, update: Run) -> Run:
+    return Run(*(part.index_copy(0, rows, new) for part, new in zip(run, update, strict=True)))
