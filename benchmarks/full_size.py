@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from alma.api import job_for
+from alma.api.jobs import job_for
 from alma.gradients import Relaxation
 from alma.loading.models import wrap
 from alma.zoo.families import build

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import alma
-from alma.api import job_for
+from alma.api.jobs import job_for
 from alma.search.distances import DISTANCES
 from alma.search.objectives import OBJECTIVES
 from alma.search.optimizers import OPTIMIZERS

@@ -1,7 +1,8 @@
 """Audit autoencoders: how badly can a small change of the input damage the output, and why?"""
 
 from alma import goals, threats
-from alma.api import attack, audit, conditioning, defend
+from alma.api.auditing import attack, audit, conditioning
+from alma.api.defending import defend
 from alma.errors import AlmaError
 from alma.loading.models import load
 from alma.model import Autoencoder

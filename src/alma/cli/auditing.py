@@ -9,7 +9,7 @@ import typer
 from typer import Context
 
 from alma import demo as bundled
-from alma.api import job_for
+from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer import Context
 
-from alma.api import job_for
+from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli.terminal import working
 from alma.loading.models import load
