@@ -1,10 +1,14 @@
-"""A small trained VAE and photographs that it has not seen, for a first run with no downloads."""
+"""Small trained models and data that they have not seen, for a first run with no downloads."""
 
 from importlib.resources import files
 from pathlib import Path
 
+from safetensors.torch import load_file
+from torch import device, nn
+
 from alma.data import Reading, Samples
 from alma.data.pictures import open_pictures
+from alma.demo.networks import Detector
 from alma.progress import silent
 
 MODEL = Path(__file__).parent / "model"
@@ -15,6 +19,11 @@ TRAINING_PHOTOGRAPHS = (
 )  # fmt: skip
 AUDITED_PHOTOGRAPHS = ("chelsea.png", "coffee.png")
 
+READINGS = MODEL / "detector-readings.csv"
+COLUMNS = MODEL / "detector-columns.csv"
+DETECTOR_THRESHOLD = 0.0041
+"""The mean squared error, on scaled rows, that one normal row in a thousand passes."""
+
 
 def photograph_folder() -> Path:
     return Path(str(files("skimage"))) / "data"
@@ -24,3 +33,15 @@ def crops(count: int = 32) -> Samples:
     folder = photograph_folder()
     paths = [folder / name for name in AUDITED_PHOTOGRAPHS]
     return open_pictures(paths, folder, Reading(size=(32, 32), crops=count), silent)
+
+
+def detector() -> nn.Module:
+    """Return the anomaly detector of a simulated pumping station. It reads scaled rows."""
+    return _trained(Detector, "detector.safetensors")
+
+
+def _trained(network: type[nn.Module], weights: str) -> nn.Module:
+    with device("meta"):  # real initial weights would use up the caller's random numbers
+        model = network()
+    model.load_state_dict(load_file(MODEL / weights), assign=True)
+    return model.eval()
