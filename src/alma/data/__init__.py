@@ -2,5 +2,6 @@
 
 from alma.data.samples import Reading, Samples
 from alma.data.sources import open_samples
+from alma.data.table import Table
 
-__all__ = ["Reading", "Samples", "open_samples"]
+__all__ = ["Reading", "Samples", "Table", "open_samples"]

@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alma.data.samples import Reading, Samples, check_range, check_size, fit, fitting_note
+from alma.data.samples import (
+    WINDOW_LAYOUTS,
+    Reading,
+    Samples,
+    check_range,
+    check_size,
+    fit,
+    fitting_note,
+)
 from alma.errors import AlmaError
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -35,7 +43,7 @@ def guess_layout(what: str, shape: Sequence[int], reading: Reading, is_tensor: b
                 f"{what} has shape {tuple(shape)}, which is not {reading.layout}. "
                 f"Give a --layout of {len(shape)} letters, or raw."
             )
-        return reading.layout
+        return "raw" if reading.layout in WINDOW_LAYOUTS else reading.layout
     if len(shape) < 2:
         raise AlmaError(
             f"{what} has shape {tuple(shape)}. Give one row per example, such as N × D."

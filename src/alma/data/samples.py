@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from alma.data.table import Table
 from alma.errors import AlmaError, choose, require_positive
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 
 MOST_VALUES_EACH = 4 * 4096 * 4096
 MOST_ROWS = 100_000_000
-LAYOUTS = ("nchw", "nhwc", "nhw", "chw", "hwc", "hw", "raw")
+WINDOW_LAYOUTS = ("ntc", "nct")
+"""Inputs, then time and columns or channels in either order."""
+LAYOUTS = ("nchw", "nhwc", "nhw", "chw", "hwc", "hw", "raw", *WINDOW_LAYOUTS)
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,18 @@ class Reading:
     size: Annotated[Any, "Centre-crop and resize pictures to this side, or these two."] = None
     """Height and width, once checked."""
     channels: Annotated[int | None, "1 for grey, 3 for colour. The default is the model's."] = None
-    layout: Annotated[str | None, f"An array's axes: {', '.join(LAYOUTS)}."] = None
+    layout: Annotated[str | None, f"An array's or a window's axes: {', '.join(LAYOUTS)}."] = None
     limit: Annotated[int | None, "Use only the first so many inputs."] = None
     crops: Annotated[int | None, "Use so many random squares of the pictures in all."] = None
-    skip_unreadable: Annotated[bool, "Leave out broken pictures, and list them."] = False
+    skip_unreadable: Annotated[bool, "Leave out broken files or rows, and say so."] = False
     seed: int = 0
+    columns: Annotated[Any, "A CSV file of the model's columns, their scaling and limits."] = None
+    """A path, or in Python also a DataFrame or a list of names."""
+    window: Annotated[int | None, "Make each input of so many consecutive rows of a table."] = None
 
     def __post_init__(self) -> None:
-        require_positive("limit", self.limit)
-        require_positive("crops", self.crops)
+        for name in ("limit", "crops", "channels", "window"):
+            require_positive(f"--{name}", getattr(self, name))
         if self.layout is not None:
             choose("layout", self.layout, LAYOUTS)
         if isinstance(self.size, int):
@@ -45,6 +51,12 @@ class Reading:
         if self.size is not None:
             require_positive("size", min(self.size))
             check_size("The size", self.crops or 1, (3, *self.size))
+
+    def refuse(self, what: str, *options: str) -> None:
+        """Refuse options that would otherwise do nothing."""
+        for name in options:
+            if getattr(self, name) is not None:
+                raise AlmaError(f"--{name} does not apply to {what}. Omit it.")
 
 
 def check_size(what: str, count: int, shape: Sequence[int]) -> None:
@@ -71,6 +83,9 @@ class Samples:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     known_digest: str = ""
     files: Sequence[Path] = ()
+    table: Table | None = None
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    """The threat's keywords that the data itself sets: any of bounds, increment and tolerance."""
 
     def __post_init__(self) -> None:
         check_size("The data", self.count, self.shape)
@@ -126,6 +141,7 @@ class Samples:
             read=lambda rows: self.read([indices[row] for row in rows]),
             name=lambda row: self.name(indices[row]),
             known_digest="",
+            table=self.table and self.table.subset(indices),
         )
 
     def with_channels(self, channels: int) -> "Samples":

@@ -13,6 +13,8 @@ from alma.data.arrays import open_array
 from alma.data.datasets import open_dataset
 from alma.data.pictures import SUFFIXES, list_pictures, open_pictures
 from alma.data.samples import Reading, Samples
+from alma.data.sheets import is_table
+from alma.data.tables import open_table
 from alma.errors import AlmaError
 from alma.progress import Progress, silent
 
@@ -26,6 +28,9 @@ _NAMED = {
 def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> Samples:
     if isinstance(source, Samples):
         return source
+    if is_table(source):
+        return open_table(source, reading)
+    reading.refuse("data that is not CSV, TSV, Parquet or a DataFrame", "columns", "window")
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), reading, progress)
     if isinstance(source, Tensor | np.ndarray):

@@ -3,16 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from alma.data import Reading, Samples, open_samples
-from alma.errors import AlmaError
+from alma.data.cells import listed
+from alma.data.samples import WINDOW_LAYOUTS
+from alma.data.sheets import is_table
+from alma.data.tables import with_column_axis
+from alma.errors import AlmaError, first_line
 from alma.model import Autoencoder, traced
+from alma.model.tracer import Wanted
 from alma.progress import Progress, silent
+from alma.rows import evenly_spaced
 
 
 def samples_for(
     model: Autoencoder, data: Any, reading: Reading, progress: Progress = silent
 ) -> Samples:
     """Open `data`. Files take the size and channels of the model, where those can be found out."""
+    if is_table(data):
+        return _as_accepted(model, open_samples(data, reading, progress), reading)
     from_files = isinstance(data, str) or hasattr(data, "__fspath__")
     known, channels = model.about.input_shape if from_files else None, reading.channels
     size = reading.size or (known and (known[1], known[2]))
@@ -33,3 +43,45 @@ def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
         except AlmaError:
             continue
     return samples  # the job itself will say what the model makes of these
+
+
+def _as_accepted(model: Autoencoder, samples: Samples, reading: Reading) -> Samples:
+    """Check that the model takes a table's inputs, and find which way round it takes a window."""
+    assert samples.table is not None
+    raw, names = model.changed(value_range=None), samples.table.names
+    is_open = reading.window is not None and reading.layout not in WINDOW_LAYOUTS
+    errors, refusals = {}, []
+    for axis in (1, 0) if is_open else (samples.table.column_axis,):
+        try:
+            errors[axis] = _squared_error(raw, with_column_axis(samples, axis))
+        except AlmaError as refusal:
+            refusals.append(refusal)
+    if not errors:
+        kind = "numeric columns" if reading.columns is None else "columns"
+        cause = refusals[0].__cause__
+        raise AlmaError(
+            f"The model does not take the table's {len(names)} {kind}, as inputs of shape "
+            f"{samples.shape}: {listed(names)}. Name its inputs with --columns, in its own order, "
+            "and if it reads sequences give their length with --window. "
+            f"It said: {first_line(cause) if cause else refusals[0]}"
+        ) from refusals[0]
+    axis = min(errors, key=lambda axis: errors[axis])
+    if not is_open:
+        return samples
+    note = f"Each window was given as {'(time, columns)' if axis else '(columns, time)'}."
+    if len(errors) == 2:
+        note += (
+            f" The model takes both orders. The other was left out, as its squared error is "
+            f"{errors[1 - axis]:.3g} against {errors[axis]:.3g}; --layout "
+            f"{WINDOW_LAYOUTS[axis]} chooses it."
+        )
+    return replace(with_column_axis(samples, axis), notes=(*samples.notes, note))
+
+
+def _squared_error(model: Autoencoder, samples: Samples) -> float:
+    inputs = samples.take(
+        evenly_spaced(len(samples), max(2, min(32, 2**16 // samples.values_each)))
+    )
+    with traced(model, samples.probe()) as tracer, torch.no_grad():
+        output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output
+    return float((output.cpu() - inputs).square().mean().nan_to_num(torch.inf))

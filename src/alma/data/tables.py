@@ -1,0 +1,159 @@
+"""Read a table once, check its cells, and cut its rows into inputs."""
+
+import itertools
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from alma.data.cells import complaint, decimal_mark, listed, numbers
+from alma.data.columns import Columns, read_columns
+from alma.data.samples import WINDOW_LAYOUTS, Reading, Samples, check_size
+from alma.data.sheets import Sheet, open_sheet
+from alma.data.spools import Spool
+from alma.data.table import Table
+from alma.errors import AlmaError
+
+
+def open_table(source: Any, reading: Reading) -> Samples:
+    reading.refuse("a table", "size", "channels", "crops")
+    if reading.layout not in (None, "raw", *(WINDOW_LAYOUTS if reading.window else ())):
+        raise AlmaError("A table's --layout is ntc or nct, and needs --window. Omit it.")
+    columns = None if reading.columns is None else read_columns(reading.columns)
+    sheet = open_sheet(source, columns.names if columns else ())
+    first = next(sheet.blocks, None)
+    if first is None:
+        raise AlmaError(f"{sheet.what} has a header and no rows. Give at least one row.")
+    sheet.blocks = itertools.chain([first], sheet.blocks)
+    columns = columns or _numeric_columns(sheet, first["cells"])
+    scan = _Scan(sheet, columns, reading)
+    for block in sheet.blocks:
+        scan.add(block)
+    table = scan.table()
+    notes = (*columns.notes, *sheet.notes, *scan.notes(table))
+    files = [
+        Path(f).expanduser() for f in (source, reading.columns) if isinstance(f, str | os.PathLike)
+    ]
+    samples = Samples(len(table.starts), table.shape, table.read, False, table.name, notes)
+    return with_column_axis(replace(samples, files=files, table=table), table.column_axis)
+
+
+def with_column_axis(samples: Samples, axis: int) -> Samples:
+    assert samples.table is not None
+    table = replace(samples.table, column_axis=axis)
+    return replace(samples, shape=table.shape, read=table.read, table=table, limits=table.limits)
+
+
+def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
+    """Name the columns whose first cells are mostly numbers. Their stray text is then an error."""
+    width = len(sheet.header)
+    cells = rows.filter(pc.equal(pc.list_value_length(rows), width)).flatten()
+    filled, numeric = (
+        pc.match_substring_regex(cells, pattern).to_numpy(False).reshape(-1, width).sum(0)
+        for pattern in (r"\S", r"^\s*[-+−]?(?:\d{1,3}[.,' ])*\d*[.,]?\d+\.?(?:[eE][-+]?\d+)?\s*$")
+    )
+    names = [
+        name
+        for name, mostly in zip(sheet.header, 2 * numeric >= np.maximum(filled, 1), strict=True)
+        if mostly and name and name not in sheet.index
+    ]
+    if not names and len(cells):
+        raise AlmaError(
+            f"{sheet.what} has no column of plain numbers: its header is {listed(sheet.header)}, "
+            f"and a row is {listed(cells[:width].to_pylist(), 8)}. Put commas, semicolons or tabs "
+            "between the cells, and no units in them."
+        )
+    note = (
+        f"As --columns was left out, the model got the {len(names)} numeric columns, unscaled and "
+        f"in the table's order: {listed(names)}."
+    )
+    return Columns.named(names or sheet.header, [note])
+
+
+class _Scan:
+    """One pass over a sheet. A window never spans a row that could not be read."""
+
+    def __init__(self, sheet: Sheet, columns: Columns, reading: Reading) -> None:
+        self.sheet, self.columns, self.reading = sheet, columns, reading
+        self.places, self.window = columns.places_in(sheet), reading.window or 1
+        self.spool = Spool(len(self.places))
+        self.mark: str | None = None
+        self.starts: list[np.ndarray] = []
+        self.count, self.skipped, self.last_bad, self.first_fault = 0, 0, -1, ""
+
+    def add(self, block: Any) -> None:
+        values, first = self._values(block["cells"]), len(self.spool)
+        rows, bad = first + np.arange(len(values)), np.isnan(values[:, 0])
+        self.spool.append(block["cells"], values)
+        wanted = (self.reading.limit or np.inf) - self.count
+        if not wanted:
+            return
+        last_bad = np.maximum.accumulate(np.where(bad, rows, self.last_bad))
+        ends = rows[~bad & ((rows - last_bad) % self.window == 0)]
+        if len(ends) >= wanted:
+            ends = ends[: int(wanted)]
+            bad &= rows < ends[-1]
+        if bad.any() and not self.first_fault:
+            self.first_fault = self._fault(block, int(bad.argmax()), first)
+            if not self.reading.skip_unreadable:
+                raise AlmaError(
+                    f"In {self.sheet.what}, {self.first_fault}. Correct it, or leave such rows "
+                    "out with --skip-unreadable."
+                )
+        self.starts.append(ends - self.window + 1)
+        self.count, self.skipped = self.count + len(ends), self.skipped + int(bad.sum())
+        self.last_bad = int(last_bad[-1])
+        check_size(self.sheet.what, self.count or 1, (self.window, len(self.places)))
+
+    def _values(self, rows: Any) -> np.ndarray:
+        offsets = rows.offsets.to_numpy()
+        whole = np.diff(offsets) == len(self.sheet.header)
+        cells = rows.values.take((offsets[:-1][whole, None] + self.places).ravel())
+        self.mark = self.mark or decimal_mark(cells, self.sheet.delimiter)
+        values = np.full((len(rows), len(self.places)), np.nan)
+        values[whole] = numbers(cells, self.mark).reshape(-1, len(self.places))
+        values[~np.isfinite(self.columns.scaled(values)).all(1)] = np.nan
+        return values
+
+    def _fault(self, block: Any, position: int, first: int) -> str:
+        cells, line = block["cells"][position].values, block["line"][position].as_py()
+        row = f"row {first + position + 1}" + (f" (line {line})" if line else "")
+        if len(cells) != len(self.sheet.header):
+            return (
+                f"{row} has {len(cells)} cells where the header has {len(self.sheet.header)}: "
+                f"{listed([cell[:20] for cell in cells.to_pylist()], 6)}"
+            )
+        inputs = cells.take(self.places)
+        column = int(np.isfinite(self.columns.scaled(numbers(inputs, self.mark))).argmin())
+        cause = complaint(inputs[column].as_py(), self.mark)
+        return f"{row}, column {self.columns.names[column]!r}, {cause}"
+
+    def table(self) -> Table:
+        if not self.count and self.skipped == len(self.spool):
+            raise AlmaError(
+                f"No row of {self.sheet.what} is readable: {self.first_fault}. Correct it."
+            )
+        if not self.count:
+            raise AlmaError(
+                f"{self.sheet.what} has {len(self.spool):,} rows, and no {self.window:,} readable "
+                "ones in a row. Give more rows, or a smaller --window."
+            )
+        axis = int(self.reading.window is not None and self.reading.layout != "nct")
+        header, starts = tuple(self.sheet.header), np.concatenate(self.starts)
+        window, places = self.reading.window, tuple(self.places)
+        return Table(self.columns, header, places, self.spool, starts, window, axis, self.mark)
+
+    def notes(self, table: Table) -> list[str]:
+        notes = ["Commas in numbers were read as decimal commas."] if self.mark == "," else []
+        if self.skipped:
+            notes.append(
+                f"Unreadable rows were left out: {self.skipped:,}. The first: {self.first_fault}."
+            )
+        limited = self.count == self.reading.limit
+        seen = int(table.starts[-1]) + self.window if limited else len(self.spool)
+        if leftover := seen - self.skipped - self.count * self.window:
+            notes.append(f"Rows that fill no window of {self.window} were left out: {leftover:,}.")
+        return notes
