@@ -10,8 +10,12 @@ from torch import Tensor
 from alma.goals import Damage, Goal
 from alma.goals.goal import Clean
 from alma.model import Tracer, Wanted
-from alma.rows import derive_seed, generator_for
+from alma.rows import derive_seed, normal_rows
 from alma.threats import Threat
+
+WON = 2.0
+_MARGIN = 5e-5
+"""How far past its threshold a score must be, so that no batch's rounding brings it back."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Outcome:
     tensors: dict[str, Tensor]
     """The `original` and `attacked` inputs, and the `original_output` and `attacked_output`."""
     scores: dict[str, Tensor]
-    """`score` and `damage`, and the same with `clean_` and with `noise_` in front."""
+    """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
     methods: Sequence[str] = ()
 
 
@@ -32,15 +36,31 @@ class Problem:
     goal: Goal
     threat: Threat
 
+    @property
+    def stops(self) -> bool:
+        """Whether an input that has crossed the threshold is finished."""
+        return self.goal.stops_at_threshold or self.threat.smallest
+
+    def gain(self, score: Tensor, clean_score: Tensor) -> Tensor:
+        """Return how far the attacker got.
+
+        Where the problem `stops`, that is the share of the way to the threshold, and `WON` past it.
+        """
+        goal = self.goal
+        if not self.stops or goal.threshold is None:
+            return goal.gain(score, clean_score)
+        past = torch.full_like(score, goal.threshold + goal.sign * _MARGIN * abs(goal.threshold))
+        share = goal.gain(score, clean_score) / goal.gain(past, clean_score).clamp(min=1e-30)
+        return torch.where(goal.met(clean_score), WON, share.clamp(max=1) + goal.met(score))
+
     @torch.no_grad()
     def clean(
         self, inputs: Tensor, indices: Sequence[int], seeds: Sequence[int], wanted: Wanted
     ) -> Clean:
-        trace = self.tracer.trace(inputs, wanted, seeds)
-        clean = Clean(
-            **vars(trace), tracer=self.tracer, goal=self.goal, indices=indices, seeds=seeds
-        )
-        with self.tracer.noise(seeds):
+        tracer = self.tracer.on(indices)
+        trace = tracer.trace(inputs, wanted, seeds)
+        clean = Clean(**vars(trace), tracer=tracer, goal=self.goal, indices=indices, seeds=seeds)
+        with tracer.noise(seeds):
             return replace(clean, readings=self.goal.read(clean, clean))
 
     def reading(self, wanted: Wanted, clean: Clean) -> Wanted:
@@ -52,22 +72,26 @@ class Problem:
         self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, seed: int, draws: int
     ) -> Outcome:
         """Score in full precision on the untouched model, over `draws` that no search saw."""
-        noise = [
-            torch.randn(inputs.shape[1:], generator=generator_for(seed, "noise", i))
-            for i in indices
-        ]
-        spent = self.threat.around(inputs, indices).at_full_budget(torch.stack(noise))
-        noisy = self.threat.apply(inputs, indices, spent)
+        noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
+        region = self.threat.around(inputs, indices)
+        noisy = self.threat.apply(inputs, indices, region.at_full_budget(noise))
         wanted = replace(self.goal.wanted, output=True)
         found: dict[str, list[Tensor]] = {}
         for draw in reversed(range(draws if self.tracer.random else 1)):  # the first is shown
-            seeds = [derive_seed(seed, "score", index, draw) for index in indices]
+            seeds = [
+                derive_seed(seed, "score", index, draw) for index in indices if self.tracer.random
+            ]
             clean = self.clean(inputs, indices, seeds, wanted)
             reading = self.reading(wanted, clean)
-            hit, control = (self.tracer.trace(x, reading, seeds) for x in (attacked, noisy))
+            hit, control = (clean.tracer.trace(x, reading, seeds) for x in (attacked, noisy))
             for prefix, trace in (("", hit), ("clean_", clean), ("noise_", control)):
                 for name, goal in (("score", self.goal), ("damage", Damage())):
                     found.setdefault(prefix + name, []).append(goal.score(trace, clean))
         tensors = {"original": inputs, "attacked": attacked}
         tensors |= {"original_output": clean.output, "attacked_output": hit.output}
-        return Outcome(indices, tensors, {k: torch.stack(v).mean(0) for k, v in found.items()})
+        scores = {name: torch.stack(values).mean(0) for name, values in found.items()}
+        if self.threat.smallest:
+            won = self.goal.succeeded(scores["score"], scores["clean_score"])
+            assert won is not None
+            scores["radius"] = region.size_of(attacked - inputs).where(won, torch.inf)
+        return Outcome(indices, tensors, scores)

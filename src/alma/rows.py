@@ -1,6 +1,8 @@
 """Operations on a batch that treat each row (one image, vector or signal) by itself."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -36,6 +38,14 @@ def derive_seed(*parts: object) -> int:
 def generator_for(*parts: object) -> torch.Generator:
     """Return a private CPU generator, so that draws are the same on every device."""
     return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def normal_rows(shape: Sequence[int], indices: Sequence[int], *parts: object) -> Tensor:
+    """Draw one row for each index, whatever its batch. Small rows share a generator, for speed."""
+    each = max(1, 2**12 // math.prod(shape))
+    blocks, places = (torch.tensor(indices) // each).unique(return_inverse=True)
+    drawn = [torch.randn(each, *shape, generator=generator_for(*parts, b)) for b in blocks.tolist()]
+    return torch.stack(drawn)[places, torch.tensor(indices) % each]
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from alma.rows import generator_for
+from alma.search.batch import Batch
 from alma.search.optimizers import Best
-from alma.search.universal import Batch
 
 
 def random_search(batch: Batch, queries: int, seed: int) -> Tensor:
@@ -17,7 +17,7 @@ def random_search(batch: Batch, queries: int, seed: int) -> Tensor:
         share = 0.5 * (0.02 / 0.5) ** (query / queries)
         mask, fill = _block(delta.shape[1:], share, draws)
         candidate = torch.where(mask.to(delta.device), region.at_full_budget(fill), best.delta)
-        candidate = region.project(candidate)
+        candidate = region.legal(candidate)
         best = best.keep(candidate, batch.judge(candidate))
     return best.delta
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from alma.errors import AlmaError
-from alma.goals.goal import Clean, Goal
+from alma.goals.goal import Clean, Goal, one_per_input
 from alma.model import Trace
 
 
@@ -20,13 +19,7 @@ class Function(Goal):
     def read(self, attacked: Trace, clean: Clean) -> tuple[Tensor, ...]:
         model = _Model(attacked, clean)
         value = self.function(model, *model.inputs)
-        if not isinstance(value, Tensor) or value.numel() != len(clean.input):
-            found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise AlmaError(
-                f"The goal {self.name} gave {found} for {len(clean.input)} inputs. Return a "
-                "tensor with one value per input, as .flatten(1).mean(1) does."
-            )
-        return (value.reshape(-1).to(clean.input.dtype),)
+        return (one_per_input(value, clean, f"The goal {self.name}"),)
 
     def score(self, attacked: Trace, clean: Clean) -> Tensor:
         return attacked.readings[0]
@@ -36,7 +29,8 @@ class _Model:
     """Reconstructs like the `Autoencoder`, without repeating a pass that is already made."""
 
     def __init__(self, attacked: Trace, clean: Clean) -> None:
-        self._passes, self._model = (attacked, clean), clean.tracer.model
+        self._passes, self._tracer = (attacked, clean), clean.tracer
+        self._model = clean.tracer.model
         # Copies, here and below, because the function may work in place.
         self.inputs = attacked.input.clone(), clean.input.clone()
 
@@ -44,7 +38,7 @@ class _Model:
         for known, made in zip(self.inputs, self._passes, strict=True):
             if inputs is known and not known._version:
                 return made.output.clone()
-        return self._model.run(inputs)[0]
+        return self._tracer.run(inputs)[0]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model if hasattr(self._model, name) else self._model.module, name)

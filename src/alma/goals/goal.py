@@ -1,12 +1,16 @@
 """What every goal offers to a search, the checks and a report."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
+from alma.data import Samples
+from alma.errors import AlmaError
 from alma.model import Trace, Tracer, Wanted
+from alma.threats.eps import parse_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +39,18 @@ class Goal:
     """The parts of a pass that `score` reads."""
     rewards_distortion = False
     """Whether moving any layer tends to help, so that the paper's objectives are worth a try."""
+    stops_at_threshold = False
+    """Whether only the threshold matters, so that an input which has crossed it is finished."""
+    threshold: float | None = None
 
     def __init__(self, threshold: float | None = None) -> None:
-        self.threshold = threshold
+        self.threshold = None if threshold is None else parse_number(threshold, "The threshold")
+        if self.threshold is not None and not math.isfinite(self.threshold):
+            raise AlmaError(f"The threshold is {threshold}. Give a finite number.")
+
+    def fitted(self, tracer: Tracer, samples: Samples) -> "Goal":
+        """Return this goal ready for a model and its data, or say why it does not fit them."""
+        return self
 
     def score(self, attacked: Trace, clean: Clean) -> Tensor:
         """Score each input from the passes' `input`, `output`, `latents` or `returned`."""
@@ -59,7 +72,22 @@ class Goal:
         """Return how far the attacker got. A model that returns NaN is the worst case."""
         return (self.sign * (score - clean_score)).nan_to_num(float("inf"), float("inf"))
 
-    def succeeded(self, score: Tensor) -> Tensor | None:
-        if self.threshold is None:
-            return None
+    def met(self, score: Tensor) -> Tensor:
+        """Tell which scores lie on the attacker's side of the threshold."""
+        assert self.threshold is not None
         return ((score > self.threshold) == self.higher_is_worse) | score.isnan()
+
+    def succeeded(self, score: Tensor, clean_score: Tensor) -> Tensor | None:
+        """Tell which inputs crossed the threshold. One that started past it is no win."""
+        return None if self.threshold is None else self.met(score) & ~self.met(clean_score)
+
+
+def one_per_input(value: object, clean: Clean, source: str) -> Tensor:
+    """Check what a user's function returned."""
+    if not isinstance(value, Tensor) or value.numel() != len(clean.input):
+        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise AlmaError(
+            f"{source} gave {found} for {len(clean.input)} inputs. Return a tensor with one "
+            "value per input, as .flatten(1).mean(1) does."
+        )
+    return value.reshape(-1).to(clean.input)

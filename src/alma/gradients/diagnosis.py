@@ -85,6 +85,8 @@ def diagnose(tracer: Tracer, reference: Trace, noisy: Tensor, wanted: Wanted) ->
 
     layers = Layers(tracer, clean, noisy, wanted.output, traced_at_best)
     works = best is not None and best.flows and (bool(found) or best.predicted >= BLIND)
+    if works and wanted.watch:  # whatever lies past the watched place is of no concern
+        return replace(diagnosis, blockers=blockers + random)
     place = layers.start_of_dead_branch() if works else layers.first_blind()
     if place is not None:
         blockers += (

@@ -88,6 +88,11 @@ class Layers:
 
     def _trial(self, depth: int) -> Trial | None:
         def run(images: Tensor) -> Trace:
-            return Trace(images, (self._run(images, self._wanted).layers[depth],))
+            return Trace(images, images, (self._run(images, self._wanted).layers[depth],))
 
-        return attempt(run, self._clean, self._noisy, Trace(self._clean, (self._reference[depth],)))
+        return attempt(
+            run,
+            self._clean,
+            self._noisy,
+            Trace(self._clean, self._clean, (self._reference[depth],)),
+        )

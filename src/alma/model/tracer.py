@@ -1,5 +1,6 @@
 """Run a borrowed model once, and collect what an objective needs from that pass."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -17,12 +18,16 @@ from alma.model.noise import SeededNoise
 from alma.model.state import borrowed
 from alma.model.wrapper import Autoencoder
 
+Step = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Trace:
     """One forward pass. `ends` is its output, or its latents where it stopped at those."""
 
     input: Tensor
+    received: Tensor
+    """What reached the model: the input, after the threat's `through`."""
     ends: tuple[Tensor, ...]
     latents: tuple[Tensor, ...] = ()
     layers: tuple[Tensor, ...] = ()
@@ -30,13 +35,15 @@ class Trace:
     """All that the model returned, such as likelihoods and codes."""
     readings: tuple[Tensor, ...] = ()
     """What `Wanted.read` made of the rest."""
+    watched: tuple[Tensor, ...] = ()
+    """What `Wanted.watch` saw inside the model."""
 
     @property
     def output(self) -> Tensor:
         return self.ends[0]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Trace":
-        parts = ("ends", "latents", "layers", "readings")
+        parts = ("ends", "latents", "layers", "readings", "watched")
         changed: Any = {part: tuple(map(change, getattr(self, part))) for part in parts}
         return replace(self, **changed)
 
@@ -50,16 +57,24 @@ class Wanted:
     layers: bool = False
     read: Callable[[Trace], tuple[Tensor, ...]] | None = None
     """Runs as a part of the pass, with its noise and its repairs."""
+    watch: Callable[[nn.Module, list[Tensor], bool], AbstractContextManager[Any]] | None = None
+    """Surrounds the model's call and fills the list. If told to, it ends the pass, in place of the
+    last latent."""
 
 
 class Tracer:
     """A borrowed model and its layout, for inputs shaped like `sample`. See `traced`."""
 
-    def __init__(self, model: Autoencoder, sample: Tensor, encoder_only: bool) -> None:
+    def __init__(
+        self, model: Autoencoder, sample: Tensor, encoder_only: bool, through: Step | None = None
+    ) -> None:
         self.model = model
         self.device = model.placement()[0] or sample.device
         self.bounded = model.value_range is not None
         self.encoder_only = encoder_only or model.hints.encoder_only
+        self.through = through
+        self.indices: Sequence[int] | None = None
+        """The numbers of the rows to come. See `on`."""
         self.draws: list[str] = []
         """The random operations of one pass, by name."""
         self.repeatable = True
@@ -82,6 +97,21 @@ class Tracer:
         """The part of the model that a gradient may go through."""
         return Wanted(output=not self.encoder_only)
 
+    def on(self, indices: Sequence[int] | None) -> "Tracer":
+        """Return a tracer for these rows of the data, which get their own labels or the like."""
+        tracer = copy.copy(self)
+        tracer.indices = indices
+        return tracer
+
+    def direct(self) -> "Tracer":
+        """Return a tracer whose inputs reach the model as they are."""
+        tracer = copy.copy(self)
+        tracer.through = None
+        return tracer
+
+    def run(self, images: Tensor) -> tuple[Tensor, Any]:
+        return self.model.run(self._received(images))
+
     def trace(
         self,
         images: Tensor,
@@ -91,12 +121,13 @@ class Tracer:
     ) -> Trace:
         """Run the model. `seeds` fixes each row's noise, and `mode` surrounds the pass."""
         layout = self.layout
-        if not layout.latents and (wanted.latents or wanted.layers or not wanted.output):
+        to_latent = not wanted.output and (wanted.watch is None or wanted.latents or wanted.layers)
+        if not layout.latents and (wanted.latents or wanted.layers or to_latent):
             raise AlmaError(
                 "The model calls no submodule that could be tapped, as with TorchScript. "
                 'Use objective="output" or "auto", or give the model unscripted.'
             )
-        latents = layout.latents if wanted.latents or not wanted.output else ()
+        latents = layout.latents if wanted.latents or to_latent else ()
         layers = self.layers(wanted.output) if wanted.layers else ()
         kept: dict[str, Tensor] = {}
 
@@ -106,25 +137,36 @@ class Tracer:
                 kept[tap.name] = tap.rows(
                     tensor.clone() if tap.overwritten else tensor, len(images)
                 )
-            if not wanted.output and all(latent.name in kept for latent in latents):
+            if to_latent and all(latent.name in kept for latent in latents):
                 raise EncoderFinished
 
         output = returned = None
-        with self.noise(seeds), mode or nullcontext():
-            with tapping((*layers, *latents), keep), suppress(EncoderFinished):
-                output, returned = self.model.run(images)
+        seen: list[Tensor] = []
+        watch = wanted.watch and wanted.watch(
+            self.model.module, seen, not (wanted.output or to_latent)
+        )
+        with self.noise(seeds), ExitStack() as surrounding:
+            received = self._received(images)
+            surrounding.enter_context(mode or nullcontext())
+            with (
+                tapping((*layers, *latents), keep),
+                suppress(EncoderFinished),
+                watch or nullcontext(),
+            ):
+                output, returned = self.model.run(received)
             if missing := [tap.name for tap in (*layers, *latents) if tap.name not in kept]:
                 raise AlmaError(
                     f"The model calls {missing[0]!r} for some inputs and not for others. Name "
                     "modules that always run, with Autoencoder(model, layers=..., latent=...)."
                 )
             codes, taps = (tuple(kept[tap.name] for tap in part) for part in (latents, layers))
-            trace = Trace(images, codes if output is None else (output,), codes, taps, returned)
+            ends = (codes or tuple(seen)) if output is None else (output,)
+            trace = Trace(images, received, ends, codes, taps, returned, watched=tuple(seen))
             return replace(trace, readings=wanted.read(trace)) if wanted.read else trace
 
     def reconstruct(self, images: Tensor, seeds: Sequence[int]) -> Tensor:
         with torch.no_grad(), self.noise(seeds):
-            return self.model.run(images)[0]
+            return self.run(images)[0]
 
     def layers(self, with_decoder: bool = True) -> tuple[Tap, ...]:
         layers = self.layout.layers
@@ -157,6 +199,9 @@ class Tracer:
             found.append("The search used the encoder alone; damage is scored through the decoder.")
         return found
 
+    def _received(self, images: Tensor) -> Tensor:
+        return images if self.through is None else self.through(images)
+
     def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[Call], Tensor | None]:
         latent = self.model.hints.latent
         # A decoder that is only for scoring may take minutes (diffusion), so it is left out.
@@ -164,7 +209,7 @@ class Tracer:
         noise, output = SeededNoise(range(first_seed, first_seed + len(rows)), self.device), None
         try:
             with watching(self.model.module, stop_after) as calls, torch.no_grad(), noise:
-                output = self.model.run(rows)[0]
+                output = self.run(rows)[0]
         except EncoderFinished:
             pass
         except Exception as error:
@@ -217,9 +262,11 @@ def tapping(
 
 
 @contextmanager
-def traced(model: Autoencoder, sample: Tensor, encoder_only: bool = False) -> Iterator[Tracer]:
+def traced(
+    model: Autoencoder, sample: Tensor, encoder_only: bool = False, through: Step | None = None
+) -> Iterator[Tracer]:
     """Borrow `model` for inputs like `sample`, and give it back as it came, also after an error."""
     with borrowed(model.module, model.placement()[0] or sample.device) as settle:
-        tracer = Tracer(model, sample, encoder_only)
+        tracer = Tracer(model, sample, encoder_only, through)
         settle()
         yield tracer

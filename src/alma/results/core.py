@@ -56,7 +56,11 @@ class AttackResult:
     clean_score: Tensor
     noise_score: Tensor
     succeeded: Tensor | None
-    """Whether the score is on the attacker's side of the goal's threshold, if it has one."""
+    """Whether the attack took the score across the goal's threshold, if it has one."""
+    already: Tensor | None = None
+    """Whether the clean score was on the attacker's side. Such an input is never a win."""
+    radius: Tensor | None = None
+    """With `smallest`, the least eps at which the input was seen to succeed, or infinity."""
 
     @property
     def mean_damage(self) -> float:

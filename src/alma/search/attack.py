@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from alma.data import Samples
 from alma.problem import Outcome, Problem
 from alma.progress import Progress, part_of, silent
 from alma.results import AttackResult
+from alma.search.batch import Batch
 from alma.search.batch_size import BatchSize
 from alma.search.search import Found, Search
 from alma.search.settings import Settings
-from alma.search.universal import Batch, Universal, split
+from alma.search.smallest import shrunk
+from alma.search.universal import Universal, split
 from alma.search.workers import Workers
 
 Deltas = Callable[[Sequence[int]], Tensor]
@@ -53,7 +55,10 @@ class Attack:
 
         def find(batch: Batch, rows: Sequence[int]) -> Found:
             part = part_of(progress, done / len(indices), len(rows) / len(indices))
-            return self.shared or self.search.run(batch, part)
+            found = self.shared or self.search.run(batch, part)
+            if not self.problem.threat.smallest:
+                return found
+            return shrunk(self.search, batch, found, partial(self._succeeds, rows))
 
         for outcome in self._each(indices, find):
             done += len(outcome.indices)
@@ -86,17 +91,22 @@ class Attack:
         found = joined(parts)
         if self.shared:
             delta = self.shared.delta.to(home)
-            unbounded = replace(self.problem.threat, bounded=False)
-            found["perturbation"] = unbounded.apply(torch.zeros_like(delta), [0], delta)
+            found["perturbation"] = self.problem.threat.apply(torch.zeros_like(delta), None, delta)
         held_out = torch.ones_like(found.pop("clean_damage"), dtype=torch.bool)
         held_out[self.fitted] = False
+        goal, blockers = self.problem.goal, self.search.diagnosis.blockers
         return AttackResult(
             **found,
             held_out=held_out,
             methods=tuple(methods),
-            blockers=self.search.diagnosis.blockers,
-            succeeded=self.problem.goal.succeeded(found["score"]),
+            blockers=blockers,
+            succeeded=goal.succeeded(found["score"], found["clean_score"]),
+            already=None if goal.threshold is None else goal.met(found["clean_score"]),
         )
+
+    def _succeeds(self, indices: Sequence[int], rows: Tensor, delta: Tensor) -> Tensor:
+        chosen = [indices[row] for row in rows.tolist()]
+        return self._scored(self.inputs(chosen), chosen, delta).scores["radius"].isfinite()
 
     def _universal(self, workers: Workers, find: Find) -> Found:
         inputs, search = self.samples.take(self.fitted), self.search

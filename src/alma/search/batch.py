@@ -1,7 +1,9 @@
 """What a search sees of one batch: a gradient for each loss, and a gain for each point."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +16,26 @@ from alma.problem import Problem
 from alma.rows import derive_seed
 from alma.search.execution import Execution
 from alma.search.losses import Loss
+from alma.threats.region import Region
+
+
+class Batch(Protocol):
+    """All that a search needs to know. A perturbation has a row for each row of the region."""
+
+    region: Region
+    noisy: bool
+
+    def slope(
+        self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        """Return the exact gain, if this pass gives it, and the gradient."""
+
+    def judge(self, delta: Tensor) -> Tensor:
+        """Return the gain of each row of a legal perturbation."""
+
+    def select(self, rows: Tensor) -> "Batch": ...
+
+    def within(self, region: Region) -> "Batch": ...
 
 
 @dataclass
@@ -28,11 +50,13 @@ class PerInput:
     seed: int
     judging_draws: int
     """How many fixed draws of a random model decide between two points."""
+    region: Region
+    shared: bool = False
+    """Whether the rows' gradients will be summed, for one perturbation."""
     steps_taken: int = 0
 
     def __post_init__(self) -> None:
         self.inputs = self.execution.arrange(self.inputs)
-        self.region = self.problem.threat.around(self.inputs, self.indices)
         self.noisy = self.problem.tracer.random
         """Whether each gradient is of another draw, and so gives no gain."""
         self._kept: dict[tuple[Wanted, object], Clean] = {}
@@ -40,10 +64,9 @@ class PerInput:
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
     ) -> tuple[Tensor | None, Tensor]:
-        """Return the exact gain, if this pass gives it, and the gradient."""
         self.steps_taken += 1
         clean = self._clean(loss.wanted, self.steps_taken if self.noisy else None)
-        tracer, wanted = self.problem.tracer, self.problem.reading(loss.wanted, clean)
+        tracer, wanted = clean.tracer, self.problem.reading(loss.wanted, clean)
         attacked = (self.inputs + delta).requires_grad_()
         coarse = coarse and self.execution.bfloat16
         with torch.autocast(attacked.device.type, torch.bfloat16, enabled=coarse):
@@ -51,30 +74,54 @@ class PerInput:
                 trace = self.diagnosis.trace(tracer, attacked, wanted, clean.seeds, relaxation)
             else:
                 trace = tracer.trace(attacked, wanted, clean.seeds)
-        gradient = input_gradient(loss.value(trace, clean).sum(), attacked)
+        value = loss.value(trace, clean)
+        if self.shared and self.problem.stops:
+            value = value * self._nearness(trace, clean)
+        gradient = input_gradient(value.sum(), attacked)
         scored = wanted.output or not self.problem.goal.wanted.output
         if self.noisy or coarse or relaxation.softness or not scored:
             return None, gradient
-        return self._gain(trace, clean), gradient
+        return self._if_legal(delta, self._gain(trace, clean)), gradient
 
     @torch.no_grad()
     def judge(self, delta: Tensor) -> Tensor:
-        """Return the goal's gain for each row."""
         gains, wanted = [], self.problem.goal.wanted
         for draw in range(self.judging_draws if self.noisy else 1):
             clean = self._clean(wanted, ("judge", draw) if self.noisy else None)
             reading = self.problem.reading(wanted, clean)
-            trace = self.problem.tracer.trace(self.inputs + delta, reading, clean.seeds)
+            trace = clean.tracer.trace(self.inputs + delta, reading, clean.seeds)
             gains.append(self._gain(trace, clean))
         return torch.stack(gains).mean(0)
 
     def select(self, rows: Tensor) -> "PerInput":
-        indices = [self.indices[row] for row in rows.tolist()]
-        return replace(self, inputs=self.inputs[rows], indices=indices)
+        indices, region = [self.indices[row] for row in rows.tolist()], self.region.select(rows)
+        return replace(self, inputs=self.inputs[rows], indices=indices, region=region)
+
+    def within(self, region: Region) -> "PerInput":
+        narrower = copy.copy(self)  # which shares the clean passes
+        narrower.region = region
+        return narrower
 
     @torch.no_grad()
     def _gain(self, trace: Trace, clean: Clean) -> Tensor:
-        return self.problem.goal.gain(self.problem.goal.score(trace, clean), clean.score)
+        # A random model must be pushed well past a threshold, to stay there on other draws.
+        judged = self.problem.goal if self.noisy and not self.shared else self.problem
+        return judged.gain(self.problem.goal.score(trace, clean), clean.score)
+
+    def _if_legal(self, delta: Tensor, gain: Tensor) -> Tensor:
+        return (
+            gain.where(self.region.allows(delta), -torch.inf) if self.region.is_discrete else gain
+        )
+
+    @torch.no_grad()
+    def _nearness(self, trace: Trace, clean: Clean) -> Tensor:
+        """Weigh the rows near the threshold most: the others are won, or out of reach."""
+        goal = self.problem.goal
+        if trace.returned is None and goal.wanted.output:
+            return ~goal.met(clean.score)
+        assert goal.threshold is not None
+        away = (goal.score(trace, clean) - goal.threshold) / (abs(goal.threshold) or 1)
+        return ~goal.met(clean.score) / (1 + 4 * away.square())
 
     def _clean(self, wanted: Wanted, draw: object) -> Clean:
         if (wanted, draw) in self._kept:

@@ -22,7 +22,7 @@ class BatchSize:
         """Take the user's size, or one that gives every batch about as many input values."""
         values = 2**17 if device.type == "cpu" else 2**20
         fitting = 2 ** round(math.log2(values / math.prod(shape)))
-        return cls(size or int(min(max(fitting, 2), 256)))
+        return cls(size or int(min(max(fitting, 2), 4096)))
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Run `work`, which reads `size`, and halve that until it fits in memory."""

@@ -16,7 +16,7 @@ from alma.rows import generator_for
 from alma.search.distances import DISTANCES
 from alma.search.objectives import Objective, layer_weights
 from alma.search.settings import Settings
-from alma.search.step_sizes import NOISY, ROUGH, SMOOTH, StepSizes
+from alma.search.step_sizes import DIRECTED, NOISY, ROUGH, SMOOTH, StepSizes
 
 HARD = 0.7
 """The share of a relaxed run after which its forward values are exact."""
@@ -50,10 +50,12 @@ def losses_for(
 ) -> list[Loss]:
     """Return the losses to try, with the one most likely to win first."""
     steps = ROUGH if not diagnosis.own_gradient_leads else NOISY if noisy else SMOOTH
+    directed = problem.goal.stops_at_threshold and not problem.goal.rewards_distortion
+    steps, rough = (DIRECTED, DIRECTED) if directed else (steps, ROUGH)
     own = [replace(loss, steps=steps) for loss in _own(problem, diagnosis, settings, sample)]
     if diagnosis.movements is None:
         return own
-    exact = replace(own[0], name=f"{own[0].name}, surrogate gradient", steps=ROUGH, repaired=True)
+    exact = replace(own[0], name=f"{own[0].name}, surrogate gradient", steps=rough, repaired=True)
     relaxed = replace(exact, name=f"{own[0].name}, relaxed surrogates", relaxed=True)
     if diagnosis.own_gradient_leads:
         return [own[0], relaxed, *own[1:]]

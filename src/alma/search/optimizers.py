@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from alma.rows import row_max, row_sum, spread
-from alma.threats.threat import Region
+from alma.threats.region import Region
 
 Slope = Callable[[Tensor, float], tuple[Tensor | None, Tensor]]
 """From a point and the share of the run that is done: its score, if exact, and its gradient."""
@@ -42,17 +42,26 @@ def climb(
     start: Tensor,
     optimizer: Optimizer,
     steps: int,
+    relaxed: float = 0.5,
 ) -> Best:
-    """Take `steps` projected steps, and return the best of the scored points and the last one."""
-    delta = start
+    """Take `steps` projected steps, and return the best of the scored points and the last one.
+
+    Whole increments are ignored for the `relaxed` share of the run. Then switches are rounded and
+    held, so that the other values can make up for that.
+    """
+    delta, free = start, None
     best = Best(start, start.new_full((len(start),), -math.inf))
     for step in range(steps):
-        done = step / steps
-        score, gradient = slope(delta, done)
+        done, point = step / steps, delta
+        if region.switches is not None and done >= relaxed:
+            point, free = region.legal(delta), ~region.switches
+        score, gradient = slope(point, done)
         if score is not None:
-            best = best.keep(delta, score)
-        gradient = region.threat.direction(gradient.nan_to_num(0, 0, 0))
-        delta = region.project(optimizer.step(region, delta, gradient, done))
+            best = best.keep(point, score)
+        gradient = region.followed(gradient.nan_to_num(0, 0, 0))
+        moved = optimizer.step(region, delta, gradient, done)
+        delta = region.project(moved if free is None else torch.where(free, moved, point))
+    delta = region.legal(delta) if region.is_discrete else delta
     return best.keep(delta, judge(delta))
 
 
@@ -81,11 +90,11 @@ class SignSteps:
         if done >= self.power:
             size = _cosine(*self.sizes, (done - self.power) / (1 - self.power))
             direction = region.norm.steepest(self._smoothed(gradient, self.momentum))
-            return delta.add(direction, alpha=size * region.eps)
+            return delta + size * region.reach * direction
         gain = self.gains[0] + (self.gains[1] - self.gains[0]) * done / self.power
         direction = region.norm.rescaled(self._smoothed(gradient, self.power_momentum))
         alive = spread(row_max(direction.abs()) > 0, delta)
-        return torch.where(alive, gain * region.eps * direction, delta)
+        return torch.where(alive, gain * region.reach * direction, delta)
 
     def scaled(self, factor: float) -> "SignSteps":
         """Return a fresh optimizer whose sign steps are `factor` times as long."""
@@ -126,7 +135,7 @@ class Annealing:
         direction = region.norm.flattened(gradient + momentum * self._last, exponent)
         self._last = gradient
         alive = spread(row_max(gradient.abs()) > 0, delta)
-        return torch.where(alive, keep * delta + size * region.eps * direction, delta)
+        return torch.where(alive, keep * delta + size * region.reach * direction, delta)
 
 
 @dataclass
@@ -137,7 +146,7 @@ class Momentum:
 
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         self._velocity = 0.8 * self._velocity + region.norm.rescaled(gradient)
-        return delta + _cosine(0.5, 0, done) * region.eps * self._velocity
+        return delta + _cosine(0.5, 0, done) * region.reach * self._velocity
 
 
 @dataclass
@@ -148,19 +157,24 @@ class Adam:
     a corner, and not to the optimum on the sphere.
     """
 
-    _mean: Tensor | float = 0.0
-    _square: Tensor | float = 0.0
-    _count: int = 0
+    rate: float = 1.0
+    momentum: float = 0.9
+    _mean: Tensor | float = field(default=0.0, init=False)
+    _square: Tensor | float = field(default=0.0, init=False)
+    _count: int = field(default=0, init=False)
 
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         # Objectives differ in scale by many orders of magnitude; Adam's 1e-8 must not matter.
         gradient = region.norm.rescaled(gradient)
         self._count += 1
-        mean = self._mean = 0.9 * self._mean + 0.1 * gradient
+        mean = self._mean = self.momentum * self._mean + (1 - self.momentum) * gradient
         square = self._square = 0.999 * self._square + 0.001 * region.norm.energy(gradient)
         root = (square / (1 - 0.999**self._count)).sqrt()
-        direction = mean / (1 - 0.9**self._count) / (root + 1e-8)
-        return delta + _cosine(1.0, 0, done) * region.eps * direction
+        direction = mean / (1 - self.momentum**self._count) / (root + 1e-8)
+        return delta + _cosine(self.rate, 0, done) * region.reach * direction
+
+    def scaled(self, factor: float) -> "Adam":
+        return replace(self, rate=factor * self.rate)
 
 
 @dataclass
@@ -179,7 +193,7 @@ class LBFGS:
             self._pairs = [*self._pairs[-9:], (moved, fall, torch.where(concave, 1 / curvature, 0))]
         self._last = delta, gradient
         direction = region.norm.rescaled(self._newton(gradient).nan_to_num(0, 0, 0))
-        return delta + _cosine(2.0, 0, done) * region.eps * direction
+        return delta + _cosine(2.0, 0, done) * region.reach * direction
 
     def _newton(self, gradient: Tensor) -> Tensor:
         direction, shares, scale = gradient, [], torch.ones_like(_dot(gradient, gradient))

@@ -10,9 +10,10 @@ from torch import Tensor
 from alma.gradients import Relaxation
 from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for
+from alma.search.batch import Batch
 from alma.search.losses import HARD, Loss, narrowing
-from alma.search.optimizers import Annealing, Best, Optimizer, SignSteps, climb
-from alma.search.universal import Batch
+from alma.search.optimizers import Annealing, Best, Optimizer, climb
+from alma.search.step_sizes import DIRECTED, Steps
 
 _EXPLORING = 0.7
 """The share of the budget for runs from new starts. The rest refines their results."""
@@ -145,7 +146,7 @@ class Restarts:
             self._add_run(number, start, run.width, sizes.mirror, sizes.mirror_steps)
 
     def _add_run(
-        self, number: int, start: Tensor, width: Tensor | float, optimizer: SignSteps, steps: int
+        self, number: int, start: Tensor, width: Tensor | float, optimizer: Steps, steps: int
     ) -> None:
         self.runs.append(self._run(number, start, width, replace(optimizer), steps - 1))
 
@@ -193,7 +194,9 @@ class Restarts:
         )
 
     def _start(self) -> Tensor:
-        return self.batch.region.random(generator_for(self.seed, "start", len(self.runs)))
+        start = self.batch.region.random(generator_for(self.seed, "start", len(self.runs)))
+        # A goal with a direction is best tried from near the clean input first.
+        return start if self.runs or self.losses[0].steps is not DIRECTED else 0.01 * start
 
     def _affords(self, steps: int) -> bool:
         return self.spent + steps <= _EXPLORING * self.budget

@@ -1,6 +1,7 @@
 """A search that is ready for one Problem, and takes batch after batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,20 +11,24 @@ from alma.data import Samples
 from alma.errors import AlmaError, tolerating
 from alma.gradients import Relaxation, diagnose
 from alma.problem import Problem
-from alma.progress import Progress, silent
-from alma.rows import generator_for
-from alma.search.batch import PerInput
+from alma.progress import Progress, part_of, silent
+from alma.rows import generator_for, spread
+from alma.search.batch import Batch, PerInput
+from alma.search.columns import Columns
 from alma.search.execution import Execution, gains_from_bfloat16, gains_from_channels_last
 from alma.search.losses import losses_for
-from alma.search.optimizers import OPTIMIZERS
-from alma.search.restarts import Restarts
+from alma.search.optimizers import OPTIMIZERS, Optimizer
+from alma.search.restarts import Restarts, Run
 from alma.search.settings import Settings
 from alma.search.step_sizes import SMOOTH
-from alma.search.universal import MINIBATCH, Batch
+from alma.search.universal import MINIBATCH, Universal
+from alma.search.until_won import AllWon, UntilWon
 
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
 _LONGEST_SHORT_SEARCH = 90
+_FOR_COLUMNS = 6
+"""How many times longer a search is that must also pick its columns."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,9 @@ class Search:
         noisy = sample + problem.threat.around(sample, indices).random(generator_for("diagnosis"))
         wanted = problem.goal.wanted
         wanted = replace(wanted, output=wanted.output and tracer.searched.output)
-        clean = problem.clean(sample, indices, range(len(sample)), wanted)
-        diagnosis = diagnose(tracer, clean, noisy, problem.reading(wanted, clean))
+        direct = replace(problem, tracer=tracer.direct())  # `through` brings its own gradient
+        clean = direct.clean(sample, indices, range(len(sample)), wanted)
+        diagnosis = diagnose(clean.tracer, clean, noisy, problem.reading(wanted, clean))
         self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
         if not self.diagnosis.own_gradient_runs and self.diagnosis.movements is None:
             raise AlmaError(
@@ -56,34 +62,83 @@ class Search:
 
     def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
         seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
-        return PerInput(self.problem, self.diagnosis, self.execution, inputs, indices, seed, draws)
+        region = self.problem.threat.around(self.execution.arrange(inputs), indices)
+        prepared = self.problem, self.diagnosis, self.execution
+        return PerInput(*prepared, inputs, indices, seed, draws, region)
 
     def run(self, batch: Batch, progress: Progress = silent, start: Tensor | None = None) -> Found:
         """Find each row's worst perturbation, or with `start`, carry an earlier search on."""
-        if self.problem.threat.eps == 0:
-            return Found(torch.zeros_like(batch.region.low), ["none"] * len(batch.region.low))
-        tracer, settings, budget = self.problem.tracer, self.settings, self.settings.budget
-        sizes = self.losses[0].steps
+        if start is None:
+            return self._finished(batch, lambda batch: self._fresh(batch, progress))
+        # Short steps, since long ones would first undo what they are to improve on.
+        optimizer = self.losses[0].steps.refine.scaled(0.4)
+        return self._finished(batch, lambda b: self._from(b, start, optimizer, self.budget))
+
+    def carried_on(self, batch: Batch, start: Tensor) -> Found:
+        """Search briefly from a point that was found for a larger region."""
+        optimizer, steps = self.losses[0].steps.mirror.scaled(0.6), max(self.budget // 8, 20)
+        return self._finished(batch, lambda b: self._from(b, start, replace(optimizer), steps))
+
+    @property
+    def budget(self) -> int:
+        """The steps that an input gets. It takes fewer if it settles, or crosses its threshold."""
+        settings, budget = self.settings, self.settings.budget
+        if settings.steps:
+            return budget
         # A random model's steps each need a clean pass, and a smooth model settles sooner.
-        shortened = tracer.random or (sizes is SMOOTH and budget > _LONGEST_SHORT_SEARCH)
-        if shortened and not settings.steps:
-            budget = budget * 3 // 4
+        smooth = self.losses[0].steps is SMOOTH and budget > _LONGEST_SHORT_SEARCH
+        budget = budget * 3 // 4 if self.problem.tracer.random or smooth else budget
+        return budget * (_FOR_COLUMNS if self.problem.threat.max_changed else 1)
+
+    def _finished(self, batch: Batch, search: Callable[[Batch], Run]) -> Found:
+        found = Found(torch.zeros_like(batch.region.low), ["none"] * len(batch.region.low))
+        if self.problem.threat.eps == 0:
+            return found
+        stops = self.problem.stops and not batch.noisy and not isinstance(batch, Universal)
+        with self.execution.applied_to(self.problem.tracer.model.module):
+            watched = UntilWon.over(batch) if stops else None
+            with suppress(AllWon):
+                run = search(watched or batch)
+                names = [self.losses[number].name for number in run.loss.tolist()]
+                found = Found(run.delta.contiguous(), names)
+        if watched is None:
+            return found
+        wins = watched.wins
+        delta = torch.where(spread(wins.won, found.delta), wins.delta, found.delta)
+        rows = zip(wins.won.tolist(), wins.methods, found.methods, strict=True)
+        return Found(delta.contiguous(), [first if won else last for won, first, last in rows])
+
+    def _from(self, batch: Batch, start: Tensor, optimizer: Optimizer, steps: int) -> Run:
+        region = batch.region
+        if region.max_changed:
+            region = region.only(region.leading(region.by_column(start.square())))
+        restarts = Restarts(batch.within(region), self.losses, steps, self.settings.seed, silent)
+        return restarts.single(optimizer, region.project(start))
+
+    def _fresh(self, batch: Batch, progress: Progress) -> Run:
+        region, budget = batch.region, self.budget
+        if not region.max_changed or region.max_changed >= region.by_column(region.low)[0].numel():
+            return self._restarts(batch, budget, progress)
+        rest = max(budget // _FOR_COLUMNS, 1)
+        choosing = part_of(progress, 0, 0.8)
+        best = Columns(batch, self.losses[0], self.settings.seed, budget - rest, choosing).best()
+        chosen = region.only(region.leading(region.by_column(best.delta.square())))
+        run = self._restarts(batch.within(chosen), rest, part_of(progress, 0.8, 0.2))
+        best = best.keep(run.delta, run.score)
+        return run._replace(delta=best.delta, score=best.score)
+
+    def _restarts(self, batch: Batch, budget: int, progress: Progress) -> Run:
+        settings, sizes = self.settings, self.losses[0].steps
         restarts = Restarts(batch, self.losses, budget, settings.seed, progress)
-        with self.execution.applied_to(tracer.model.module):
-            if start is not None:
-                # Short steps, since long ones would first undo what they are to improve on.
-                run = restarts.single(sizes.refine.scaled(0.4), batch.region.project(start))
-            elif settings.optimizer != "sign":
-                run = restarts.single(OPTIMIZERS[settings.optimizer]())
-            elif sizes is SMOOTH and budget <= _LONGEST_SHORT_SEARCH:
-                # Through the encoder alone, no one objective can be relied on.
-                several = tracer.encoder_only and len(self.losses) > 1
-                run = restarts.each_loss_briefly() if several else restarts.with_one_mirror()
-            elif budget < 2 * sizes.fresh_steps:
-                run = restarts.single(replace(sizes.fresh[0]))
-            else:
-                run = restarts.in_full()
-        return Found(run.delta.contiguous(), [self.losses[i].name for i in run.loss.tolist()])
+        if settings.optimizer != "sign":
+            return restarts.single(OPTIMIZERS[settings.optimizer]())
+        if sizes is SMOOTH and budget <= _LONGEST_SHORT_SEARCH:
+            # Through the encoder alone, no one objective can be relied on.
+            several = self.problem.tracer.encoder_only and len(self.losses) > 1
+            return restarts.each_loss_briefly() if several else restarts.with_one_mirror()
+        if budget < 2 * sizes.fresh_steps:
+            return restarts.single(replace(sizes.fresh[0]))
+        return restarts.in_full()
 
     def _fastest(self, sample: Tensor, indices: Sequence[int], count: int) -> Execution:
         """Take the fastest way of running the search that leaves its gradient intact."""

@@ -1,5 +1,6 @@
 """One perturbation for many images, fitted by minibatches that workers may share."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from alma.rows import evenly_spaced, generator_for
 from alma.search.batch import PerInput
 from alma.search.losses import Loss
 from alma.search.workers import Workers
+from alma.threats.region import Region
 
 MINIBATCH = 32
 _JUDGED = 64
@@ -75,8 +77,13 @@ class Universal:
     def select(self, rows: Tensor) -> "Universal":
         return self
 
+    def within(self, region: Region) -> "Universal":
+        narrower = copy.copy(self)
+        narrower.region = region
+        return narrower
+
     def _within_range(self, part: PerInput, delta: Tensor) -> Tensor:
-        return torch.minimum(torch.maximum(delta, part.region.low), part.region.high)
+        return delta.clamp(*part.region.box)
 
     def _parts(self, rows: list[int]) -> Iterator[PerInput]:
         """Yield this worker's share of `rows`, in batches. A share that never changes is kept."""
@@ -87,10 +94,9 @@ class Universal:
         for first in range(0, len(own), self.batch_size):
             batch = own[first : first + self.batch_size]
             images = self.images[batch].to(self.first.inputs.device)
-            part = replace(self.first, inputs=images, indices=[self.indices[row] for row in batch])
+            indices = [self.indices[row] for row in batch]
+            region = self.first.problem.threat.around(images, indices)
+            part = replace(self.first, inputs=images, indices=indices, region=region, shared=True)
             if len(self.images) <= MINIBATCH and len(batch) == len(own):
                 self._whole.append(part)
             yield part
-
-
-Batch = PerInput | Universal

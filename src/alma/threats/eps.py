@@ -10,14 +10,14 @@ DEFAULT_EPS = 8 / 255
 MOST_BUDGETS = 64
 
 
-def parse_number(value: Any) -> float:
+def parse_number(value: Any, name: str = "eps") -> float:
     try:
         if not isinstance(value, str):
             return float(value)
         top, slash, bottom = value.partition("/")
         return float(top) / (float(bottom) if slash else 1)
     except (TypeError, ValueError, ZeroDivisionError):
-        raise AlmaError(f"eps is {value!r}. Give a number such as 8/255 or 0.03.") from None
+        raise AlmaError(f"{name} is {value!r}. Give a number such as 8/255 or 0.03.") from None
 
 
 def parse_budgets(values: Any) -> tuple[float, ...]:

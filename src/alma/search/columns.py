@@ -1,0 +1,124 @@
+"""Pick each input's columns, where only a few may change."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from alma.gradients import Relaxation
+from alma.progress import Progress, silent
+from alma.rows import generator_for, spread
+from alma.search.batch import Batch
+from alma.search.losses import Loss
+from alma.search.optimizers import Best
+from alma.search.restarts import Restarts
+
+_TRIAL_STEPS = 16
+_MOST_ROUNDS = 5
+_HALVINGS = 6
+
+
+@dataclass
+class Columns:
+    """Two ways, since each misses what the other finds.
+
+    Pruning starts from all columns, and so finds those that work only together. Growing adds the
+    column that does most, and so finds those that a small change would not favour.
+    """
+
+    batch: Batch
+    loss: Loss
+    seed: int
+    budget: int
+    progress: Progress
+    spent: int = 0
+
+    def best(self) -> Best:
+        """Return the best legal point. Its columns are the ones to search on."""
+        region = self.batch.region
+        assert region.max_changed is not None
+        self._count, self._steps = region.max_changed, min(_TRIAL_STEPS, max(self.budget // 24, 2))
+        self._movable = region.by_column(region.box[1] - region.box[0]) > 0
+        best = self._pruned()
+        grown = self._grown((self.budget - self.spent) // (2 if self._count > 1 else 1))
+        best = best.keep(grown.delta, grown.score)
+        return self._exchanged(best) if self._count > 1 else best
+
+    def _pruned(self) -> Best:
+        region, columns = self.batch.region, self._movable
+        total = columns[0].numel()
+        delta = self._nudged(columns)
+        for halving in range(_HALVINGS):
+            delta = self._trial(columns, delta).delta
+            left = self._count * (total / self._count) ** (1 - (halving + 1) / _HALVINGS)
+            moved = region.by_column(delta.square())
+            # At a corner all columns have moved alike, and the gradient tells them apart.
+            pull = region.by_column(delta * self._gradient(delta)).clamp(min=0)
+            merit = _shares(pull) + _shares(moved)
+            columns = region.leading(merit.where(columns, -1), round(left))
+        return self._trial(columns, delta)
+
+    def _grown(self, budget: int) -> Best:
+        rounds = min(self._count, _MOST_ROUNDS)
+        columns, delta = torch.zeros_like(self._movable), torch.zeros_like(self.batch.region.low)
+        for done in range(rounds):
+            more = (done + 1) * self._count // rounds - done * self._count // rounds
+            best, columns = self._with_more(columns, delta, more, budget // rounds)
+            delta = best.delta
+        return best
+
+    def _exchanged(self, best: Best) -> Best:
+        """Give up some of the columns in turn, and look for better ones."""
+        region, rounds = self.batch.region, min(self._count, _MOST_ROUNDS)
+        for done in range(rounds):
+            budget = (self.budget - self.spent) // (rounds - done)
+            if budget <= self._steps:
+                break
+            moved, share = region.by_column(best.delta.square()), self._count // rounds
+            dropped = region.leading(moved, (rounds - done) * share)
+            if done < rounds - 1:
+                dropped &= ~region.leading(moved, (rounds - done - 1) * share)
+            columns = region.leading(moved) & ~dropped
+            found, _ = self._with_more(columns, best.delta * columns, share, budget)
+            best = best.keep(found.delta, found.score)
+        return best
+
+    def _with_more(
+        self, columns: Tensor, delta: Tensor, more: int, budget: int
+    ) -> tuple[Best, Tensor]:
+        """Try the most promising groups of `more` columns, and return each row's best."""
+        region, unused = self.batch.region, self._movable & ~columns
+        gradient, (low, high) = self._gradient(delta + self._nudged(unused)), region.box
+        promise = region.by_column(torch.maximum(gradient * low, gradient * high))
+        groups = math.ceil(unused[0].numel() / more)
+        best, chosen = Best(delta, delta.new_full((len(delta),), -math.inf)), columns
+        for _ in range(max(1, min(budget // (self._steps + 1), groups))):
+            added = region.leading(promise.where(unused, -1), more)
+            found = self._trial(columns | added, delta + self._nudged(added & ~columns))
+            chosen = torch.where(spread(found.score > best.score, chosen), columns | added, chosen)
+            best, unused = best.keep(found.delta, found.score), unused & ~added
+        return best, chosen
+
+    def _trial(self, columns: Tensor, start: Tensor) -> Best:
+        region = self.batch.region.only(columns)
+        batch = self.batch.within(region)
+        self.progress(min(self.spent / self.budget, 1))
+        self.spent += self._steps + 1
+        restarts = Restarts(batch, [self.loss], self._steps, self.seed, silent)
+        run = restarts.single(replace(self.loss.steps.mirror), region.project(start))
+        return Best(run.delta, run.score)
+
+    def _gradient(self, delta: Tensor) -> Tensor:
+        self.spent += 1
+        relaxation = Relaxation(delta.new_ones(len(delta)))
+        point = self.batch.region.project(delta)
+        return self.batch.slope(point, self.loss, relaxation, False)[1].nan_to_num(0, 0, 0)
+
+    def _nudged(self, columns: Tensor) -> Tensor:
+        """Return a faint change, since a distance has no gradient where it is 0."""
+        return 0.01 * self.batch.region.only(columns).random(generator_for(self.seed, "columns"))
+
+
+def _shares(merit: Tensor) -> Tensor:
+    return merit / spread(merit.flatten(1).amax(1) + 1e-30, merit)

@@ -1,0 +1,37 @@
+"""The least change at which each input crosses its threshold, by bisection."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from alma.search.batch import Batch
+from alma.search.search import Found, Search
+
+_PRECISION = 1.004
+"""The bisection ends when a failed and a successful eps are within this ratio."""
+_MOST_ROUNDS = 20
+_FIRST_DROP = 4
+
+
+def shrunk(
+    search: Search, batch: Batch, found: Found, succeeds: Callable[[Tensor, Tensor], Tensor]
+) -> Found:
+    """Shrink the perturbations that succeed. `succeeds(rows, delta)` is the exact verdict."""
+    region, best = batch.region, found.delta.clone()
+    rows = torch.arange(len(best), device=best.device)
+    rows = rows[succeeds(rows, best)]
+    high = region.size_of(best)
+    low = torch.zeros_like(high)
+    for _ in range(_MOST_ROUNDS):
+        rows = rows[high[rows] > _PRECISION * low[rows]]
+        if not len(rows):
+            break
+        radii = torch.where(low > 0, (low * high).sqrt(), high / _FIRST_DROP)[rows]
+        part = batch.select(rows)
+        delta = search.carried_on(part.within(part.region.within(radii)), best[rows]).delta
+        won = succeeds(rows, delta)
+        best[rows[won]], low[rows[~won]] = delta[won], radii[~won]
+        high = region.size_of(best)
+        low = low.where(low < high, 0.9 * high)  # that failure was the search's, so look again
+    return Found(best, found.methods)
