@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import shutil
 import struct
 import tempfile
@@ -13,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from alma.data.folders import about
 from alma.errors import AlmaError, first_line
 
 MOST_UNPACKED_BYTES = 64 * 2**30
@@ -23,15 +25,16 @@ _USUAL_KEYS = ("images", "x_test", "x", "data", "arr_0")
 Mapped = Callable[[], Any]
 
 
-def map_array_file(path: Path, key: str | None) -> Mapped:
-    """Return a function that maps the file's array afresh."""
+def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
+    """Return a function that maps the file's array afresh, and notes on what else it holds."""
+    notes: list[str] = []
     try:
         if path.suffix.lower() == ".npz":
-            mapped = _npz(path, key)
+            mapped = _npz(path, key, notes)
         elif path.suffix.lower() == ".npy":
-            mapped = _npy(path.open("rb"))
+            mapped = _npy(path.open("rb"), notes)
         else:
-            mapped = _idx(path)
+            mapped = _idx(path, notes)
         mapped()
     except AlmaError:
         raise
@@ -40,10 +43,10 @@ def map_array_file(path: Path, key: str | None) -> Mapped:
             f"{path} is truncated or not an array of numbers ({first_line(error)}). "
             "Give a picture, a folder, an IDX file, or an array saved by numpy.save."
         ) from error
-    return mapped
+    return mapped, notes
 
 
-def _npy(file: IO[bytes]) -> Mapped:
+def _npy(file: IO[bytes], notes: list[str]) -> Mapped:
     formats = np.lib.format
     version = formats.read_magic(file)
     header = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
@@ -51,10 +54,17 @@ def _npy(file: IO[bytes]) -> Mapped:
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which alma never loads")
     offset = file.tell()
+    file.seek(offset + math.prod(shape) * dtype.itemsize)
+    _note_rest(file, notes)
     return lambda: np.memmap(file, dtype, "r", offset, shape, "F" if fortran else "C")
 
 
-def _npz(path: Path, key: str | None) -> Mapped:
+def _note_rest(file: IO[bytes], notes: list[str]) -> None:
+    if file.read(1):  # as when numpy.save is called twice on one open file
+        notes.append("The file goes on after its first array. Any further arrays were left out.")
+
+
+def _npz(path: Path, key: str | None, notes: list[str]) -> Mapped:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         usual = [name for name in members if name.lower() in _USUAL_KEYS or len(members) == 1]
@@ -64,15 +74,17 @@ def _npz(path: Path, key: str | None) -> Mapped:
                 f"{path} holds the arrays {', '.join(list(members)[:12]) or '(none)'}. "
                 f"Name the one to read, as in {path.name}:{next(iter(members), 'images')}."
             )
+        others = [name for name in members if name != key]
+        notes += about(f"The array {key} was read. The other arrays were left out", others)
         _check_unpacked(path, members[key].file_size)
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the mapping)
         with archive.open(members[key]) as packed:
             shutil.copyfileobj(packed, copy)
     copy.seek(0)
-    return _npy(copy)
+    return _npy(copy, notes)
 
 
-def _idx(path: Path) -> Mapped:
+def _idx(path: Path, notes: list[str]) -> Mapped:
     zipped = path.suffix.lower() == ".gz"
     file: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
     zero, code, rank = struct.unpack(">HBB", file.read(4))
@@ -80,12 +92,15 @@ def _idx(path: Path) -> Mapped:
         raise ValueError("it has no IDX header")
     shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code])
     if not zipped:
+        file.seek(min(math.prod(shape) * dtype.itemsize, path.stat().st_size), os.SEEK_CUR)
+        _note_rest(file, notes)
         return lambda: np.memmap(file, dtype, "r", 4 + 4 * rank, shape)
     left = _check_unpacked(path, math.prod(shape) * dtype.itemsize)
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     with file:
         while left and (block := file.read(min(left, 2**20))):
             left -= copy.write(block)
+        _note_rest(file, notes)
     copy.flush()
     return lambda: np.memmap(copy, dtype, "r", 0, shape)
 

@@ -1,21 +1,15 @@
 """Arrays and tensors: their layout, their scale, and rows from them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alma.data.samples import (
-    WINDOW_LAYOUTS,
-    Reading,
-    Samples,
-    check_range,
-    check_size,
-    fit,
-    fitting_note,
-)
+from alma.data.reading import OWN, WINDOW_LAYOUTS, Reading
+from alma.data.samples import Samples, check_range, check_size, fit, fitting_note
 from alma.errors import AlmaError
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -90,26 +84,33 @@ def open_rows(
         raise AlmaError(
             f"Random crops are cut from picture files, and {what} is not. Omit --crops."
         )
+    reading.refuse(what, "pixel_range")
+    size = reading.sides
+    check_size("The size", 1, (3, *(size or ())))
     if reading.size and layout == "raw":
         raise AlmaError(f"{what} does not hold pictures, so it cannot be resized. Omit --size.")
 
     def arranged(indices: Sequence[int]) -> Tensor:
-        values = as_rows(rows(indices), reading.bounded)
-        if layout == "nhwc":
-            return values.permute(0, 3, 1, 2).contiguous()
-        return values[:, None] if layout == "nhw" else values
+        return channels_first(as_rows(rows(indices), reading.bounded), layout)
 
     def read(indices: Sequence[int]) -> Tensor:
         values = arranged(indices)
-        if reading.size and reading.bounded:
+        if size and reading.bounded:
             check_range(values)  # resizing could blur a stray value into range
-        return fit(values, reading.size) if reading.size else values
+        return fit(values, size) if size else values
 
     first = arranged([0])
     notes = [f"The array was read as {layout.upper()}."] if layout in ("nhwc", "nhw") else []
     shape = tuple(first.shape[1:])
-    if reading.size and reading.size != shape[1:]:
-        notes.append(fitting_note(reading.size))
-        shape = (shape[0], *reading.size)
+    if size and size != shape[1:]:
+        notes.append(fitting_note(size))
+        shape = (shape[0], *size)
     count = min(count, reading.limit or count)
-    return Samples(count, shape, read, reading.bounded, name, tuple(notes), first.device)
+    samples = Samples(count, shape, read, reading.bounded, name, tuple(notes), first.device)
+    return replace(samples, own_size=reading.size == OWN)
+
+
+def channels_first(values: Tensor, layout: str) -> Tensor:
+    if layout == "nhwc":
+        return values.permute(0, 3, 1, 2).contiguous()
+    return values[:, None] if layout == "nhw" else values

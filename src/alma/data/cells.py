@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 _NUMBER = r"^[-+]?(?:[0-9]+{0}?[0-9]*|{0}[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 NUMBER = re.compile(_NUMBER.format("[.,]"))
 """A number with either decimal mark."""
-_GROUPED = r"^[-+]?[1-9][0-9]{0,2}(?:[.,' \u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
+_GROUPED = r"^[-+]?[1-9][0-9]{0,2}(?:[.,'’ \u2009\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
 
 
 def is_number(cell: str) -> bool:

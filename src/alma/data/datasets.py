@@ -1,8 +1,8 @@
 """PyTorch's `Dataset` and `DataLoader`, and plain lists."""
 
 import itertools
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from alma.data.arrays import as_rows, guess_layout, open_rows
-from alma.data.samples import Reading, Samples, check_size
+from alma.data.arrays import as_rows, channels_first, guess_layout, open_rows
+from alma.data.pictures import as_samples
+from alma.data.pixels import OVER_WHITE, as_tensor, is_transparent, pixels_of
+from alma.data.reading import Reading
+from alma.data.samples import Samples, check_range, check_size
+from alma.data.spools import Arrays
 from alma.errors import AlmaError
 
 _INPUT_KEYS = ("image", "images", "img", "pixel_values", "x", "input", "inputs", "data")
@@ -23,35 +27,73 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
 
     Shuffling and random augmentation would otherwise give other images at each reading.
     """
-    spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the samples)
-    first, count, is_tensor = None, 0, True
+    spool, rgba, first, transparent = Arrays(), Arrays(), None, False
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(reading.seed)
         for item in itertools.islice(_items(source), reading.limit):
-            row = as_rows(item, reading.bounded).cpu().numpy()
-            if first is None:
-                first, is_tensor = row, isinstance(item, Tensor)
-            if row.shape != first.shape:
-                raise AlmaError(
-                    f"Item {count} of the data has shape {row.shape}, and item 0 has "
-                    f"{first.shape}. Resize them to one shape."
-                )
-            spool.write(row.astype(first.dtype).tobytes())
-            count += 1
-    spool.flush()
-    check_size("The data", count, () if first is None else first.shape)
-    assert first is not None
-    dtype, shape = first.dtype, (count, *first.shape)
-
-    def rows(indices: Sequence[int]) -> Any:
-        return np.memmap(spool, dtype, "r", 0, shape)[list(indices)]
-
+            first = item if first is None else first
+            if not _is_picture(first, reading):
+                spool.append(as_rows(_true_colours(item), reading.bounded).cpu().numpy())
+                continue
+            what = f"Item {len(spool)} of the data"
+            if not isinstance(item, Image.Image):
+                raise AlmaError(f"{what} is no Pillow image, as item 0 is. Give one kind of item.")
+            spool.append(pixels_of(item, what, reading.pixel_range).numpy())
+            transparent = transparent or is_transparent(item)
+            if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
+                rgba.append(as_tensor(item).numpy())
+    check_size("The data", len(spool), spool.shapes[0] if spool else ())
+    if _is_picture(first, reading):
+        samples = _pictures(spool, "nchw", reading)
+        whole = _pictures(rgba, "nchw", reading) if len(rgba) == len(spool) else None
+        notes = (*samples.notes, *[OVER_WHITE + "."] * transparent)
+        return replace(samples, notes=notes, with_alpha=whole)
     # The count says nothing about the layout here: the first axis is known to be the items.
-    layout = guess_layout("The data", (max(count, 5), *first.shape), reading, is_tensor)
-    return open_rows("the data", count, rows, layout, reading)
+    shape = (max(len(spool), 5), *spool.shapes[0])
+    if len(set(spool.shapes)) == 1:
+        layout = guess_layout("The data", shape, reading, isinstance(first, Tensor))
+        return open_rows("the data", len(spool), spool.stacked, layout, reading)
+    layout = "raw"
+    if (reading.size or reading.mixed_sizes) and len(set(map(len, spool.shapes))) == 1:
+        layout = guess_layout("The data", shape, reading, isinstance(first, Tensor))
+    return replace(_pictures(spool, layout, reading), decoded=False)
+
+
+def _is_picture(item: Any, reading: Reading) -> bool:
+    """A model of raw numbers gets a Pillow image's stored values, as it would an array's."""
+    return isinstance(item, Image.Image) and reading.bounded and reading.layout != "raw"
+
+
+def _true_colours(item: Any) -> Any:
+    coded = isinstance(item, Image.Image) and item.mode in ("P", "PA", "CMYK", "YCbCr", "HSV")
+    return item.convert("RGB") if coded else item
+
+
+def _pictures(spool: Arrays, layout: str, reading: Reading) -> Samples:
+    """Return items that may differ in size, or say how they differ if they are no pictures."""
+    reading.refuse("data that is not picture files", "crops")
+    empty = {shape: torch.empty(1, *shape, device="meta") for shape in set(spool.shapes)}
+    shapes = {shape: tuple(channels_first(e, layout).shape[1:]) for shape, e in empty.items()}
+    depths = {shape[:1] for shape in shapes.values()}
+    if layout not in ("nchw", "nhwc", "nhw") or (len(depths) > 1 and depths != {(1,), (3,)}):
+        other = next(i for i, shape in enumerate(spool.shapes) if shape != spool.shapes[0])
+        raise AlmaError(
+            f"Item {other} of the data has shape {spool.shapes[other]}, and item 0 has "
+            f"{spool.shapes[0]}. Resize them to one shape."
+        )
+
+    def load(index: int) -> Tensor:
+        picture = channels_first(torch.from_numpy(spool.stacked([index])), layout)
+        if reading.bounded:
+            check_range(picture)  # resizing could blur a stray value into range
+        return picture
+
+    return as_samples([shapes[shape] for shape in spool.shapes], load, str, reading)
 
 
 def _items(source: Any) -> Iterator[Any]:
+    if isinstance(source, Image.Image):
+        return iter([source])
     if isinstance(source, DataLoader) and source.batch_sampler is not None:
         return itertools.chain.from_iterable(map(_input_of, source))
     if isinstance(source, DataLoader | IterableDataset) or not hasattr(source, "__getitem__"):

@@ -1,149 +1,126 @@
-"""Picture files, decoded by Pillow."""
+"""Many pictures as samples: at one size, at their own, or as random crops."""
 
 import hashlib
-import os
-import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from alma.data.samples import Reading, Samples, check_range, fit, fitting_note, to_channels
-from alma.errors import AlmaError, first_line
+from alma.data.folders import about, name_in
+from alma.data.pixels import OVER_WHITE, decode, examine
+from alma.data.reading import OWN, Reading
+from alma.data.samples import Samples, check_size, fit, fitting_note, to_channels
+from alma.errors import AlmaError
 from alma.progress import Progress
 from alma.rows import generator_for
 
 SUFFIXES = frozenset(
-    ".png .jpg .jpeg .jpe .jfif .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .jp2".split()  # noqa: SIM905
+    ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .jp2".split()  # noqa: E501, SIM905
 )
-# Pillow reads no HEIC, but skipping a phone's pictures in silence would be worse than an error.
-_LISTED = SUFFIXES | {".heic", ".heif"}
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+# Pillow reads no HEIC, but skipping a phone's pictures would be worse than an error.
+LISTED = SUFFIXES | {".heic", ".heif"}
 _SMALLEST_CROP = 0.4
-
-
-def list_pictures(folder: Path) -> list[Path]:
-    """Return the pictures below `folder` in a stable order, without hidden files."""
-    found, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        visited.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if _may_hold_data(Path(parent, name), visited))
-        found += [Path(parent, name) for name in files if not name.startswith(".")]
-    return sorted((p for p in found if p.suffix.lower() in _LISTED), key=lambda p: p.parts)
-
-
-def _may_hold_data(folder: Path, visited: set[Path]) -> bool:
-    run_file = folder / "run.json"
-    is_our_output = run_file.is_file() and b'"identity"' in run_file.read_bytes()
-    hidden = folder.name.startswith((".", "__MACOSX"))
-    return not (hidden or is_our_output or folder.resolve() in visited)
-
-
-def decode(path: Path) -> Tensor:
-    """Return the picture upright, as 1 × C × H × W in [0, 1], with 1 or 3 channels."""
-    try:
-        with warnings.catch_warnings():
-            # Pillow warns from 89 megapixels and refuses from 179; only the refusal is our limit.
-            warnings.simplefilter("ignore")
-            Image.init()
-            with Image.open(
-                path, formats=[name for name in _FORMATS if name in Image.OPEN]
-            ) as file:
-                picture = ImageOps.exif_transpose(file)
-                pixels = _pixels(picture)
-        check_range(pixels.nan_to_num(2))
-    except Image.DecompressionBombError as error:
-        raise AlmaError(f"{path} is over the limit of 178 megapixels. Shrink it.") from error
-    except (OSError, SyntaxError, ValueError) as error:
-        raise AlmaError(
-            f"{path} is truncated or not a readable picture ({first_line(error)}). "
-            "Replace it, or leave such files out with --skip-unreadable."
-        ) from error
-    return pixels[None]
-
-
-def _pixels(picture: Image.Image) -> Tensor:
-    if picture.mode.startswith("I") or picture.mode == "F":  # convert() would clip these to 8 bits
-        values = torch.from_numpy(np.asarray(picture).astype(np.float32))[None]
-        return values if picture.mode == "F" else values / 65535
-    grey = picture.mode in ("1", "L", "LA")
-    array = np.atleast_3d(np.array(picture.convert("L" if grey else "RGB")))
-    return torch.from_numpy(array).permute(2, 0, 1).contiguous().float() / 255
 
 
 def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Progress) -> Samples:
     """Decode every file once now, so that a bad one is named before any work is done."""
+    check_size("The size", reading.crops or 1, (3, *(reading.sides or ())))
     digest = hashlib.sha256(repr((reading.crops, reading.crops and reading.seed)).encode())
-    readable, skipped, sizes, channels = [], [], {}, 1
+    digest.update(repr(reading.pixel_range or "").strip("'").encode())
+    readable, shapes, remarked = [], [], defaultdict(list)
     most = len(paths) if reading.crops else min(reading.limit or len(paths), len(paths))
     for path in paths:
+        name = name_in(root, path)
         try:
-            _, depth, height, width = decode(path).shape
+            shape, remarks = examine(path, reading.pixel_range)
         except AlmaError:
             if not reading.skip_unreadable:
                 raise
-            skipped.append(_name(path, root))
+            remarked["Unreadable, and left out"].append(name)
             continue
-        digest.update(_name(path, root).encode() + hashlib.sha256(path.read_bytes()).digest())
+        for remark in remarks:
+            remarked[remark].append(name)
+        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        digest.update(OVER_WHITE.encode() * (OVER_WHITE in remarks))  # older runs dropped alpha
         readable.append(path)
-        sizes[height, width], channels = path, max(channels, depth)
+        shapes.append(shape)
         progress(len(readable) / most)
         if len(readable) == most:
             break
     if not readable:
-        raise AlmaError(f"{root} holds no readable picture. Name a folder of PNG or JPEG files.")
-    size, notes = reading.size or _only_size(sizes, root), []
-    if reading.crops:
-        notes.append(
-            f"{reading.crops} random squares, each {_SMALLEST_CROP:.0%} to 100% of the shorter "
-            f"side, were cut from {len(readable)} pictures and resized to {size[1]}×{size[0]}."
+        raise AlmaError(
+            f"{root} holds no readable picture. Name a folder of PNG, JPEG, WAV or FLAC files, "
+            "or the file of a table or an array."
         )
-    elif set(sizes) != {size}:
-        notes.append(fitting_note(size))
-    if skipped:
-        more = f" and {len(skipped) - 20} more" if len(skipped) > 20 else ""
-        notes.append(f"Unreadable, and left out: {', '.join(skipped[:20])}{more}.")
-    total = reading.crops or len(readable)
-    last_decoded = lru_cache(maxsize=1)(decode)
 
-    def source(index: int) -> Path:
-        return readable[index * len(readable) // total]
+    @lru_cache(maxsize=1)
+    def load(index: int) -> Tensor:
+        return decode(readable[index], reading.pixel_range)
 
-    def one(index: int) -> Tensor:
-        picture = last_decoded(source(index))
-        if reading.crops:
-            picture = _random_square(picture, generator_for(reading.seed, "crop", index))
-        return to_channels(fit(picture, size), channels)
-
-    def read(indices: Sequence[int]) -> Tensor:
-        return torch.cat([one(index) for index in indices])
-
-    def name(index: int) -> str:
-        return _name(source(index), root) + (f" (crop {index})" if reading.crops else "")
-
-    count, shape = min(total, reading.limit or total), (channels, *size)
-    samples = Samples(count, shape, read, reading.bounded, name, tuple(notes), files=paths)
-    return replace(samples, known_digest=digest.hexdigest())
+    samples = as_samples(shapes, load, lambda index: name_in(root, readable[index]), reading)
+    samples = replace(samples, path_of=readable.__getitem__)
+    if reading.crops:
+        samples = _cropped(samples, load, reading)
+    notes = (*samples.notes, *(note for item in remarked.items() for note in about(*item)))
+    return replace(samples, notes=notes, files=paths, known_digest=digest.hexdigest())
 
 
-def _name(path: Path, root: Path) -> str:
-    # A name that is not UTF-8 could be written to no report.
-    return os.fsencode(path.relative_to(root).as_posix()).decode(errors="replace")
-
-
-def _only_size(sizes: dict[tuple[int, int], Path], root: Path) -> tuple[int, int]:
-    if len(sizes) > 1:
-        first, second = (f"{_name(p, root)} is {w}×{h}" for (h, w), p in list(sizes.items())[:2])
+def as_samples(
+    shapes: Sequence[tuple[int, ...]],
+    load: Callable[[int], Tensor],
+    name: Callable[[int], str],
+    reading: Reading,
+) -> Samples:
+    """`load` gives one picture, as 1 × C × H × W."""
+    sizes, channels = [(height, width) for _, height, width in shapes], max(shapes)[0]
+    other = next((index for index, size in enumerate(sizes) if size != sizes[0]), None)
+    may_differ = reading.mixed_sizes and not reading.crops
+    own = reading.size == OWN or (reading.size is None and may_differ and other is not None)
+    if other is not None and reading.size is None and not own:
+        first, second = (f"{name(i)} is {sizes[i][1]}×{sizes[i][0]}" for i in (0, other))
         raise AlmaError(
             f"The pictures differ in size: {first} and {second}. "
             "Give the size that the model expects, such as --size 64."
         )
-    return next(iter(sizes))
+    size = reading.sides or sizes[0]
+    for index in range(len(sizes)) if own else ():
+        check_size(name(index), 1, (channels, *sizes[index]))
+
+    def read(indices: Sequence[int]) -> Tensor:
+        pictures = (load(index) if own else fit(load(index), size) for index in indices)
+        return torch.cat([to_channels(picture, channels) for picture in pictures])
+
+    notes = () if own or set(sizes) == {size} else (fitting_note(size),)
+    samples = Samples(len(sizes), (channels, *size), read, reading.bounded, name, notes)
+    return replace(samples, own_size=own, sizes=sizes if own and other else (), decoded=True)
+
+
+def _cropped(whole: Samples, load: Callable[[int], Tensor], reading: Reading) -> Samples:
+    total, (channels, height, width) = reading.crops or 1, whole.shape
+
+    def source(index: int) -> int:
+        return index * len(whole) // total
+
+    def one(index: int) -> Tensor:
+        square = _random_square(load(source(index)), generator_for(reading.seed, "crop", index))
+        return to_channels(fit(square, (height, width)), channels)
+
+    note = (
+        f"{total} random squares, each {_SMALLEST_CROP:.0%} to 100% of the shorter "
+        f"side, were cut from {len(whole)} pictures and resized to {width}×{height}."
+    )
+    return replace(
+        whole,
+        count=min(total, reading.limit or total),
+        read=lambda indices: torch.cat([one(index) for index in indices]),
+        name=lambda index: f"{whole.name(source(index))} (crop {index})",
+        path_of=lambda index: whole.path_of(source(index)),
+        notes=(note,),
+    )
 
 
 def _random_square(picture: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,62 +1,23 @@
-"""Numbered rows of one shape, and the limits on them."""
+"""Numbered inputs, and the limits on them."""
 
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from alma.data.table import Table
-from alma.errors import AlmaError, choose, require_positive
+from alma.errors import AlmaError
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 
 MOST_VALUES_EACH = 4 * 4096 * 4096
 MOST_ROWS = 100_000_000
-WINDOW_LAYOUTS = ("ntc", "nct")
-"""Inputs, then time and columns or channels in either order."""
-LAYOUTS = ("nchw", "nhwc", "nhw", "chw", "hwc", "hw", "raw", *WINDOW_LAYOUTS)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How to turn a source into rows."""
-
-    bounded: bool = True
-    """Whether values are pixels in [0, 1], as against raw numbers."""
-    size: Annotated[Any, "Centre-crop and resize pictures to this side, or these two."] = None
-    """Height and width, once checked."""
-    channels: Annotated[int | None, "1 for grey, 3 for colour. The default is the model's."] = None
-    layout: Annotated[str | None, f"An array's or a window's axes: {', '.join(LAYOUTS)}."] = None
-    limit: Annotated[int | None, "Use only the first so many inputs."] = None
-    crops: Annotated[int | None, "Use so many random squares of the pictures in all."] = None
-    skip_unreadable: Annotated[bool, "Leave out broken files or rows, and say so."] = False
-    seed: int = 0
-    columns: Annotated[Any, "A CSV file of the model's columns, their scaling and limits."] = None
-    """A path, or in Python also a DataFrame or a list of names."""
-    window: Annotated[int | None, "Make each input of so many consecutive rows of a table."] = None
-
-    def __post_init__(self) -> None:
-        for name in ("limit", "crops", "channels", "window"):
-            require_positive(f"--{name}", getattr(self, name))
-        if self.layout is not None:
-            choose("layout", self.layout, LAYOUTS)
-        if isinstance(self.size, int):
-            object.__setattr__(self, "size", (self.size, self.size))
-        if self.size is not None:
-            require_positive("size", min(self.size))
-            check_size("The size", self.crops or 1, (3, *self.size))
-
-    def refuse(self, what: str, *options: str) -> None:
-        """Refuse options that would otherwise do nothing."""
-        for name in options:
-            if getattr(self, name) is not None:
-                raise AlmaError(f"--{name} does not apply to {what}. Omit it.")
 
 
 def check_size(what: str, count: int, shape: Sequence[int]) -> None:
@@ -86,6 +47,18 @@ class Samples:
     table: Table | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The threat's keywords that the data itself sets: any of bounds, increment and tolerance."""
+    sample_rate: int | None = None
+    """Set for sounds, which are channels × time."""
+    path_of: Callable[[int], Path | None] = field(default=lambda index: None)
+    """The picture or sound file that an input came from."""
+    own_size: bool = False
+    """Whether the user asked for, or needs, each picture as it is."""
+    sizes: Sequence[tuple[int, int]] = ()
+    """Each picture's height and width, only where they differ. `shape` is then the first one's."""
+    decoded: bool = False
+    """Whether alma made the pixels, and so may give them the channels that a model wants."""
+    with_alpha: "Samples | None" = None
+    """The same RGBA pictures with all four channels, for a model that takes those."""
 
     def __post_init__(self) -> None:
         check_size("The data", self.count, self.shape)
@@ -101,8 +74,20 @@ class Samples:
     def are_pictures(self) -> bool:
         return self.bounded and len(self.shape) == 3 and self.shape[0] in (1, 3)
 
+    @property
+    def mixed(self) -> bool:
+        return bool(self.sizes)
+
+    def shape_of(self, index: int) -> tuple[int, ...]:
+        return (self.shape[0], *self.sizes[index]) if self.sizes else self.shape
+
     def take(self, indices: Sequence[int]) -> Tensor:
         """Return a private copy of some rows, checked."""
+        if self.mixed and len({self.sizes[index] for index in indices}) > 1:
+            raise AlmaError(
+                "The pictures differ in size, and this needs several at once. "
+                "Give one size for all, such as --size 64."
+            )
         rows = self.read(indices)
         if not rows.isfinite().all():
             first = indices[int((~rows.isfinite()).reshape(len(rows), -1).any(1).nonzero()[0])]
@@ -116,13 +101,15 @@ class Samples:
     @property
     def probed(self) -> list[int]:
         """The few rows on which a model is examined."""
+        if self.own_size:
+            return [0]
         return evenly_spaced(self.count, 4 if self.values_each <= 2**15 else 2)
 
     def probe(self) -> Tensor:
         return self.take(self.probed)
 
     def chunks(self, progress: Progress = silent) -> Iterator[Tensor]:
-        size = max(1, 2**18 // self.values_each)
+        size = 1 if self.mixed else max(1, 2**18 // self.values_each)
         for first in range(0, self.count, size):
             yield self.take(range(first, min(first + size, self.count)))
             progress(min(1, (first + size) / self.count))
@@ -130,25 +117,43 @@ class Samples:
     def digest(self) -> str:
         """Identify the contents. Reading them all also finds bad values before any work is done."""
         digest = hashlib.sha256(f"{self.count} {self.shape} {self.known_digest}".encode())
+        digest.update(b"".join(repr(size).encode() for size in self.sizes))
         for chunk in () if self.known_digest else self.chunks():
             digest.update(chunk.cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def subset(self, indices: Sequence[int]) -> "Samples":
+        sizes = [self.sizes[index] for index in indices] if self.sizes else []
         return replace(
             self,
             count=len(indices),
+            shape=self.shape_of(indices[0]) if sizes else self.shape,
+            sizes=sizes if len(set(sizes)) > 1 else (),
+            path_of=lambda row: self.path_of(indices[row]),
+            with_alpha=None,
             read=lambda rows: self.read([indices[row] for row in rows]),
             name=lambda row: self.name(indices[row]),
             known_digest="",
             table=self.table and self.table.subset(indices),
         )
 
+    def resized(self, size: tuple[int, int]) -> "Samples":
+        """Return these pictures at one size."""
+        return replace(
+            self,
+            shape=(self.shape[0], *size),
+            read=lambda rows: torch.cat([fit(self.read([row]), size) for row in rows]),
+            notes=(*self.notes, fitting_note(size)),
+            own_size=False,
+            sizes=(),
+            with_alpha=None,
+        )
+
     def with_channels(self, channels: int) -> "Samples":
         if not self.are_pictures or channels == self.shape[0]:
             return self
         if channels not in (1, 3):
-            raise AlmaError(f"Pictures cannot be given {channels} channels. Choose 1 or 3.")
+            raise AlmaError(f"--channels is {channels}, which pictures cannot have. Choose 1 or 3.")
         note = "Colour was turned to grey." if channels == 1 else "Grey was copied to 3 channels."
         return replace(
             self,

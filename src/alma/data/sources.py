@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from alma.data import pictures, sounds
 from alma.data.array_files import map_array_file
 from alma.data.arrays import open_array
 from alma.data.datasets import open_dataset
-from alma.data.pictures import SUFFIXES, list_pictures, open_pictures
-from alma.data.samples import Reading, Samples
+from alma.data.folders import about_others, list_files
+from alma.data.reading import Reading
+from alma.data.samples import Samples
 from alma.data.sheets import is_table
 from alma.data.tables import open_table
 from alma.errors import AlmaError
@@ -23,6 +25,16 @@ _NAMED = {
     "fashion-mnist": _FASHION_MNIST / "train-images-idx3-ubyte.gz",
     "fashion-mnist:test": _FASHION_MNIST / "t10k-images-idx3-ubyte.gz",
 }
+_OTHERS = {
+    **dict.fromkeys(
+        (".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".feather"), "CSV or Parquet"
+    ),
+    **dict.fromkeys((".mp3", ".m4a", ".ogg", ".opus", ".aac", ".aif", ".aiff"), "WAV or FLAC"),
+}
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
 def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> Samples:
@@ -30,8 +42,10 @@ def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> 
         return source
     if is_table(source):
         return open_table(source, reading)
+    if (suffix := Path(str(source)).suffix.lower() if is_path(source) else "") in _OTHERS:
+        raise AlmaError(f"alma does not read {suffix} files. Save {source} as {_OTHERS[suffix]}.")
     reading.refuse("data that is not CSV, TSV, Parquet or a DataFrame", "columns", "window")
-    if isinstance(source, str | os.PathLike):
+    if is_path(source):
         return _open_path(os.fspath(source), reading, progress)
     if isinstance(source, Tensor | np.ndarray):
         return open_array("The data", lambda: source, reading)
@@ -52,11 +66,30 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
         path = Path(name).expanduser()
     if not path.exists():
         raise AlmaError(
-            f"{text} does not exist. Give a picture, a folder, or an .npy, .npz or IDX file."
+            f"{text} does not exist. Give a picture, a sound, a folder of them, a table, "
+            "or an .npy, .npz or IDX file."
         )
     if path.is_dir():
-        return open_pictures(list_pictures(path), path, reading, progress)
-    if path.suffix.lower() in SUFFIXES:
-        return open_pictures([path], path.parent, reading, progress)
-    rows = open_array(str(path), map_array_file(path, key), reading, lambda i: f"{path.name}[{i}]")
-    return replace(rows, files=[path])
+        return _open_folder(path, reading, progress)
+    if path.suffix.lower() in pictures.SUFFIXES:
+        return pictures.open_pictures([path], path.parent, reading, progress)
+    if path.suffix.lower() in sounds.SUFFIXES:
+        return sounds.open_sounds([path], path.parent, reading, progress)
+    mapped, notes = map_array_file(path, key)
+    rows = open_array(str(path), mapped, reading, lambda index: f"{path.name}[{index}]")
+    return replace(rows, files=[path], notes=(*rows.notes, *notes))
+
+
+def _open_folder(folder: Path, reading: Reading, progress: Progress) -> Samples:
+    files = list_files(folder)
+    seen = [path for path in files if path.suffix.lower() in pictures.LISTED]
+    heard = [path for path in files if path.suffix.lower() in sounds.SUFFIXES]
+    # An album has its cover, and a model of sounds says what it is by its rate or its raw range.
+    if heard and (
+        not seen or reading.sample_rate or (not reading.bounded and len(heard) > len(seen))
+    ):
+        samples = sounds.open_sounds(heard, folder, reading, progress)
+    else:
+        samples = pictures.open_pictures(seen, folder, reading, progress)
+    others = about_others(sorted(set(files) - set(samples.files)))
+    return replace(samples, notes=(*samples.notes, *others))

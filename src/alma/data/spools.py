@@ -1,8 +1,9 @@
-"""A table's copy in temporary files, from which any few rows can be read."""
+"""Copies of the data in temporary files, from which any few rows can be read."""
 
+import math
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -16,8 +17,33 @@ def scratch_file(owner: object) -> IO[bytes]:
     return file
 
 
+class Arrays:
+    """Arrays of any shapes, all in the first one's type."""
+
+    def __init__(self) -> None:
+        self.shapes: list[tuple[int, ...]] = []
+        self._offsets, self._dtype, self._file = [0], np.dtype(np.float32), scratch_file(self)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def append(self, array: np.ndarray) -> None:
+        self._dtype = self._dtype if self.shapes else array.dtype
+        alike = self.shapes and self.shapes[-1] == array.shape
+        self.shapes.append(self.shapes[-1] if alike else array.shape)
+        self._offsets.append(self._offsets[-1] + math.prod(array.shape))
+        self._file.write(array.astype(self._dtype, copy=False).tobytes())
+
+    def stacked(self, indices: Sequence[int]) -> np.ndarray:
+        """Return some arrays of one shape."""
+        self._file.flush()
+        flat = np.asarray(np.memmap(self._file, self._dtype, "r"))
+        parts = [flat[self._offsets[index] : self._offsets[index + 1]] for index in indices]
+        return np.stack(parts).reshape(-1, *self.shapes[indices[0]])
+
+
 class Spool:
-    """Every row as text, and its inputs as float64. Reads map afresh, so no pages pile up."""
+    """A table as text, and its inputs as float64. Reads map afresh, so no pages pile up."""
 
     def __init__(self, width: int) -> None:
         self.width = width

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from alma.data.cells import complaint, decimal_mark, listed, numbers
 from alma.data.columns import Columns, read_columns
-from alma.data.samples import WINDOW_LAYOUTS, Reading, Samples, check_size
+from alma.data.reading import WINDOW_LAYOUTS, Reading
+from alma.data.samples import Samples, check_size
 from alma.data.sheets import Sheet, open_sheet
 from alma.data.spools import Spool
 from alma.data.table import Table
@@ -19,7 +20,7 @@ from alma.errors import AlmaError
 
 
 def open_table(source: Any, reading: Reading) -> Samples:
-    reading.refuse("a table", "size", "channels", "crops")
+    reading.refuse("a table", "size", "channels", "crops", "pixel_range")
     if reading.layout not in (None, "raw", *(WINDOW_LAYOUTS if reading.window else ())):
         raise AlmaError("A table's --layout is ntc or nct, and needs --window. Omit it.")
     columns = None if reading.columns is None else read_columns(reading.columns)
@@ -30,8 +31,8 @@ def open_table(source: Any, reading: Reading) -> Samples:
     sheet.blocks = itertools.chain([first], sheet.blocks)
     columns = columns or _numeric_columns(sheet, first["cells"])
     scan = _Scan(sheet, columns, reading)
-    for block in sheet.blocks:
-        scan.add(block)
+    for block, following in itertools.pairwise(itertools.chain(sheet.blocks, [None])):
+        scan.add(block, is_last=following is None)
     table = scan.table()
     notes = (*columns.notes, *sheet.notes, *scan.notes(table))
     files = [
@@ -53,7 +54,10 @@ def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
     cells = rows.filter(pc.equal(pc.list_value_length(rows), width)).flatten()
     filled, numeric = (
         pc.match_substring_regex(cells, pattern).to_numpy(False).reshape(-1, width).sum(0)
-        for pattern in (r"\S", r"^\s*[-+−]?(?:\d{1,3}[.,' ])*\d*[.,]?\d+\.?(?:[eE][-+]?\d+)?\s*$")
+        for pattern in (
+            r"\S",
+            r"^\s*[-+−]?(?:\d{1,3}[.,'’\pZ])*\d*[.,]?\d+\.?(?:[eE][-+]?\d+)?\s*$",
+        )
     )
     names = [
         name
@@ -73,6 +77,12 @@ def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
     return Columns.named(names or sheet.header, [note])
 
 
+def _ends_in_a_total(rows: Any) -> bool:
+    """Whether the last row, and no other, is labelled as a spreadsheet's summary."""
+    said = pc.match_substring_regex(rows.values, r"(?i)^\s*((grand )?totals?|sum|average)[:\s]*$")
+    return said.true_count == said[rows.offsets[-2].as_py() :].true_count > 0
+
+
 class _Scan:
     """One pass over a sheet. A window never spans a row that could not be read."""
 
@@ -84,8 +94,10 @@ class _Scan:
         self.starts: list[np.ndarray] = []
         self.count, self.skipped, self.last_bad, self.first_fault = 0, 0, -1, ""
 
-    def add(self, block: Any) -> None:
+    def add(self, block: Any, is_last: bool) -> None:
         values, first = self._values(block["cells"]), len(self.spool)
+        if is_last and _ends_in_a_total(block["cells"]):
+            values[-1] = np.nan
         rows, bad = first + np.arange(len(values)), np.isnan(values[:, 0])
         self.spool.append(block["cells"], values)
         wanted = (self.reading.limit or np.inf) - self.count
@@ -127,7 +139,10 @@ class _Scan:
                 f"{listed([cell[:20] for cell in cells.to_pylist()], 6)}"
             )
         inputs = cells.take(self.places)
-        column = int(np.isfinite(self.columns.scaled(numbers(inputs, self.mark))).argmin())
+        usable = np.isfinite(self.columns.scaled(numbers(inputs, self.mark)))
+        if usable.all():
+            return f"{row} is a total of the others"
+        column = int(usable.argmin())
         cause = complaint(inputs[column].as_py(), self.mark)
         return f"{row}, column {self.columns.names[column]!r}, {cause}"
 

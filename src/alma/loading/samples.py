@@ -7,14 +7,17 @@ import torch
 
 from alma.data import Reading, Samples, open_samples
 from alma.data.cells import listed
-from alma.data.samples import WINDOW_LAYOUTS
+from alma.data.reading import WINDOW_LAYOUTS
 from alma.data.sheets import is_table
+from alma.data.sources import is_path
 from alma.data.tables import with_column_axis
 from alma.errors import AlmaError, first_line
 from alma.model import Autoencoder, traced
 from alma.model.tracer import Wanted
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
+
+_TRIAL_SIZE = (128, 128)
 
 
 def samples_for(
@@ -23,26 +26,40 @@ def samples_for(
     """Open `data`. Files take the size and channels of the model, where those can be found out."""
     if is_table(data):
         return _as_accepted(model, open_samples(data, reading, progress), reading)
-    from_files = isinstance(data, str) or hasattr(data, "__fspath__")
-    known, channels = model.about.input_shape if from_files else None, reading.channels
-    size = reading.size or (known and (known[1], known[2]))
-    how = replace(reading, bounded=model.value_range is not None, size=size)
+    about = model.about
+    known = about.input_shape if is_path(data) else None
+    how = replace(
+        reading,
+        bounded=model.value_range is not None,
+        size=reading.size or (known and (known[1], known[2])),
+        channels=reading.channels or about.audio_channels,
+        sample_rate=about.sample_rate,
+    )
     samples = open_samples(data, how, progress)
-    if channels or known:
-        return samples.with_channels(channels or (known or samples.shape)[0])
-    return _with_accepted_channels(model, samples) if from_files else samples
+    if reading.channels or known:
+        return samples.with_channels(reading.channels or (known or samples.shape)[0])
+    if samples.are_pictures and (samples.decoded or is_path(data)):
+        return _with_accepted_channels(model, samples)
+    return samples
 
 
 def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
-    if not samples.are_pictures:
-        return samples
-    for candidate in (samples, samples.with_channels(4 - samples.shape[0])):
-        try:
-            with traced(model, candidate.take([0])):
-                return candidate
-        except AlmaError:
-            continue
-    return samples  # the job itself will say what the model makes of these
+    forms = [samples, samples.with_channels(4 - samples.shape[0])]
+    if samples.with_alpha:
+        forms.insert(1, samples.with_alpha)
+    # A picture's own size may be huge, or one that the model takes only when it is padded.
+    small = [(form, form.resized(_TRIAL_SIZE)) for form in forms if samples.own_size]
+    trials = (*small, *((form, form) for form in forms))
+    # If none will do, the job itself says what the model makes of the pictures as they are.
+    return next((form for form, trial in trials if accepts(model, trial)), samples)
+
+
+def accepts(model: Autoencoder, samples: Samples) -> bool:
+    try:
+        with traced(model, samples.take([0])):
+            return True
+    except AlmaError:
+        return False
 
 
 def _as_accepted(model: Autoencoder, samples: Samples, reading: Reading) -> Samples:

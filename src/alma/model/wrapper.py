@@ -40,6 +40,8 @@ class About:
     """The arguments of the `alma.load` call that made it."""
     files: Sequence[Path] = ()
     """The files that it was made from."""
+    sample_rate: int | None = None
+    audio_channels: int | None = None
 
 
 class Autoencoder(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from alma.data.pictures import decode
+from alma.data.pixels import decode
 from alma.problem import Outcome
 from alma.rows import row_norm, spread
 from alma.runs.job import Job

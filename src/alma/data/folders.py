@@ -1,0 +1,39 @@
+"""The files of a folder, and what to say of those that were not read."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def list_files(folder: Path) -> list[Path]:
+    """Return the files below `folder` in a stable order, without hidden ones."""
+    found, visited = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if _may_hold_data(Path(parent, name), visited))
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
+    return sorted(found, key=lambda path: path.parts)
+
+
+def _may_hold_data(folder: Path, visited: set[Path]) -> bool:
+    run_file = folder / "run.json"
+    is_our_output = run_file.is_file() and b'"identity"' in run_file.read_bytes()
+    hidden = folder.name.startswith((".", "__MACOSX"))
+    return not (hidden or is_our_output or folder.resolve() in visited)
+
+
+def name_in(root: Path, path: Path) -> str:
+    # A name that is not UTF-8 could be written to no report.
+    return os.fsencode(path.relative_to(root).as_posix()).decode(errors="replace")
+
+
+def about(what: str, names: Sequence[str]) -> list[str]:
+    """Return a note that says `what` of some files, or none if there are none."""
+    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+    return [f"{what}: {', '.join(names[:20])}{more}."] if names else []
+
+
+def about_others(paths: Sequence[Path]) -> list[str]:
+    kinds = Counter(name_in(path.parent, path).rpartition(".")[2].lower() for path in paths)
+    return about("Files of other kinds were left out", [f"{n:,} {k}" for k, n in kinds.items()])

@@ -1,0 +1,148 @@
+"""WAV and FLAC files, decoded by libsndfile, as clips of one rate and one length."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alma.data.folders import about, name_in
+from alma.data.reading import OWN, Reading
+from alma.data.samples import Samples, check_size
+from alma.data.spools import Arrays
+from alma.errors import AlmaError
+from alma.progress import Progress
+
+SUFFIXES = frozenset((".wav", ".wave", ".flac"))
+HIGHEST_RATE = 768_000
+_LOUDEST = 4
+"""Floating-point files often pass ±1 a little. Far beyond that, their scale is another."""
+
+
+@dataclass(frozen=True)
+class _Clip:
+    path: Path
+    rate: int
+    channels: int
+    frames: int
+
+    def length_at(self, rate: int) -> int:
+        return -(-self.frames * rate // self.rate)
+
+
+def open_sounds(paths: list[Path], root: Path, reading: Reading, progress: Progress) -> Samples:
+    """Decode and convert every file once, into a temporary file."""
+    reading.refuse("sounds", "crops", "layout", "pixel_range")
+    remarked: dict[str, list[str]] = defaultdict(list)
+
+    @contextmanager
+    def skipping(path: Path) -> Iterator[None]:
+        try:
+            yield
+        except AlmaError:
+            if not reading.skip_unreadable:
+                raise
+            remarked["Unreadable, and left out"].append(name_in(root, path))
+
+    clips: list[_Clip] = []
+    for path in paths:
+        if len(clips) != reading.limit:
+            with skipping(path):
+                clips.append(_header(path))
+    rate = reading.sample_rate or max((clip.rate for clip in clips), default=1)
+    channels = reading.channels or max((clip.channels for clip in clips), default=1)
+    length = _length([clip.length_at(rate) for clip in clips], reading)
+    check_size(str(root), 1, (channels, length))
+    spool, kept = Arrays(), []
+    for number, clip in enumerate(clips, 1):
+        with skipping(clip.path):
+            values, remarks = _converted(clip, rate, channels, length)
+            spool.append(values)
+            kept.append(clip.path)
+            for remark in remarks:
+                remarked[remark].append(name_in(root, clip.path))
+        progress(number / len(clips))
+    if not kept:
+        raise AlmaError(f"{root} holds no readable sound. Give WAV or FLAC files.")
+    samples = Samples(
+        len(kept),
+        (channels, length),
+        lambda indices: torch.from_numpy(spool.stacked(indices)),
+        bounded=False,
+        name=lambda index: name_in(root, kept[index]),
+        notes=tuple(note for item in remarked.items() for note in about(*item)),
+    )
+    limits = {"bounds": tuple(torch.tensor([[[-1.0]], [[1.0]]], dtype=torch.float64))}
+    return replace(samples, files=paths, path_of=kept.__getitem__, sample_rate=rate, limits=limits)
+
+
+def _length(lengths: list[int], reading: Reading) -> int:
+    if reading.sides is None and (reading.size != OWN or len(set(lengths)) < 2):
+        return min(lengths, default=1)
+    if reading.sides is None or reading.sides[0] != reading.sides[1]:
+        raise AlmaError(
+            "Sounds are cut to one length. Give it in samples, as in "
+            f"--size {min(lengths, default=16000)}."
+        )
+    return reading.sides[0]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import soundfile  # here, so that a missing libsndfile stops nobody who has no sounds
+
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            yield file
+    except (OSError, soundfile.SoundFileError) as error:
+        cause = getattr(error, "error_string", None) or str(error)
+        raise _unreadable(path, f"is truncated or not a readable sound ({cause})") from error
+
+
+def _unreadable(path: Path, why: str) -> AlmaError:
+    return AlmaError(f"{path} {why}. Replace it, or leave such files out with --skip-unreadable.")
+
+
+def _header(path: Path) -> _Clip:
+    with _opened(path) as file:
+        clip = _Clip(path, file.samplerate, file.channels, file.frames)
+    if not clip.frames:
+        raise _unreadable(path, "holds no sound")
+    if clip.rate > HIGHEST_RATE:
+        raise _unreadable(path, f"has {clip.rate:,} samples a second, over {HIGHEST_RATE:,}")
+    return clip
+
+
+def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.ndarray, list[str]]:
+    """Return channels × length, and remarks on how that differs from the file."""
+    # The resampling filter reaches 10 samples, at the lower rate, past the last one that is kept.
+    wanted = math.ceil((length + 11) * clip.rate / rate) + 11
+    with _opened(clip.path) as file:
+        values = file.read(min(wanted, clip.frames), "float32", always_2d=True).T
+    peak, remarks = float(abs(values).max(initial=0)), []
+    if not peak <= _LOUDEST:
+        raise _unreadable(clip.path, f"has a sample of {peak:g}, and sounds must lie in [-1, 1]")
+    if peak > 1:
+        remarks.append("Peaks beyond ±1 were left out, by clipping, of")
+    if clip.channels != channels:
+        values = values.mean(0, keepdims=True)
+        mixed = "Channels were mixed into one, so their differences were left out of"
+        remarks.append(mixed if clip.channels > 1 else f"Mono was copied to {channels} channels in")
+    if clip.rate != rate:
+        from scipy.signal import resample_poly  # slow to import
+
+        values = resample_poly(values, rate, clip.rate, axis=1)
+        remarks.append(f"Resampled to {rate:,} Hz")
+    span = f"{length:,} samples ({length / rate:.3g} s; --size sets this)"
+    if clip.length_at(rate) > length:
+        remarks.append(f"All after the first {span} was left out of")
+    if values.shape[1] < length:
+        remarks.append(f"Silence was added, to reach {span}, to")
+    result = np.zeros((channels, length), np.float32)
+    result[:, : values.shape[1]] = values[:, :length].clip(-1, 1)
+    return result, remarks

@@ -1,0 +1,87 @@
+"""Pictures at their own size, and the copies that stand in for them."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageCms
+from torch import nn
+
+import alma
+from alma.data import Reading, open_samples
+from alma.data.copies import copy_names, write_copy
+from alma.data.pixels import decode
+from alma.loading.samples import samples_for
+from tests.support import save_pictures
+
+SHAPES = [(3, 9, 13), (3, 20, 7), (3, 9, 13)]
+
+
+@pytest.fixture
+def pictures():
+    return [torch.randint(256, shape) / 255 for shape in SHAPES]
+
+
+@pytest.mark.parametrize("options", [{"size": "own"}, {"mixed_sizes": True}])
+def test_files_and_lists_keep_each_size(tmp_path, pictures, options):
+    folder = save_pictures(pictures, tmp_path)
+    for source in (pictures, [Image.open(path) for path in sorted(folder.iterdir())], folder):
+        samples = open_samples(source, Reading(**options))
+        assert samples.mixed and [samples.shape_of(i) for i in range(3)] == SHAPES
+        assert all(map(torch.equal, samples.take([0, 2]), pictures[::2]))
+        assert torch.equal(samples.take([1])[0], pictures[1])
+        with pytest.raises(alma.AlmaError, match=r"differ in size.*--size"):
+            samples.take([0, 1])
+        assert samples.subset([1, 0]).shape == SHAPES[1] and not samples.subset([0, 2]).mixed
+    assert samples.subset([1]).path_of(0) == folder / "001.png"
+
+
+def test_a_model_of_known_size_resizes_files_unless_told_not_to(tmp_path, pictures):
+    model = alma.Autoencoder(nn.Conv2d(3, 3, 1)).described(input_shape=(3, 8, 8))
+    folder = save_pictures(pictures, tmp_path)
+    fitted = samples_for(model, folder, Reading(mixed_sizes=True))
+    assert fitted.shape == (3, 8, 8) and not fitted.mixed
+    assert samples_for(model, folder, Reading(size="own")).shape_of(1) == SHAPES[1]
+
+
+def test_the_channels_are_found_though_the_model_needs_padding(tmp_path, pictures):
+    grey = nn.Sequential(nn.PixelUnshuffle(4), nn.Conv2d(16, 16, 1), nn.PixelShuffle(4))
+    folder = save_pictures(pictures, tmp_path)
+    samples = samples_for(alma.Autoencoder(grey), folder, Reading(size="own"))
+    assert samples.shape_of(1) == samples.take([1]).shape[1:] == (1, 20, 7)
+
+
+def test_a_copy_is_exact_upright_and_keeps_the_profile(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (12, 5)).save(tmp_path / "a.jpg", exif=exif, icc_profile=profile)
+    attacked = torch.randint(256, decode(tmp_path / "a.jpg").shape) / 255
+    write_copy(tmp_path / "copies" / "a.png", attacked, tmp_path / "a.jpg")
+    with Image.open(tmp_path / "copies" / "a.png") as copy:
+        assert copy.size == (5, 12) and not copy.getexif() and copy.info["icc_profile"] == profile
+    assert torch.equal(decode(tmp_path / "copies" / "a.png"), attacked)
+
+
+def test_a_copy_of_sixteen_bit_grey_has_sixteen_bits(tmp_path):
+    Image.fromarray(np.array([[1000, 30001]], np.uint16)).save(tmp_path / "a.tif")
+    write_copy(tmp_path / "a.png", decode(tmp_path / "a.tif") + 1 / 255, tmp_path / "a.tif")
+    assert np.array(Image.open(tmp_path / "a.png")).tolist() == [[1257, 30258]]
+
+
+@pytest.mark.parametrize(("column", "mode"), [(0, "RGBA"), (1, "RGB")])
+def test_a_copy_stays_transparent_unless_that_hides_the_attack(tmp_path, column, mode):
+    Image.fromarray(np.uint8([[[9, 9, 9, 255], [0, 0, 0, 0]]])).save(tmp_path / "a.png")
+    attacked = decode(tmp_path / "a.png")
+    attacked[..., column] = 100 / 255
+    write_copy(tmp_path / "b.png", attacked, tmp_path / "a.png")
+    assert Image.open(tmp_path / "b.png").mode == mode
+    assert torch.equal(decode(tmp_path / "b.png"), attacked)
+
+
+def test_copies_keep_their_names_and_never_share_one(tmp_path):
+    (tmp_path / "d").mkdir()
+    for name in ("a.jpg", "a.png", "b.v2.JPG", "d/a.webp"):
+        Image.new("RGB", (2, 2)).save(tmp_path / name)
+    names = copy_names(open_samples(tmp_path, Reading()))
+    assert names == ["a.jpg.png", "a.png", "b.v2.png", "d/a.png"]
+    assert copy_names(open_samples(torch.ones(1, 3, 2, 2), Reading())) == ["000000.png"]
