@@ -38,6 +38,8 @@ demo-model: .venv/.core
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
+# CompressAI would pin an old NumPy, and bring packages that only its data sets and point clouds use.
 .venv/.dev .venv/.benchmarks: .venv/.%: .venv/.core
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/pip install --quiet --no-deps -c constraints.txt compressai)
 	touch $@

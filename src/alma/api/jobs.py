@@ -8,6 +8,7 @@ from alma.data import Reading
 from alma.errors import AlmaError
 from alma.goals import Damage, Goal
 from alma.goals.function import Function
+from alma.loading.fitting import fitted, require_arguments
 from alma.loading.models import wrap
 from alma.loading.samples import samples_for
 from alma.progress import Progress, silent
@@ -28,5 +29,8 @@ def job_for(
     goal, kind = goal if isinstance(goal, Goal) else Function(goal), options.get("threat", Threat)
     bounded, settings = wrapped.value_range is not None, pick(Settings, options)
     threats = tuple(pick(kind, options, eps=size, bounded=bounded) for size in parse_budgets(eps))
-    samples = samples_for(wrapped, data, pick(Reading, options), progress)
+    reading = pick(Reading, options)
+    require_arguments(wrapped)
+    samples = samples_for(wrapped, data, reading, progress)
+    wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     return Job(wrapped, samples, threats, settings, goal)

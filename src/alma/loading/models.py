@@ -13,7 +13,8 @@ from alma.errors import AlmaError
 from alma.loading import adapters
 from alma.loading.factories import build_from_factory, files_run_by, names_a_factory
 from alma.model import Autoencoder
-from alma.model.wrapper import Hints
+from alma.model.assembly import innermost
+from alma.model.hints import Hints
 from alma.results.wording import printable
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
@@ -75,7 +76,8 @@ def _load(
         return restore(path, find_base).described(source=source, files=[path / RUN_FILE])
     if base is not None:
         raise AlmaError(f"{text} is not a folder from `alma defend`. Leave out --base.")
-    hints = {name: options.pop(name) for name in {f.name for f in fields(Hints)} & options.keys()}
+    keywords = {field.name for field in fields(Hints)} | {"arguments"}
+    hints = {name: options.pop(name) for name in keywords & options.keys()}
     if weights is not None and not names_a_factory(text):
         raise AlmaError(f"{text} brings its own weights. Use --weights only with file.py:factory.")
     if (path / RUN_FILE).is_file() and (kind := RunStore(path).record()["kind"]) != "train":
@@ -144,15 +146,13 @@ def _from_factory(text: str, weights: str | os.PathLike[str] | None) -> Autoenco
 
 
 def wrap(model: nn.Module) -> Autoencoder:
-    if isinstance(model, Autoencoder):
-        return model
-    if not isinstance(model, nn.Module):
-        raise AlmaError(
-            f"The model is a {type(model).__name__}. Give a torch.nn.Module; "
-            "alma.load makes one from a path or a name."
-        )
-    if isinstance(model, ZooModel):
-        names: Any = {"latent": model.latent_names(), "layers": model.layer_names()}
-        wrapped = Autoencoder(model, encoder_only=model.encoder_only, **names)
-        return wrapped.described(f"It is a {model.family} model.", input_shape=model.input_shape)
-    return adapters.adapt(model) or Autoencoder(model)
+    inner = innermost(model)
+    if isinstance(inner, Autoencoder):
+        return inner
+    if isinstance(inner, ZooModel):
+        names: Any = {"latent": inner.latent_names(), "layers": inner.layer_names()}
+        wrapped = Autoencoder(inner, encoder_only=inner.encoder_only, **names)
+        note = f"It is a {inner.family} model."
+        return wrapped.described(note, input_shape=inner.input_shape, units="known")
+    adapted = adapters.adapt(inner) if isinstance(inner, nn.Module) else None
+    return adapted or Autoencoder(model)

@@ -12,6 +12,7 @@ from alma.data.sheets import is_table
 from alma.data.sources import is_path
 from alma.data.tables import with_column_axis
 from alma.errors import AlmaError, first_line
+from alma.loading.fitting import accepts, fitted
 from alma.model import Autoencoder, traced
 from alma.model.tracer import Wanted
 from alma.progress import Progress, silent
@@ -54,14 +55,6 @@ def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
     return next((form for form, trial in trials if accepts(model, trial)), samples)
 
 
-def accepts(model: Autoencoder, samples: Samples) -> bool:
-    try:
-        with traced(model, samples.take([0])):
-            return True
-    except AlmaError:
-        return False
-
-
 def _as_accepted(model: Autoencoder, samples: Samples, reading: Reading) -> Samples:
     """Check that the model takes a table's inputs, and find which way round it takes a window."""
     assert samples.table is not None
@@ -99,6 +92,7 @@ def _squared_error(model: Autoencoder, samples: Samples) -> float:
     inputs = samples.take(
         evenly_spaced(len(samples), max(2, min(32, 2**16 // samples.values_each)))
     )
+    model = fitted(model, samples, limited=True)
     with traced(model, samples.probe()) as tracer, torch.no_grad():
         output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output
     return float((output.cpu() - inputs).square().mean().nan_to_num(torch.inf))

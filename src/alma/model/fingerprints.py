@@ -16,6 +16,7 @@ from alma.model import Autoencoder, Tracer
 from alma.rows import generator_for
 
 _NOT_THE_USERS = {"torch", "alma", *sys.stdlib_module_names}
+_LATER_HINTS = ("form", "multiple", "batch")
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
@@ -36,6 +37,9 @@ def digest_of(model: Autoencoder) -> str:
     """Hash the weights and the user's hints."""
     hints = vars(model.hints) | {"surrogates": sorted(model.hints.surrogates)}
     plain = {name: "function" if callable(hint) else hint for name, hint in hints.items()}
+    plain = {name: hint for name, hint in plain.items() if hint or name not in _LATER_HINTS}
+    if model.arguments:
+        plain["arguments"] = {name: plain_form(v) for name, v in sorted(model.arguments.items())}
     return hashlib.sha256(
         repr((plain, weights_digest(model.module.state_dict()))).encode()
     ).hexdigest()

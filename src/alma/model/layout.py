@@ -1,6 +1,7 @@
 """Find a model's layers and latent by watching it run."""
 
 import itertools
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from alma.errors import AlmaError
 from alma.model.returns import first_tensor
 
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -27,11 +30,14 @@ class Tap:
     rank: int
     overwritten: bool
     """Whether a later operation changes this output in place."""
+    one_row_each: bool = False
 
     def rows(self, output: Tensor, count: int) -> Tensor:
         """Arrange a call's output with one row per image."""
         if self.batch_axis and output.ndim == self.rank:
             output = output.movedim(self.batch_axis, 0)
+        if self.one_row_each and (count, output.shape[:1], output.ndim) == (1, (2,), self.rank):
+            return output[:1]  # the input was given twice, to a model that needs several
         return output if output.shape[:1] == (count,) else output.reshape(count, -1)
 
 
@@ -124,15 +130,16 @@ def find_layout(
     layer_names: Sequence[str] | None,
     latent_names: Sequence[str] | None,
 ) -> Layout:
-    """Choose the taps from two passes whose batches differ in size."""
+    """Choose the taps from two passes, of two inputs and of three."""
     larger = {call.name: call.shape for call in with_one_more_row}
     taps = {}
     for call in calls:
         shape = call.shape
         grown = [i for i, size in enumerate(larger.get(call.name, ())) if shape[i:][:1] != (size,)]
         if grown:  # otherwise this is a constant, such as a position embedding
+            single = larger[call.name][grown[0]] == 3 and shape[grown[0] :][:1] == (2,)
             taps[call.name] = Tap(
-                call.name, call.module, call.number, grown[0], len(shape), call.overwritten
+                call.name, call.module, call.number, grown[0], len(shape), call.overwritten, single
             )
     calls = [call for call in calls if call.name in taps]
     innermost = [call for call in calls if call.innermost]
@@ -158,9 +165,10 @@ def _named(calls: list[Call], names: Sequence[str], hint: str) -> list[Call]:
 
 def _guess_latent(calls: list[Call]) -> list[Call]:
     """Return the call whose output is all that the decoder reads."""
-    by_name = {call.name: call for call in calls}
+    bare = {call.name: _WRAPPERS.sub("", call.name) for call in calls}
+    by_name = {bare[call.name]: call for call in calls}
     layers = [call for call in calls if call.innermost]
-    between = [call for call in layers if call.name.split(".")[0] not in ("encoder", "decoder")]
+    between = [c for c in layers if bare[c.name].split(".")[0] not in ("encoder", "decoder")]
     if "encoder" in by_name and "decoder" in by_name and not between:
         return [by_name["encoder"]]
     weighted = [

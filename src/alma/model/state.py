@@ -8,22 +8,36 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from alma.errors import AlmaError
+from alma.model.plainly import running_plainly
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch to evaluation mode, and restore each module's own mode afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
+    # A frozen TorchScript module has no mode.
+    modes = [(m, m.training) for m in model.modules() if hasattr(m, "training")]
     if not any(training for _, training in modes):
         yield
         return
     try:
-        model.eval()  # and not just the flags, since a module may override train()
+        set_mode(model, False)
         yield
     finally:
         for module, training in modes:  # parents first, each setting all below it
             if module.training != training:
-                module.train(training)
+                set_mode(module, training)
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)  # and not just the flags, since a module may override train()
+    except NotImplementedError:  # an exported program, which keeps the mode of its capture
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)
 
 
 @contextmanager
@@ -60,6 +74,8 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], No
     Yields a function to call after the first passes. It lets go of the copies of the weights
     that those left alone, so that a long job does not hold the model twice.
     """
+    if is_unbuilt(model):
+        raise AlmaError("The model's lazy layers have no weights yet. Load them (--weights).")
     copies: list[tuple[Tensor, Tensor]] = []
 
     def settle() -> None:
@@ -77,9 +93,10 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], No
         undo.enter_context(torch.autocast(device.type, enabled=False))
         undo.enter_context(private_randomness(device))
         if device.type == "cuda":
-            _prepare_cuda(model, device, undo)
+            undo.enter_context(torch.cuda.device(device))  # seeding reaches only that device
         for module in model.modules():
             _remember_attributes(module, undo)
+        undo.enter_context(running_plainly(model))
         for buffer in model.buffers():
             undo.callback(_restore_values, buffer, buffer.detach().clone())
         undo.callback(restore_weights)
@@ -92,16 +109,15 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], No
         yield settle
 
 
-def _prepare_cuda(model: nn.Module, device: torch.device, undo: ExitStack) -> None:
-    undo.enter_context(torch.cuda.device(device))  # seeding reaches only the current device
-    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-        # cuDNN differentiates recurrent layers only in training mode.
-        undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
+def is_unbuilt(model: nn.Module) -> bool:
+    """Whether some lazy layer has been neither called nor loaded."""
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def _remember_attributes(module: nn.Module, undo: ExitStack) -> None:
     attributes = vars(module)
+    if isinstance(module, LazyModuleMixin):  # its first call changes its class
+        undo.callback(setattr, module, "__class__", type(module))
     undo.callback(_refill, attributes, dict(attributes))
     for value in attributes.values():
         if isinstance(value, dict | list) and len(value) < 10_000:

@@ -110,7 +110,7 @@ class Tracer:
         return tracer
 
     def run(self, images: Tensor) -> tuple[Tensor, Any]:
-        return self.model.run(self._received(images))
+        return self.model.run(self._received(images), self.indices)
 
     def trace(
         self,
@@ -153,7 +153,7 @@ class Tracer:
                 suppress(EncoderFinished),
                 watch or nullcontext(),
             ):
-                output, returned = self.model.run(received)
+                output, returned = self.model.run(received, self.indices)
             if missing := [tap.name for tap in (*layers, *latents) if tap.name not in kept]:
                 raise AlmaError(
                     f"The model calls {missing[0]!r} for some inputs and not for others. Name "

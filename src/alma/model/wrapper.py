@@ -1,47 +1,30 @@
 """The public wrapper, which holds a model and what the user has said about it."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from alma.errors import AlmaError
+from alma.errors import AlmaError, choose, require_positive
 from alma.model import returns
-from alma.model.state import evaluating
+from alma.model.assembly import Pair, assemble
+from alma.model.feeding import FORMS, arguments_for, checked_arguments, in_batches
+from alma.model.hints import (
+    About,
+    Hints,
+    affine,
+    checked_range,
+    plain_names,
+    plain_numbers,
+    require_submodules,
+)
+from alma.model.padding import cropped, padded
+from alma.model.state import evaluating, set_mode
 
-
-@dataclass(frozen=True)
-class Hints:
-    """The keywords of `Autoencoder`, checked. Stored digests depend on their order."""
-
-    value_range: tuple[float, float] | None
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
-    latent: tuple[str, ...] | None
-    layers: tuple[str, ...] | None
-    output: int | str | Callable[[Any], Tensor] | None
-    surrogates: Mapping[str, Callable[..., Tensor]]
-    encoder_only: bool
-
-
-@dataclass(frozen=True)
-class About:
-    """What a loader knows of a model."""
-
-    notes: Sequence[str] = ()
-    """Sentences for the report."""
-    input_shape: Sequence[int] | None = None
-    source: dict[str, Any] | None = None
-    """The arguments of the `alma.load` call that made it."""
-    files: Sequence[Path] = ()
-    """The files that it was made from."""
-    sample_rate: int | None = None
-    audio_channels: int | None = None
+__all__ = ["About", "Autoencoder", "Hints"]
 
 
 class Autoencoder(nn.Module):
@@ -59,6 +42,12 @@ class Autoencoder(nn.Module):
         surrogates: For a submodule's name, a differentiable stand-in for it. The submodule still
             gives the values; the stand-in gives the gradient.
         encoder_only: Search through the encoder alone, and use the decoder only for scoring.
+        arguments: What else `forward` takes, by name. A tensor, an array or a list has one row
+            for each input of the data. Any other value is given as it is.
+        form: How the model wants each input: "flat", "channel" (with a new channel axis),
+            "no channel", "frame" (as a video of one frame) or "channels last".
+        multiple: Pad height and width, or a sound's length, to multiples of this, and crop back.
+        batch: The only batch size that the model takes, or "several" if it fails on one input.
     """
 
     def __init__(
@@ -75,31 +64,48 @@ class Autoencoder(nn.Module):
         output: int | str | Callable[[Any], Tensor] | None = None,
         surrogates: Mapping[str, Callable[..., Tensor]] | None = None,
         encoder_only: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+        form: str | None = None,
+        multiple: int | None = None,
+        batch: int | Literal["several"] | None = None,
     ) -> None:
         super().__init__()
-        self.module = _assemble(module, encoder, decoder)
-        self.value_range = _checked_range(value_range)
-        latents = _names(latent or ("encoder" if decoder is not None else None))
+        self.module, guess = assemble(module, encoder, decoder)
+        self.value_range = checked_range(value_range)
+        if form is not None:
+            choose("form", form, FORMS)
+        require_positive("multiple", multiple)
+        require_positive("batch", None if batch == "several" else batch)
+        halved = isinstance(self.module, Pair) and self.module is not module
         self.hints = Hints(
-            self.value_range, _plain(mean), _plain(std), latents, _names(layers), output,
-            dict(surrogates or {}), encoder_only,
+            self.value_range, plain_numbers("mean", mean), plain_numbers("std", std),
+            plain_names(latent or ("encoder" if halved else None)), plain_names(layers), output,
+            dict(surrogates or {}), encoder_only, form, multiple, batch,
         )  # fmt: skip
-        self.about = About()
-        self._scale, self._shift = _affine(self.value_range, mean, std)
+        self.arguments = checked_arguments(arguments)
+        self.about = About(notes=(guess,) if guess else ())
+        self._scale, self._shift = affine(self.hints)
         self._converts = bool((self._scale != 1).any() or (self._shift != 0).any())
         self.output_path: returns.Path | None = None
         for hint in ("latent", "layers", "surrogates"):
-            _require_submodules(self.module, hint, getattr(self.hints, hint) or ())
+            require_submodules(self.module, hint, getattr(self.hints, hint) or ())
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Reconstruct `images`, with the model in evaluation mode."""
+    def forward(self, images: Tensor, indices: Sequence[int] | None = None) -> Tensor:
+        """Reconstruct `images`, with the model in evaluation mode. See `run` for `indices`."""
         with evaluating(self.module):
-            return self.run(images)[0]
+            return self.run(images, indices)[0]
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        set_mode(self.module, mode)
+        return self
 
     def changed(self, module: nn.Module | None = None, **hints: Any) -> "Autoencoder":
         """Return a wrapper like this one, with some hints or the module changed."""
-        changed = Autoencoder(self.module if module is None else module, **vars(self.hints) | hints)
-        changed.about = self.about
+        kept: dict[str, Any] = vars(self.hints) | {"arguments": self.arguments}
+        changed = Autoencoder(self.module if module is None else module, **kept | hints)
+        restated = {"value_range", "mean", "std"} & hints.keys()
+        changed.about = replace(self.about, units="stated") if restated else self.about
         return changed
 
     def described(self, *notes: str, **about: Any) -> "Autoencoder":
@@ -107,23 +113,50 @@ class Autoencoder(nn.Module):
         self.about = replace(self.about, notes=(*self.about.notes, *notes), **about)
         return self
 
+    def stream_bits(self, images: Tensor) -> Tensor | None:
+        """Return the length of each input's real bit stream, where the model is a real codec."""
+        measure = getattr(self.module, "stream_bits", None)
+        if measure is None:
+            return None
+        scale, shift = self._conversion(images)
+        return measure(images * scale + shift)
+
     def placement(self) -> tuple[torch.device | None, torch.dtype | None]:
         """Return the device and dtype of the weights, where the model has any."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         return (None, None) if weight is None else (weight.device, weight.dtype)
 
-    def run(self, images: Tensor) -> tuple[Tensor, Any]:
-        """Return the reconstruction, and what the module itself returned."""
+    def run(self, images: Tensor, indices: Sequence[int] | None = None) -> tuple[Tensor, Any]:
+        """Return the reconstruction, and what the module itself returned.
+
+        `indices` are the inputs' numbers in the data, which pick their `arguments`. The default
+        is the first rows.
+        """
+        size = self.hints.batch
+        if size == "several":
+            size = max(2, len(images))
+        if size is None or size == len(images):
+            return self._run(images, indices)
+
+        def part(rows: list[int]) -> tuple[Tensor, Any]:
+            return self._run(images[rows], indices and [indices[row] for row in rows])
+
+        return in_batches(part, len(images), size)
+
+    def _run(self, images: Tensor, indices: Sequence[int] | None) -> tuple[Tensor, Any]:
         device, dtype = self.placement()
-        given = images
+        whole = padded(images, self.hints.multiple) if self.hints.multiple else images
+        given, form = whole, FORMS.get(self.hints.form or "")
         if self._converts:
             scale, shift = self._conversion(images)
-            given = images * scale + shift
-        given = given.to(device=device, dtype=dtype)
+            given = whole * scale + shift
+        given = (form.apply(given) if form else given).to(device=device, dtype=dtype)
         # A copy, because some models normalise their input in place.
-        returned = self.module(given.clone())
-        output = self._pick(returned, given).reshape(images.shape).to(images)
+        returned = self.module(given.clone(), **arguments_for(self.arguments, indices, given))
+        output = self._pick(returned, given).reshape(given.shape)
+        output = (form.undo(output) if form else output).reshape(whole.shape)
+        output = cropped(output, images.shape).to(images)
         return (output - shift) / scale if self._converts else output, returned
 
     def _conversion(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,66 +190,7 @@ class Autoencoder(nn.Module):
         return output
 
 
-class _Pair(nn.Sequential):
-    def forward(self, input: Tensor) -> Any:
-        code = self[0](input)
-        # An encoder that returns (mean, log-variance), or a distribution, is decoded at its mean.
-        return self[1](code if isinstance(code, Tensor) else returns.first_tensor(code))
-
-
-def _assemble(
-    module: nn.Module | None, encoder: nn.Module | None, decoder: nn.Module | None
-) -> nn.Module:
-    parts = [part for part in (module, encoder, decoder) if part is not None]
-    for part in parts:
-        if not isinstance(part, nn.Module):
-            raise AlmaError(f"The model is a {type(part).__name__}. Give a torch.nn.Module.")
-    if len(parts) == 2 and decoder is not None:
-        return _Pair(OrderedDict(encoder=parts[0], decoder=decoder))
-    if len(parts) == 1 and module is not None:
-        return module
-    raise AlmaError("Autoencoder needs one whole module, or both an encoder and a decoder.")
-
-
 def _can_reconstruct(output: Tensor, given: Tensor) -> bool:
     # Flattened or squeezed outputs are common; permuted ones would be scrambled by a reshape.
     reshaped = output.ndim != given.ndim and output.numel() == given.numel()
     return output.shape == given.shape or reshaped
-
-
-def _plain(values: Any) -> tuple[float, ...] | None:
-    if values is None:
-        return None
-    return tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist())
-
-
-def _names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    return (names,) if isinstance(names, str) else tuple(names) if names else None
-
-
-def _checked_range(value_range: tuple[float, float] | None) -> tuple[float, float] | None:
-    if value_range is None:
-        return None
-    if len(value_range) != 2 or not -torch.inf < value_range[0] < value_range[1] < torch.inf:
-        raise AlmaError(f"value_range is {value_range}. Give (low, high), such as (-1, 1).")
-    return float(value_range[0]), float(value_range[1])
-
-
-def _affine(value_range: tuple[float, float] | None, mean: Any, std: Any) -> list[Tensor]:
-    """Return the scale and shift that turn the user's units into the model's."""
-    low, high = value_range or (0.0, 1.0)
-    centre = torch.as_tensor(0.0 if mean is None else mean, dtype=torch.float64).flatten().cpu()
-    width = torch.as_tensor(1.0 if std is None else std, dtype=torch.float64).flatten().cpu()
-    if not (width > 0).all() or len({len(centre), len(width)} - {1}) > 1:
-        raise AlmaError("mean and std must have one value or one per channel, with std above 0.")
-    return list(torch.broadcast_tensors((high - low) / width, (low - centre) / width))
-
-
-def _require_submodules(model: nn.Module, hint: str, names: Sequence[str]) -> None:
-    known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
-    for name in names:
-        if name.partition("#")[0] not in known:
-            raise AlmaError(
-                f"{hint} names {name!r}, which the model does not have. Use a name from "
-                f"named_modules(), such as: {', '.join(known[:12])}."
-            )

@@ -127,6 +127,7 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
 
 
 def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:
+    yield from job.model.about.warnings
     if tracer.encoder_only:
         yield "The search used the encoder alone. One through the decoder may do more damage."
     if tracer.mixes_rows:

@@ -16,4 +16,4 @@ def adapt(module: nn.Module) -> Autoencoder | None:
         return diffusion.wrap(module, kind.__name__)
     if library_class(module, "transformers", masked.CLASSES):
         return masked.wrap(module)
-    return codecs.wrap(module) if codecs.follows_convention(module) else None
+    return codecs.adapt(module)

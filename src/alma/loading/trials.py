@@ -1,0 +1,32 @@
+"""Try a model on a few inputs, where failing is an answer."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from alma.errors import raise_if_out_of_memory
+from alma.model import Autoencoder
+from alma.model.noise import SeededNoise
+
+
+def attempt(model: Autoencoder, rows: Tensor, indices: Sequence[int]) -> Tensor | Exception:
+    """Return a borrowed model's output, or its error. Each input has noise of its own."""
+    device = model.placement()[0] or rows.device
+    try:
+        with (
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            SeededNoise(indices, device),
+        ):
+            return model.run(rows, indices)[0]
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return error
+
+
+def runs(model: Autoencoder, rows: Tensor, count: int | None = None) -> bool:
+    """Whether a borrowed model takes these rows, repeated to make `count` of them."""
+    chosen = rows[torch.arange(count or len(rows)) % len(rows)]
+    return isinstance(attempt(model, chosen, [0] * len(chosen)), Tensor)
