@@ -247,3 +247,11 @@ def test_a_failed_write_leaves_no_file(saved, tmp_path):
     with pytest.raises(ValueError, match="order"):
         write_attacked(tmp_path / "out" / "attacked.csv", opened(saved(CLEAN)), batches)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_control_characters_are_escaped_in_names_and_kept_in_cells(saved, tmp_path):
+    names = ["level\n(m)", "\x1b[2Jflow"]
+    data, out = saved('"level\n(m)",\x1b[2Jflow,note\n1,2,"a\nb\x07"\n3,4,c\n'), tmp_path / "o.csv"
+    write_attacked(out, opened(data, columns=names), [])
+    assert rows_in(out)[:2] == [[r"level\n(m)", r"\x1b[2Jflow", "note"], ["1", "2", "a\nb\x07"]]
+    assert everything(opened(out, columns=names)).tolist() == [[1, 2], [3, 4]]

@@ -34,6 +34,12 @@ def complain(text: str, label: str = "Error: ") -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble((label, "bold red"), printable(text)))
 
 
+def show_left_out(data_notes: Iterable[str]) -> None:
+    for note in data_notes:
+        if "left out" in note:
+            complain(note, "Note: ")
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for position, title in enumerate(header):

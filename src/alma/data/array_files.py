@@ -1,4 +1,4 @@
-"""NumPy and IDX files, mapped from disk so that memory follows the batch."""
+"""NumPy, safetensors and IDX files, mapped from disk so that memory follows the batch."""
 
 import gzip
 import math
@@ -8,11 +8,12 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from alma.data.folders import about
 from alma.errors import AlmaError, first_line
@@ -21,6 +22,15 @@ MOST_UNPACKED_BYTES = 64 * 2**30
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _USUAL_KEYS = ("images", "x_test", "x", "data", "arr_0")
+_DAMAGED: tuple[type[Exception], ...] = (
+    OSError,
+    ValueError,
+    EOFError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+    SafetensorError,
+)
 
 Mapped = Callable[[], Any]
 
@@ -31,6 +41,8 @@ def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
     try:
         if path.suffix.lower() == ".npz":
             mapped = _npz(path, key, notes)
+        elif path.suffix.lower() == ".safetensors":
+            mapped = _safetensors(path, key, notes)
         elif path.suffix.lower() == ".npy":
             mapped = _npy(path.open("rb"), notes)
         else:
@@ -38,7 +50,7 @@ def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
         mapped()
     except AlmaError:
         raise
-    except (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGED as error:
         raise AlmaError(
             f"{path} is truncated or not an array of numbers ({first_line(error)}). "
             "Give a picture, a folder, an IDX file, or an array saved by numpy.save."
@@ -64,18 +76,30 @@ def _note_rest(file: IO[bytes], notes: list[str]) -> None:
         notes.append("The file goes on after its first array. Any further arrays were left out.")
 
 
+def _chosen(
+    path: Path, names: Collection[str], key: str | None, word: str, notes: list[str]
+) -> str:
+    usual = [name for name in names if name.lower() in _USUAL_KEYS or len(names) == 1]
+    key = usual[0] if key is None and len(usual) == 1 else key
+    if key is None or key not in names:
+        raise AlmaError(
+            f"{path} holds the {word}s {', '.join(list(names)[:12]) or '(none)'}. "
+            f"Name the one to read, as in {path.name}:{next(iter(names), 'images')}."
+        )
+    others = [name for name in names if name != key]
+    notes += about(f"The {word} {key} was read. The other {word}s were left out", others)
+    return key
+
+
+def _safetensors(path: Path, key: str | None, notes: list[str]) -> Mapped:
+    name = _chosen(path, safe_open(path, "pt").keys(), key, "tensor", notes)
+    return lambda: safe_open(path, "pt").get_tensor(name)
+
+
 def _npz(path: Path, key: str | None, notes: list[str]) -> Mapped:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        usual = [name for name in members if name.lower() in _USUAL_KEYS or len(members) == 1]
-        key = usual[0] if key is None and len(usual) == 1 else key
-        if key is None or key not in members:
-            raise AlmaError(
-                f"{path} holds the arrays {', '.join(list(members)[:12]) or '(none)'}. "
-                f"Name the one to read, as in {path.name}:{next(iter(members), 'images')}."
-            )
-        others = [name for name in members if name != key]
-        notes += about(f"The array {key} was read. The other arrays were left out", others)
+        key = _chosen(path, members, key, "array", notes)
         _check_unpacked(path, members[key].file_size)
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the mapping)
         with archive.open(members[key]) as packed:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from alma.data.arrays import as_rows, channels_first, guess_layout, open_rows
+from alma.data.folders import Remarks
 from alma.data.pictures import as_samples
-from alma.data.pixels import OVER_WHITE, as_tensor, is_transparent, pixels_of
+from alma.data.pixels import as_tensor, pixels_and_remarks
 from alma.data.reading import Reading
 from alma.data.samples import Samples, check_range, check_size
 from alma.data.spools import Arrays
@@ -27,7 +28,7 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
 
     Shuffling and random augmentation would otherwise give other images at each reading.
     """
-    spool, rgba, first, transparent = Arrays(), Arrays(), None, False
+    spool, rgba, first, remarks = Arrays(), Arrays(), None, Remarks()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(reading.seed)
         for item in itertools.islice(_items(source), reading.limit):
@@ -38,16 +39,16 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
             what = f"Item {len(spool)} of the data"
             if not isinstance(item, Image.Image):
                 raise AlmaError(f"{what} is no Pillow image, as item 0 is. Give one kind of item.")
-            spool.append(pixels_of(item, what, reading.pixel_range).numpy())
-            transparent = transparent or is_transparent(item)
+            pixels, said = pixels_and_remarks(item, what, reading.pixel_range)
+            remarks.add(f"item {len(spool)}", said)
+            spool.append(pixels.numpy())
             if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
                 rgba.append(as_tensor(item).numpy())
     check_size("The data", len(spool), spool.shapes[0] if spool else ())
     if _is_picture(first, reading):
         samples = _pictures(spool, "nchw", reading)
         whole = _pictures(rgba, "nchw", reading) if len(rgba) == len(spool) else None
-        notes = (*samples.notes, *[OVER_WHITE + "."] * transparent)
-        return replace(samples, notes=notes, with_alpha=whole)
+        return replace(samples, notes=(*samples.notes, *remarks.notes()), with_alpha=whole)
     # The count says nothing about the layout here: the first axis is known to be the items.
     shape = (max(len(spool), 5), *spool.shapes[0])
     if len(set(spool.shapes)) == 1:
@@ -95,6 +96,8 @@ def _items(source: Any) -> Iterator[Any]:
     if isinstance(source, Image.Image):
         return iter([source])
     if isinstance(source, DataLoader) and source.batch_sampler is not None:
+        if not _stacks(source):
+            return (_input_of(source.dataset[i]) for batch in source.batch_sampler for i in batch)
         return itertools.chain.from_iterable(map(_input_of, source))
     if isinstance(source, DataLoader | IterableDataset) or not hasattr(source, "__getitem__"):
         if not isinstance(source, Iterable):
@@ -104,6 +107,16 @@ def _items(source: Any) -> Iterator[Any]:
             )
         return map(_input_of, source)
     return (_input_of(source[index]) for index in range(len(source)))
+
+
+def _stacks(loader: DataLoader[Any]) -> bool:
+    """Whether a batch holds one array. For unequal pictures, a `collate_fn` leaves them a list."""
+    if loader.collate_fn is default_collate or isinstance(loader.dataset, IterableDataset):
+        return True
+    with torch.random.fork_rng(devices=[]):
+        items = [loader.dataset[index] for index in next(iter(loader.batch_sampler or ()), ())]
+        batch = loader.collate_fn(items) if items else None
+    return not items or batch is items[0] or _input_of(batch) is not _input_of(items[0])
 
 
 def _input_of(item: Any) -> Any:

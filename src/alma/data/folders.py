@@ -1,9 +1,12 @@
 """The files of a folder, and what to say of those that were not read."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from alma.errors import AlmaError
 
 
 def list_files(folder: Path) -> list[Path]:
@@ -37,3 +40,26 @@ def about(what: str, names: Sequence[str]) -> list[str]:
 def about_others(paths: Sequence[Path]) -> list[str]:
     kinds = Counter(name_in(path.parent, path).rpartition(".")[2].lower() for path in paths)
     return about("Files of other kinds were left out", [f"{n:,} {k}" for k, n in kinds.items()])
+
+
+class Remarks:
+    """What was changed or left out, with the names of the inputs concerned."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, name: str, remarks: Iterable[str]) -> None:
+        for remark in remarks:
+            self._names[remark].append(name)
+
+    @contextmanager
+    def skipping(self, name: str, allowed: bool) -> Iterator[None]:
+        try:
+            yield
+        except AlmaError:
+            if not allowed:
+                raise
+            self.add(name, ["Unreadable, and left out"])
+
+    def notes(self) -> tuple[str, ...]:
+        return tuple(note for item in self._names.items() for note in about(*item))

@@ -1,7 +1,6 @@
 """Many pictures as samples: at one size, at their own, or as random crops."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from alma.data.folders import about, name_in
+from alma.data.folders import Remarks, name_in
 from alma.data.pixels import OVER_WHITE, decode, examine
 from alma.data.reading import OWN, Reading
 from alma.data.samples import Samples, check_size, fit, fitting_note, to_channels
@@ -30,24 +29,18 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
     """Decode every file once now, so that a bad one is named before any work is done."""
     check_size("The size", reading.crops or 1, (3, *(reading.sides or ())))
     digest = hashlib.sha256(repr((reading.crops, reading.crops and reading.seed)).encode())
-    digest.update(repr(reading.pixel_range or "").strip("'").encode())
-    readable, shapes, remarked = [], [], defaultdict(list)
+    digest.update(str(reading.pixel_range or "").encode())
+    readable, shapes, remarks = [], [], Remarks()
     most = len(paths) if reading.crops else min(reading.limit or len(paths), len(paths))
     for path in paths:
         name = name_in(root, path)
-        try:
-            shape, remarks = examine(path, reading.pixel_range)
-        except AlmaError:
-            if not reading.skip_unreadable:
-                raise
-            remarked["Unreadable, and left out"].append(name)
-            continue
-        for remark in remarks:
-            remarked[remark].append(name)
-        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        digest.update(OVER_WHITE.encode() * (OVER_WHITE in remarks))  # older runs dropped alpha
-        readable.append(path)
-        shapes.append(shape)
+        with remarks.skipping(name, reading.skip_unreadable):
+            shape, said = examine(path, reading.pixel_range)
+            remarks.add(name, said)
+            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+            digest.update(OVER_WHITE.encode() * (OVER_WHITE in said))  # older runs dropped alpha
+            readable.append(path)
+            shapes.append(shape)
         progress(len(readable) / most)
         if len(readable) == most:
             break
@@ -65,7 +58,7 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
     samples = replace(samples, path_of=readable.__getitem__)
     if reading.crops:
         samples = _cropped(samples, load, reading)
-    notes = (*samples.notes, *(note for item in remarked.items() for note in about(*item)))
+    notes = (*samples.notes, *remarks.notes())
     return replace(samples, notes=notes, files=paths, known_digest=digest.hexdigest())
 
 

@@ -1,5 +1,6 @@
 """One picture as a viewer shows it, decoded by Pillow."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,28 +50,37 @@ def decode(path: Path, pixel_range: Range = None) -> Tensor:
 def examine(path: Path, pixel_range: Range) -> tuple[tuple[int, ...], list[str]]:
     """Decode a file, and return its shape and remarks on what was changed or not read."""
     with opened(path) as picture:
-        remarks = list(_depth_remarks(picture))  # first, as decoding forgets how it was stored
-        shape = tuple(pixels_of(picture, str(path), pixel_range).shape)
-        remarks += [OVER_WHITE] * is_transparent(picture)
-        if _has_more(picture):
-            word = {"TIFF": "pages", "MPO": "images"}.get(picture.format or "", "frames")
-            remarks.append(f"All {word} after the first were left out of")
-    return shape, remarks
+        pixels, remarks = pixels_and_remarks(picture, str(path), pixel_range)
+    return tuple(pixels.shape), remarks
+
+
+def pixels_and_remarks(
+    picture: Image.Image, what: str, pixel_range: Range
+) -> tuple[Tensor, list[str]]:
+    remarks = list(_storage_remarks(picture))  # first, as decoding forgets how it was stored
+    pixels = pixels_of(picture, what, pixel_range)
+    return pixels, remarks + [OVER_WHITE] * is_transparent(picture)
 
 
 def _has_more(picture: Image.Image) -> bool:
     try:
         return getattr(picture, "is_animated", False)
-    except (OSError, IndexError, ValueError):  # a GIF that breaks off in its second frame
+    except (OSError, IndexError):  # a GIF that breaks off in its second frame
         return True
+    except ValueError:  # the user has closed its file
+        return False
 
 
-def _depth_remarks(picture: Any) -> Iterator[str]:
-    tags, stored = getattr(picture, "tag_v2", {}), str(picture.tile[0][3] if picture.tile else "")
+def _storage_remarks(picture: Any) -> Iterator[str]:
+    tags, tiles = getattr(picture, "tag_v2", {}), getattr(picture, "tile", ())
+    stored = str(tiles[0][3]) if tiles else ""
+    if _has_more(picture):
+        word = {"TIFF": "pages", "MPO": "images (frames)"}.get(picture.format, "frames")
+        yield f"All {word} {'but one' if picture.tell() else 'after the first'} were left out of"
     wide = picture.format == "PNG" and ";16" in stored
-    wide |= picture.format == "PPM" and "65535" in stored
+    wide |= picture.format == "PPM" and bool(re.search(r", (\d{4,}|511)\)", stored))  # its maxval
     if not is_deep(picture) and (wide or max(tags.get(_TAG.BitsPerSample, (8,))) > 8):
-        yield "The lower 8 of 16 bits were left out of"
+        yield "All but the upper 8 bits were left out of"
     if 0 in tags.get(_TAG.ExtraSamples, ()):
         yield "Extra samples (channels beyond the colours) were left out of"
     if tags.get(_TAG.SubIFDs):

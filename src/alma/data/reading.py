@@ -24,7 +24,9 @@ class Reading:
         "For sounds, the length in samples.",
     ] = None
     """Height and width once checked, or "own"."""
-    channels: Annotated[int | None, "1 for grey, 3 for colour. The default is the model's."] = None
+    channels: Annotated[
+        int | None, "1 for grey or mono, 3 for colour, 2 for stereo. The default is the model's."
+    ] = None
     layout: Annotated[str | None, f"An array's or a window's axes: {', '.join(LAYOUTS)}."] = None
     limit: Annotated[int | None, "Use only the first so many inputs."] = None
     crops: Annotated[int | None, "Use so many random squares of the pictures in all."] = None
@@ -36,12 +38,11 @@ class Reading:
     pixel_range: Annotated[Any, "For pictures of over 8 bits: their range, such as 0,4095."] = None
     mixed_sizes: bool = False
     """Whether pictures of unequal sizes, with no `size`, keep their own or are refused."""
-    sample_rate: int | None = None
-    """The rate that sounds are brought to."""
+    sample_rate: Annotated[int | None, "For sounds, in Hz. The default is the model's."] = None
 
     def __post_init__(self) -> None:
-        for name in ("limit", "crops", "channels", "window"):
-            require_positive(f"--{name}", getattr(self, name))
+        for name in ("limit", "crops", "channels", "window", "sample_rate"):
+            require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
         if self.layout is not None:
             choose("layout", self.layout, LAYOUTS)
         if self.size is not None:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ import pyarrow.parquet as pq
 
 from alma.data.cells import is_number
 from alma.errors import AlmaError, first_line
+from alma.results.wording import printable
 
 CELLS_A_BLOCK = 2**17
 MOST_COLUMNS = 100_000
@@ -61,8 +63,9 @@ def is_table(source: Any) -> bool:
 
 
 def key_of(name: str) -> str:
-    """What two spellings of one name share. The apostrophe is a spreadsheet's mark of text."""
-    return " ".join(normalize("NFKC", name).lstrip("'").split()).casefold()
+    """What two spellings of one name share, such as the user's and the one in attacked.csv."""
+    plain = re.sub(r"\\[nrt]", " ", printable(normalize("NFKC", name))).lstrip("'")
+    return " ".join(plain.split()).casefold()
 
 
 def open_sheet(source: Any, expected: Collection[str] = ()) -> Sheet:

@@ -1,7 +1,7 @@
 """WAV and FLAC files, decoded by libsndfile, as clips of one rate and one length."""
 
 import math
-from collections import defaultdict
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alma.data.folders import about, name_in
+from alma.data.folders import Remarks, name_in
 from alma.data.reading import OWN, Reading
 from alma.data.samples import Samples, check_size
 from alma.data.spools import Arrays
@@ -38,21 +38,10 @@ class _Clip:
 def open_sounds(paths: list[Path], root: Path, reading: Reading, progress: Progress) -> Samples:
     """Decode and convert every file once, into a temporary file."""
     reading.refuse("sounds", "crops", "layout", "pixel_range")
-    remarked: dict[str, list[str]] = defaultdict(list)
-
-    @contextmanager
-    def skipping(path: Path) -> Iterator[None]:
-        try:
-            yield
-        except AlmaError:
-            if not reading.skip_unreadable:
-                raise
-            remarked["Unreadable, and left out"].append(name_in(root, path))
-
-    clips: list[_Clip] = []
+    remarks, clips = Remarks(), list[_Clip]()
     for path in paths:
         if len(clips) != reading.limit:
-            with skipping(path):
+            with remarks.skipping(name_in(root, path), reading.skip_unreadable):
                 clips.append(_header(path))
     rate = reading.sample_rate or max((clip.rate for clip in clips), default=1)
     channels = reading.channels or max((clip.channels for clip in clips), default=1)
@@ -60,12 +49,11 @@ def open_sounds(paths: list[Path], root: Path, reading: Reading, progress: Progr
     check_size(str(root), 1, (channels, length))
     spool, kept = Arrays(), []
     for number, clip in enumerate(clips, 1):
-        with skipping(clip.path):
-            values, remarks = _converted(clip, rate, channels, length)
+        with remarks.skipping(name_in(root, clip.path), reading.skip_unreadable):
+            values, said = _converted(clip, rate, channels, length)
             spool.append(values)
             kept.append(clip.path)
-            for remark in remarks:
-                remarked[remark].append(name_in(root, clip.path))
+            remarks.add(name_in(root, clip.path), said)
         progress(number / len(clips))
     if not kept:
         raise AlmaError(f"{root} holds no readable sound. Give WAV or FLAC files.")
@@ -75,7 +63,7 @@ def open_sounds(paths: list[Path], root: Path, reading: Reading, progress: Progr
         lambda indices: torch.from_numpy(spool.stacked(indices)),
         bounded=False,
         name=lambda index: name_in(root, kept[index]),
-        notes=tuple(note for item in remarked.items() for note in about(*item)),
+        notes=remarks.notes(),
     )
     limits = {"bounds": tuple(torch.tensor([[[-1.0]], [[1.0]]], dtype=torch.float64))}
     return replace(samples, files=paths, path_of=kept.__getitem__, sample_rate=rate, limits=limits)
@@ -111,6 +99,11 @@ def _unreadable(path: Path, why: str) -> AlmaError:
 def _header(path: Path) -> _Clip:
     with _opened(path) as file:
         clip = _Clip(path, file.samplerate, file.channels, file.frames)
+        # libsndfile reads a cut WAV file as far as it goes, and says so only in its log.
+        cut = re.search(r"data : (\d+) \(should be|Calculated frame count", file.extra_info)
+    # A program that writes to a pipe cannot know the length, and gives about 2³¹ or 2³².
+    if cut and int(cut[1] or 0) < 2**31 - 2**13:
+        raise _unreadable(path, "is truncated: it is shorter than its header says")
     if not clip.frames:
         raise _unreadable(path, "holds no sound")
     if clip.rate > HIGHEST_RATE:

@@ -61,13 +61,13 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
                 "Fashion-MNIST is not installed. Run `apt-get install dataset-fashion-mnist`, "
                 "or give the path of its IDX file."
             )
-    elif not path.exists() and ".npz:" in text:
+    elif not path.exists() and (".npz:" in text or ".safetensors:" in text):
         name, _, key = text.rpartition(":")
         path = Path(name).expanduser()
     if not path.exists():
         raise AlmaError(
             f"{text} does not exist. Give a picture, a sound, a folder of them, a table, "
-            "or an .npy, .npz or IDX file."
+            "or an .npy, .npz, .safetensors or IDX file."
         )
     if path.is_dir():
         return _open_folder(path, reading, progress)

@@ -20,7 +20,7 @@ from alma.errors import AlmaError
 
 
 def open_table(source: Any, reading: Reading) -> Samples:
-    reading.refuse("a table", "size", "channels", "crops", "pixel_range")
+    reading.refuse("a table", "size", "channels", "crops", "pixel_range", "sample_rate")
     if reading.layout not in (None, "raw", *(WINDOW_LAYOUTS if reading.window else ())):
         raise AlmaError("A table's --layout is ntc or nct, and needs --window. Omit it.")
     columns = None if reading.columns is None else read_columns(reading.columns)

@@ -28,15 +28,18 @@ def samples_for(
     if is_table(data):
         return _as_accepted(model, open_samples(data, reading, progress), reading)
     about = model.about
-    known = about.input_shape if is_path(data) else None
+    known = about.input_shape if is_path(data) and len(about.input_shape or ()) == 3 else None
     how = replace(
         reading,
         bounded=model.value_range is not None,
         size=reading.size or (known and (known[1], known[2])),
         channels=reading.channels or about.audio_channels,
-        sample_rate=about.sample_rate,
+        sample_rate=reading.sample_rate or about.sample_rate,
     )
     samples = open_samples(data, how, progress)
+    if not samples.bounded and len(samples.shape) < 3:  # an array may hold sounds too
+        return replace(samples, sample_rate=samples.sample_rate or how.sample_rate)
+    reading.refuse("data that is not sounds", "sample_rate")
     if reading.channels or known:
         return samples.with_channels(reading.channels or (known or samples.shape)[0])
     if samples.are_pictures and (samples.decoded or is_path(data)):

@@ -112,6 +112,8 @@ class Summary:
     """The names of the rows in `examples.safetensors`, at the largest eps."""
     conditioning: Conditioning
     origin: Origin
+    sample_rate: int | None = None
+    """In Hz, where the inputs are sounds."""
 
     @property
     def headline(self) -> BudgetResult:

@@ -123,6 +123,7 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         worst_cases=tuple(map(job.samples.name, worst)),
         conditioning=job.conditioning(tracer),
         origin=job.origin(tracer, "audit"),
+        sample_rate=job.samples.sample_rate,
     )
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from alma.data import Samples, Table
 from alma.data.cells import NUMBER, with_points
-from alma.store.files import UNFINISHED, _as_text
+from alma.results.wording import printable
+from alma.store.files import UNFINISHED
 
 Batches = Iterable[tuple[Sequence[int], Tensor]]
 
@@ -28,7 +29,7 @@ def write_attacked(path: Path, samples: Samples, batches: Batches) -> None:
     try:
         with unfinished.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(_defused(pa.array(table.header)).to_pylist())
+            writer.writerow(_defused(pa.array(map(printable, table.header))).to_pylist())
             for number, (clean, values) in enumerate(_by_block(table, batches)):
                 writer.writerows(_rows(table, table.spool.block(number), clean, values))
             file.flush()
@@ -84,5 +85,6 @@ def _rows(table: Table, block: Any, clean: np.ndarray, values: np.ndarray) -> li
 
 def _defused(cells: Any) -> Any:
     """Keep text from running as a formula. A negative number is none, and stays a number."""
-    safe = [cell if NUMBER.match(cell) else _as_text(cell) for cell in cells.to_pylist()]
-    return pa.array(safe, pa.string())
+    risky = pc.match_substring_regex(cells, r"^[\t\r]|^[\s\v\x1c-\x1f\x85\pZ]*[-=+@]")
+    risky = pc.and_not(risky, pc.match_substring_regex(cells, NUMBER.pattern))
+    return pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)
