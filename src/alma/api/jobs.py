@@ -27,10 +27,12 @@ def job_for(
     if isinstance(goal, type) or not (isinstance(goal, Goal) or callable(goal)):
         raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
     goal, kind = goal if isinstance(goal, Goal) else Function(goal), options.get("threat", Threat)
-    bounded, settings = wrapped.value_range is not None, pick(Settings, options)
-    threats = tuple(pick(kind, options, eps=size, bounded=bounded) for size in parse_budgets(eps))
-    reading = pick(Reading, options)
+    budgets, settings, reading = parse_budgets(eps), pick(Settings, options), pick(Reading, options)
     require_arguments(wrapped)
     samples = samples_for(wrapped, data, reading, progress)
+    if wrapped.value_range and not samples.bounded:  # tables and sounds are always raw
+        wrapped = wrapped.changed(value_range=None)
+    limits = {name: limit for name, limit in samples.limits.items() if options.get(name) is None}
+    threats = tuple(pick(kind, options, eps=e, bounded=samples.bounded, **limits) for e in budgets)
     wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     return Job(wrapped, samples, threats, settings, goal)
