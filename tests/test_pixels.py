@@ -95,10 +95,10 @@ def test_a_pillow_image_gives_the_pixels_of_its_file(tmp_path, mode):
 def test_pillow_images_get_the_channels_that_the_model_takes(channels):
     model = alma.Autoencoder(nn.Conv2d(channels, channels, 1))
     pixels = (
-        samples_for(model, [drawing("RGBA").crop((0, 0, 2, 4))], Reading()).take([0])[0].numpy()
+        samples_for(model, [drawing("RGBA").crop((0, 0, 2, 2))], Reading()).take([0])[0].numpy()
     )
     assert len(pixels) == channels
-    assert np.allclose(pixels[-1], (RAMP if channels == 4 else 255 - RAMP)[:, :2] / 255)
+    assert np.allclose(pixels[-1], (RAMP if channels == 4 else 255 - RAMP)[:2, :2] / 255)
 
 
 @pytest.mark.parametrize("collate", [list, lambda batch: tuple(zip(*batch, strict=True))])
