@@ -1,5 +1,6 @@
 """What attacks, conditioning and audits return. Reports are built from these alone."""
 
+from alma.results.blame import Blame
 from alma.results.comparison import Cell, Comparison, Gain, Ratio
 from alma.results.core import AttackResult, Blocker, Conditioning, LayerConditioning, Spectrum
 from alma.results.defence import DefenceSummary, Row
@@ -7,6 +8,7 @@ from alma.results.summary import BudgetResult, Check, GoalWords, Origin, Point, 
 
 __all__ = [
     "AttackResult",
+    "Blame",
     "Blocker",
     "BudgetResult",
     "Cell",
