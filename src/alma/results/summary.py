@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from alma.results.blame import Blame
 from alma.results.core import Blocker, Conditioning
 
 
@@ -55,6 +56,10 @@ class BudgetResult:
     mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
     mean_clean_score: float = 0.0
     goal: str = "damage"
+    blame: tuple[Blame, ...] = ()
+    """The layers, most to blame first."""
+    blame_note: str = ""
+    """Why `blame` is empty. Runs from before blame have neither."""
 
     @property
     def trusted(self) -> bool:

@@ -16,6 +16,7 @@ from alma.progress import Progress, part_of
 from alma.results import BudgetResult, quality
 from alma.rows import evenly_spaced, row_norm
 from alma.runs import png
+from alma.runs.blaming import blamed
 from alma.runs.job import Job
 from alma.search.attack import Attack, joined
 from alma.search.search import Found
@@ -125,4 +126,5 @@ def conclude(
         ladder=ladder,
         goal=job.goal.name,
         **means,
+        **blamed(attack, scores, shards.perturbations),
     )

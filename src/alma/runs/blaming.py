@@ -1,0 +1,54 @@
+"""Choose the few inputs on which an audit assigns blame."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from alma.analysis.blame import MOST_INPUTS, MOST_NATURAL, blame
+from alma.errors import first_line, is_out_of_memory
+from alma.rows import evenly_spaced
+from alma.search.attack import Attack, Deltas
+
+_VALUES = 2**17
+
+
+def blamed(attack: Attack, scores: dict[str, Tensor], deltas: Deltas) -> dict[str, Any]:
+    """Return a result's `blame`, or its `blame_note`, which says why there is none."""
+    if not attack.problem.tracer.layers():
+        return _none("The model calls no submodule that can be tapped, as with TorchScript")
+    moved = scores["index"][scores["damage"] != 0].tolist()
+    if not moved:
+        return _none("The attack did not change the output")
+    chosen, others = _chosen(attack, moved)
+    try:
+        clean = attack.inputs(chosen)
+        attacked = attack.problem.threat.apply(clean, chosen, deltas(chosen))
+        found = blame(attack.problem.tracer, clean, attacked, chosen, attack.inputs(others))
+    except Exception as error:
+        # The attack is finished and scored. A model that rejects a changed input must not cost it.
+        if is_out_of_memory(error):
+            return _none("Following two inputs through every layer ran out of memory")
+        return _none(f"The model could not be followed through its layers ({first_line(error)})")
+    return {"blame": found} if found else _none("No layer’s values could be compared")
+
+
+def _chosen(attack: Attack, moved: list[int]) -> tuple[list[int], list[int]]:
+    """Return inputs to follow, and others to compare with. The batch size plays no part."""
+    samples = attack.samples
+    shape = samples.shape_of(moved[0])
+    alike: Sequence[int] = range(len(samples))
+    if samples.mixed:
+        alike, moved = (
+            [i for i in part if samples.shape_of(i) == shape] for part in (alike, moved)
+        )
+    fitting = _VALUES // math.prod(shape)
+    # A small audit follows fewer, or blame would cost a large share of its attack.
+    count = max(2, min(MOST_INPUTS, fitting, max(4, len(samples) // 4)))
+    others = evenly_spaced(len(alike), max(4, min(MOST_NATURAL, 2 * fitting)))
+    return [moved[i] for i in evenly_spaced(len(moved), count)], [alike[i] for i in others]
+
+
+def _none(reason: str) -> dict[str, Any]:
+    return {"blame_note": f"{reason}, so there is no layer to name."}
