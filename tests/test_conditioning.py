@@ -1,6 +1,7 @@
 """Both estimators of κ, against dense float64 decompositions."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.autograd.functional import jacobian
 
 import alma
 from alma.model.spectra import jacobian_spectrum
+from tests.support import Wrapped
 
 
 def extremes(matrix):
@@ -70,3 +72,71 @@ def test_a_singular_layer_has_infinite_kappa_and_finite_weights():
     assert layers[1].kappa == math.inf
     assert [layer.weight for layer in layers] == [0.5, 0, 0.5]
     assert alma.conditioning(model, torch.rand(2, 6), kappa_cap=100).layers[1].weight > 0
+
+
+class Through(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, z):
+        return self.function(z)
+
+
+class Halves(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.encoder, self.middle, self.decoder = nn.Linear(20, 5), middle, nn.Linear(5, 20)
+
+    def forward(self, x):
+        return self.decoder(self.middle(self.encoder(x)))
+
+
+BLOCKS = {
+    "round": torch.round,
+    "sign": torch.sign,
+    "detach": torch.Tensor.detach,
+    "look-up": lambda z: torch.eye(5)[z.argmax(1)],
+    "numpy": lambda z: torch.from_numpy(z.detach().numpy().copy()),
+    "saturated": lambda z: torch.tanh(1e6 * z),
+}
+
+
+@pytest.mark.parametrize("latent", [None, "encoder", "middle"])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_each_half_is_measured_on_its_own_side_of_a_quantiser(block, latent):
+    model = Halves(Through(BLOCKS[block]) if latent else BLOCKS[block])
+    wrapped = alma.Autoencoder(model, latent=latent, value_range=None)
+    found = alma.conditioning(wrapped, torch.randn(3, 20), estimator="jacobian")
+    assert (found.encoder.sigma_max, found.encoder.sigma_min) == extremes(model.encoder.weight)
+    assert (found.decoder.sigma_max, found.decoder.sigma_min) == extremes(model.decoder.weight)
+    assert not any(layer.sigma_max == 0 and layer.exact for layer in found.layers)
+
+
+def test_a_decoder_is_measured_where_the_latent_comes_inside_an_object():
+    parts = nn.ModuleDict(
+        {"encoder": Wrapped(nn.Linear(20, 5), lambda m, x: SimpleNamespace(z=m(x)))}
+    )
+    parts["decoder"] = nn.Linear(5, 20)
+    model = Wrapped(parts, lambda m, x: m["decoder"](m["encoder"](x).z))
+    wrapped = alma.Autoencoder(model, latent="inner.encoder", value_range=None)
+    found = alma.conditioning(wrapped, torch.randn(3, 20)).decoder
+    assert (found.sigma_max, found.sigma_min) == extremes(parts["decoder"].weight)
+
+
+@pytest.mark.parametrize("last", [torch.round, torch.Tensor.detach])
+def test_a_decoder_with_no_slope_at_its_end_is_not_measured(last):
+    model = Wrapped(Halves(nn.Identity()), lambda m, x: last(m(x)))
+    found = alma.conditioning(alma.Autoencoder(model, value_range=None), torch.randn(3, 20))
+    assert found.decoder is None and found.encoder.sigma_max > 0
+
+
+def test_a_backward_with_no_derivative_of_its_own_is_not_taken_for_zero():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 3 * x)
+        backward = staticmethod(lambda context, gradient: 3 * gradient.detach())
+
+    matrix, point = torch.randn(8, 4), torch.ones(4)
+    found = jacobian_spectrum(lambda x: matrix @ (x + Triple.apply(x)), point, products=8)
+    assert (found.sigma_max, found.sigma_min) == extremes(4 * matrix)
+    assert math.isnan(jacobian_spectrum(lambda x: matrix @ Triple.apply(x), point, 4).sigma_max)

@@ -1,7 +1,6 @@
 """The singular values of each layer, from its weights or from its Jacobian."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from alma.errors import choose, tolerating
 from alma.model.layout import Tap
 from alma.model.nested import map_tensors
 from alma.model.returns import first_tensor
-from alma.model.spectra import jacobian_spectrum, matrix_spectrum
+from alma.model.spectra import UNKNOWN, jacobian_spectrum, matrix_spectrum
 from alma.model.tracer import Tracer, tapping
 from alma.progress import Progress, silent
 from alma.results import Spectrum
@@ -21,7 +20,6 @@ from alma.results import Spectrum
 ESTIMATORS = ("weight", "jacobian")
 
 _LAYER_PRODUCTS = 1024
-_UNKNOWN = Spectrum(math.nan, math.nan, exact=False)
 
 
 def layer_spectra(
@@ -65,7 +63,7 @@ def _layer_jacobian(module: nn.Module, args: Any, kwargs: Any) -> Spectrum:
         state, given, options = map_tensors(convert, (tensors, args, kwargs))
         point = first_tensor((given, options))
         if point is None:  # a look-up by index has no derivative
-            return Spectrum(0.0, 0.0)
+            return UNKNOWN
 
         def function(value: Tensor) -> Tensor:
             swapped = map_tensors(lambda t: value if t is point else t, (given, options))
@@ -76,7 +74,7 @@ def _layer_jacobian(module: nn.Module, args: Any, kwargs: Any) -> Spectrum:
         return attempted_spectrum(function, point, _LAYER_PRODUCTS)
 
     in_float64 = measure(lambda t: t.double() if t.is_floating_point() else t)
-    return in_float64 or measure(lambda t: t) or _UNKNOWN
+    return in_float64 or measure(lambda t: t) or UNKNOWN
 
 
 def attempted_spectrum(

@@ -14,11 +14,12 @@ Product = Callable[[Tensor], Tensor]
 
 _DENSE_ENTRIES = 2**25
 _TOLERANCE = 1e-4
+UNKNOWN = Spectrum(math.nan, math.nan, exact=False)
 
 
 def matrix_spectrum(matrix: Tensor) -> Spectrum:
     if not matrix.isfinite().all():
-        return Spectrum(math.nan, math.nan, exact=False)
+        return UNKNOWN
     if not matrix.numel():
         return Spectrum(0.0, 0.0)
     tall = matrix.detach().cpu().double()
@@ -34,7 +35,16 @@ def jacobian_spectrum(
     """Measure the Jacobian of `function` at `point`: dense if `products` suffice, else Lanczos.
 
     With `used_only`, entries of `point` that `function` ignores are left out of a dense Jacobian.
+    Where autograd finds no slope at all, the result is `UNKNOWN`: rounding, a look-up or code
+    outside PyTorch hides the slope of a function that does respond.
     """
+    found = _by_autograd(function, point, products, used_only)
+    return found if found.sigma_max else UNKNOWN
+
+
+def _by_autograd(
+    function: Callable[[Tensor], Tensor], point: Tensor, products: int, used_only: bool
+) -> Spectrum:
     point = point.detach().clone().requires_grad_()
     value = function(point.clone())
     if not value.requires_grad:
@@ -50,12 +60,30 @@ def jacobian_spectrum(
         return _gradient(pulled, vector.to(point).reshape(point.shape), probe).flatten()
 
     wide = value.numel() < point.numel()
+    if not _are_adjoint(forward, transposed, value):
+        # A hand-written backward may have no derivative of its own. Jᵀ alone gives every row.
+        if value.numel() > products or value.numel() * point.numel() > _DENSE_ENTRIES:
+            return UNKNOWN
+        columns = torch.stack([transposed(unit) for unit in torch.eye(value.numel())]).T
+        return matrix_spectrum(columns[columns.any(1)] if used_only and not wide else columns)
     first, second = (transposed, forward) if wide else (forward, transposed)
     side = min(value.numel(), point.numel())
     if side > products or (side > 2 and value.numel() * point.numel() > _DENSE_ENTRIES):
         return _lanczos(lambda vector: second(first(vector)), side, min(products // 8, 128))
     rows = torch.stack([first(unit) for unit in torch.eye(side)])
     return matrix_spectrum(rows[rows.any(1)] if used_only and not wide else rows)
+
+
+def _are_adjoint(forward: Product, transposed: Product, value: Tensor) -> bool:
+    """Check that u·J(Jᵀu) = ‖Jᵀu‖², to within the rounding of the type."""
+    vector = torch.randn(value.numel(), generator=generator_for("adjoint")).to(value)
+    pulled = transposed(vector)
+    both = float(_wide(vector) @ _wide(forward(pulled))), float(_wide(pulled).square().sum())
+    return math.isclose(*both, rel_tol=max(1e-2, 16 * torch.finfo(value.dtype).eps))
+
+
+def _wide(vector: Tensor) -> Tensor:
+    return vector.cpu().double()
 
 
 def _gradient(output: Tensor, along: Tensor, source: Tensor, create_graph: bool = False) -> Tensor:
@@ -76,7 +104,7 @@ def _lanczos(gram: Product, side: int, iterations: int) -> Spectrum:
 
     start = torch.randn(side, generator=generator_for("lanczos"), dtype=torch.float64).numpy()
     if not 0 < (size := abs(product(start)).max()) < math.inf:
-        return Spectrum(0.0, 0.0) if size == 0 else Spectrum(math.nan, math.nan, exact=False)
+        return Spectrum(0.0, 0.0) if size == 0 else UNKNOWN
     # ARPACK returns nothing unless it converges, so any residual passes there and is judged here.
     rounds = {"ncv": max(3, min(iterations, 8 * _DENSE_ENTRIES // side)), "tol": 1e30}
     operator = LinearOperator((side, side), product, dtype=float)
