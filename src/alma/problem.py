@@ -12,6 +12,7 @@ from alma.goals.goal import Clean
 from alma.model import Tracer, Wanted
 from alma.rows import derive_seed, normal_rows
 from alma.threats import Threat
+from alma.threats.through import passage
 
 WON = 2.0
 _MARGIN = 5e-5
@@ -24,7 +25,10 @@ class Outcome:
 
     indices: Sequence[int]
     tensors: dict[str, Tensor]
-    """The `original` and `attacked` inputs, and the `original_output` and `attacked_output`."""
+    """The `original` and `attacked` inputs, and the `original_output` and `attacked_output`.
+
+    A detailed outcome also has the goal's `details`.
+    """
     scores: dict[str, Tensor]
     """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
     methods: Sequence[str] = ()
@@ -35,6 +39,9 @@ class Problem:
     tracer: Tracer
     goal: Goal
     threat: Threat
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tracer", self.tracer.behind(passage(self.threat.through)))
 
     @property
     def stops(self) -> bool:
@@ -53,15 +60,10 @@ class Problem:
         share = goal.gain(score, clean_score) / goal.gain(past, clean_score).clamp(min=1e-30)
         return torch.where(goal.met(clean_score), WON, share.clamp(max=1) + goal.met(score))
 
-    @torch.no_grad()
     def clean(
         self, inputs: Tensor, indices: Sequence[int], seeds: Sequence[int], wanted: Wanted
     ) -> Clean:
-        tracer = self.tracer.on(indices)
-        trace = tracer.trace(inputs, wanted, seeds)
-        clean = Clean(**vars(trace), tracer=tracer, goal=self.goal, indices=indices, seeds=seeds)
-        with tracer.noise(seeds):
-            return replace(clean, readings=self.goal.read(clean, clean))
+        return self.goal.clean(self.tracer, inputs, indices, seeds, wanted)
 
     def reading(self, wanted: Wanted, clean: Clean) -> Wanted:
         """Return `wanted`, with the goal's readings."""
@@ -69,7 +71,13 @@ class Problem:
 
     @torch.no_grad()
     def measure(
-        self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, seed: int, draws: int
+        self,
+        inputs: Tensor,
+        indices: Sequence[int],
+        attacked: Tensor,
+        seed: int,
+        draws: int,
+        detailed: bool = False,
     ) -> Outcome:
         """Score in full precision on the untouched model, over `draws` that no search saw."""
         noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
@@ -89,6 +97,7 @@ class Problem:
                     found.setdefault(prefix + name, []).append(goal.score(trace, clean))
         tensors = {"original": inputs, "attacked": attacked}
         tensors |= {"original_output": clean.output, "attacked_output": hit.output}
+        tensors |= self.goal.details(hit, clean) if detailed else {}
         scores = {name: torch.stack(values).mean(0) for name, values in found.items()}
         if self.threat.smallest:
             won = self.goal.succeeded(scores["score"], scores["clean_score"])

@@ -1,18 +1,22 @@
 """The checks, run on a sample of the attacked images."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
+import torch
 from torch import Tensor
 
+from alma.analysis.columns import column_axis
 from alma.analysis.random_search import random_search
-from alma.data import Samples
+from alma.goals import Damage
 from alma.problem import Outcome
 from alma.progress import Progress
 from alma.results import Check, Point
 from alma.rows import evenly_spaced
-from alma.search.attack import Attack, joined
+from alma.search.attack import Attack, Deltas, joined
 from alma.search.search import Found
 from alma.search.settings import Settings
 
@@ -20,13 +24,17 @@ Scores = dict[str, Tensor]
 
 _MARGIN = 0.03
 """How much more another search may gain before ours counts as understated."""
+_NONE_TO_ATTACK = (
+    "Every input starts on the attacker's side of the threshold, so nothing was tested. Check the "
+    "threshold. To hide alarms, give inputs that raise one; to forge them, inputs that do not."
+)
 
 
 def examine(
     attack: Attack,
     scores: Scores,
     sample: Sequence[int],
-    deltas: Tensor,
+    deltas: Deltas,
     smaller: Scores | None,
     progress: Progress,
 ) -> tuple[tuple[Check, ...], tuple[Point, ...]]:
@@ -37,21 +45,25 @@ def examine(
     eps, finite = attack.problem.threat.eps, _finite(scores["damage"] + scores["score"])
     if eps == 0 or not finite.passed:
         return (finite,), ()
+    if not sample:
+        return (finite, Check("has_inputs", False, _NONE_TO_ATTACK)), ()
     trials = _Trials(attack, sample, deltas)
-    ladder = {size: trials.at(size) for size in (eps / 4, eps / 2)[smaller is not None :]}
+    halves = (eps / 4, eps / 2)[smaller is not None :] if eps < math.inf else ()
+    ladder = {size: trials.at(size) for size in halves}
     progress(0.4)
     noise = scores | {"score": scores["noise_score"]}
     checks = [
         finite,
-        _reconstructs(attack.samples, scores["clean_error"]),
+        _reconstructs(attack, scores),
         _gradient(attack),
         trials.beats("beats_noise", "Random noise", noise, scores),
-        trials.beats("grows_with_eps", "Half the eps", ladder[eps / 2], trials.own),
-        trials.gradient_free(),
     ]
-    if smaller is not None and checks[4].passed:
-        lower = trials.matches("grows_with_eps", "A smaller eps", smaller, scores)
-        checks[4] = checks[4] if lower.passed else lower
+    growth = [
+        trials.beats("grows_with_eps", "Half the eps", ladder[h], trials.own) for h in halves[-1:]
+    ]
+    if smaller is not None:
+        growth.append(trials.matches("grows_with_eps", "A smaller eps", smaller, scores))
+    checks += [*sorted(growth, key=lambda check: check.passed)[:1], trials.gradient_free()]
     progress(0.8)
     checks.append(trials.converged())
     if not attack.settings.is_default_method:
@@ -67,11 +79,30 @@ def _finite(damage: Tensor) -> Check:
     return Check("finite", not bad, detail if bad else "The model's outputs were all finite.")
 
 
-def _reconstructs(samples: Samples, errors: Tensor) -> Check:
+def _unexplained(attack: Attack, scores: Scores) -> float:
+    """Return the clean squared error as a share of the inputs' variance."""
+    samples, tracer = attack.samples, attack.problem.tracer
+    axis = column_axis(attack)
+    if axis is None:
+        rows = [samples.take([index]).flatten() for index in evenly_spaced(len(samples), 16)]
+        spread = max(float(torch.cat(rows).var(correction=0)), 0.01 * samples.bounded, 1e-30)
+        return float(scores["clean_error"].square().mean()) / fmean(map(len, rows)) / spread
+    # Each column counts alike, or one large column would hide the rest.
+    indices = evenly_spaced(len(samples), max(2**16 // samples.values_each, 16))
+    inputs = attack.inputs(indices)
+    outputs = tracer.direct().on(indices).reconstruct(inputs, indices)
+    inputs, outputs = (t.movedim(axis % (t.ndim - 1) + 1, 0).flatten(1) for t in (inputs, outputs))
+    errors, spreads = (outputs - inputs).square().mean(1), inputs.var(1, correction=0)
+    varies = inputs.amax(1) > inputs.amin(1)
+    if not varies.any():
+        return float(errors.mean() / inputs.var(correction=0).clamp(min=1e-30))
+    # Capped, so that no one column that hardly varies fails the model.
+    return float((errors / spreads)[varies].clamp(max=2).mean())
+
+
+def _reconstructs(attack: Attack, scores: Scores) -> Check:
     """Catch missing weights or a wrong range: a model that ignores its input looks robust."""
-    rows = samples.take(evenly_spaced(len(samples), 16))
-    spread = max(float(rows.var(correction=0)), 0.01 * samples.bounded)
-    if float(errors.square().mean()) / samples.values_each <= spread:
+    if _unexplained(attack, scores) <= 1:
         return Check("reconstructs", True, "Its outputs resemble its inputs.")
     detail = (
         "The model reconstructs these inputs worse than one constant value would. "
@@ -101,8 +132,8 @@ def _gradient(attack: Attack) -> Check:
 class _Trials:
     """Short rival searches, whose cost follows the main search's."""
 
-    def __init__(self, attack: Attack, sample: Sequence[int], deltas: Tensor) -> None:
-        self._attack, self._sample, self._deltas = attack, sample, deltas
+    def __init__(self, attack: Attack, sample: Sequence[int], deltas: Deltas) -> None:
+        self._attack, self._sample, self._deltas_of = attack, sample, deltas
         self._eps, budget = attack.problem.threat.eps, attack.settings.budget
         self._steps = min(max(budget // 10, 10), 33)
         self._queries = 16 if attack.problem.tracer.encoder_only else min(max(budget // 2, 32), 300)
@@ -140,13 +171,20 @@ class _Trials:
 
     def matches(self, name: str, what: str, rival: Scores, own: Scores, remedy: str = "") -> Check:
         passed = self._gain(rival) <= self._gain(own) + _MARGIN * abs(self._gain(own))
-        return Check(name, passed, _worded(what, rival, own) + ("" if passed else remedy))
+        return Check(name, passed, self._worded(what, rival, own) + ("" if passed else remedy))
 
     def beats(self, name: str, what: str, rival: Scores, own: Scores) -> Check:
-        return Check(name, self._gain(own) > self._gain(rival), _worded(what, rival, own))
+        """Only free damage must always grow. Counts, floors and limits may rightly give a tie."""
+        problem = self._attack.problem
+        free = problem.threat.is_ball and problem.threat.through is None and not problem.stops
+        if not (free and isinstance(problem.goal, Damage)):
+            return self.matches(name, what, rival, own)
+        return Check(name, self._gain(own) > self._gain(rival), self._worded(what, rival, own))
 
     def _gain(self, scores: Scores) -> float:
-        return float(self._attack.problem.goal.gain(scores["score"], scores["clean_score"]).mean())
+        problem, clean = self._attack.problem, scores["clean_score"]
+        gains = problem.gain(scores["score"], clean)
+        return float((gains[~problem.goal.met(clean)] if problem.stops else gains).mean())
 
     def _rival(self, eps: float, settings: Settings) -> Attack:
         main, size = self._attack.problem, self._attack.batches.size
@@ -156,16 +194,16 @@ class _Trials:
         short = replace(settings, steps=self._steps, precision="float32", batch_size=size)
         return Attack(problem, self._attack.samples, short)
 
-    def _deltas_of(self, indices: Sequence[int]) -> Tensor:
-        if self._attack.settings.universal:
-            return self._deltas
-        return self._deltas[[self._sample.index(index) for index in indices]]
+    def _worded(self, what: str, rival: Scores, own: Scores) -> str:
+        goal = self._attack.problem.goal
+        if not self._attack.problem.stops:
+            theirs, ours = (float(scores["score"].mean()) for scores in (rival, own))
+            return f"{what} reached {theirs:.3g}, against the attack's {ours:.3g}."
+        wins = (goal.met(s["score"]) & ~goal.met(s["clean_score"]) for s in (rival, own))
+        return "{} succeeded on {:,} inputs, against the attack's {:,}.".format(
+            what, *(int(won.sum()) for won in wins)
+        )
 
 
 def _scores(outcomes: Iterable[Outcome]) -> Scores:
     return joined(outcome.scores for outcome in outcomes)
-
-
-def _worded(what: str, rival: Scores, own: Scores) -> str:
-    theirs, ours = (float(scores["score"].mean()) for scores in (rival, own))
-    return f"{what} reached {theirs:.3g}, against the attack's {ours:.3g}."

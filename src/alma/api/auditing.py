@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alma.api.jobs import job_for
+from alma.api.jobs import READING, job_for
 from alma.data import Reading
 from alma.goals import Goal
+from alma.loading.goals import Question
 from alma.progress import Progress, silent
 from alma.results import AttackResult, Conditioning
 from alma.runs.audit import Audit, run_audit
@@ -20,15 +21,16 @@ from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
-@takes(Reading, "size", "layout")
+@takes(Reading, *READING)
 @takes(Settings)
 @takes(Threat)
+@takes(Question, "threshold")
 def attack(
     model: nn.Module,
     images: Any,
     eps: float | str = DEFAULT_EPS,
     *,
-    goal: Goal | Callable[..., Tensor] | None = None,
+    goal: Goal | Callable[..., Tensor] | str | None = None,
     threat: type[Threat] = Threat,
     progress: Progress = silent,
     **options: Any,
@@ -39,14 +41,14 @@ def attack(
 
     Args:
         model: An `Autoencoder`, or a module that takes and returns images in [0, 1].
-        images: A tensor, an array, a path, a `Dataset` or a `DataLoader`.
-        eps: The budget, in [0, 1] pixel units.
+        images: A tensor, an array, a path, a `Dataset`, a `DataLoader` or a `DataFrame`.
+        eps: The budget, in [0, 1] pixel units, or for raw data in the model's.
         goal: One of `alma.goals`, or a function `(model, attacked, clean)` of one value per
             input, to raise. The default is `Damage`.
         threat: A subclass of `alma.threats.Threat`, for a rule of your own.
         progress: Called with the share of the work that is done.
     """
-    job = job_for(model, images, parse_number(eps), options | {"goal": goal, "threat": threat})
+    job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
     with job.traced() as tracer:
         return job.attack(tracer).result(progress)
 
@@ -66,15 +68,16 @@ def conditioning(
         return job.conditioning(tracer, progress)
 
 
-@takes(Reading, "size", "layout")
+@takes(Reading, *READING)
 @takes(Settings)
 @takes(Threat)
+@takes(Question, "threshold")
 def audit(
     model: nn.Module,
     images: Any,
     eps: float | str | Sequence[float | str] = DEFAULT_EPS,
     *,
-    goal: Goal | Callable[..., Tensor] | None = None,
+    goal: Goal | Callable[..., Tensor] | str | None = None,
     threat: type[Threat] = Threat,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -91,6 +94,10 @@ def audit(
         overwrite: Replace a different run in `out`.
         export_png: Also write the attacked images as PNG files.
     """
-    job = job_for(model, images, eps, options | {"goal": goal, "threat": threat})
+    job = job_for(model, images, eps, options | _asked(goal, threat))
     folder = None if out is None else Path(out)
     return run_audit(replace(job, export_png=export_png), folder, overwrite, progress)
+
+
+def _asked(goal: Any, threat: type[Threat]) -> dict[str, Any]:
+    return {"goal": goal, "threat": threat, "mixed_sizes": True}

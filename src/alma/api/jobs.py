@@ -1,16 +1,19 @@
 """From what users have to what the core needs."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from alma.data import Reading
+from alma.data.sheets import is_table
 from alma.errors import AlmaError
-from alma.goals import Damage, Goal
-from alma.goals.function import Function
-from alma.loading.fitting import fitted, require_arguments
+from alma.goals import Goal
+from alma.loading.fitting import fitted, for_any_size, require_arguments
+from alma.loading.goals import Question
 from alma.loading.models import wrap
 from alma.loading.samples import samples_for
+from alma.loading.threats import threat_for, with_files_read
 from alma.progress import Progress, silent
 from alma.runs.job import Job
 from alma.runs.options import pick
@@ -18,21 +21,43 @@ from alma.search.settings import Settings
 from alma.threats import Threat
 from alma.threats.eps import parse_budgets
 
+READING = ("size", "layout", "columns", "window", "skip_unreadable", "pixel_range")
+"""The options of `Reading` that are keywords of the functions too."""
+
 
 def job_for(
     model: nn.Module, data: Any, eps: Any, options: dict[str, Any], progress: Progress = silent
 ) -> Job:
     """Check every option, and open the data. The functions and the commands all start here."""
-    wrapped, goal = wrap(model), options.get("goal") or Damage()
-    if isinstance(goal, type) or not (isinstance(goal, Goal) or callable(goal)):
-        raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
-    goal, kind = goal if isinstance(goal, Goal) else Function(goal), options.get("threat", Threat)
-    budgets, settings, reading = parse_budgets(eps), pick(Settings, options), pick(Reading, options)
+    wrapped, goal = wrap(model), pick(Question, options).as_goal()
+    if is_table(data) and wrapped.value_range is not None:
+        wrapped = wrapped.changed(value_range=None)
+    options, masks = with_files_read(options)
+    settings, reading = pick(Settings, options), pick(Reading, options)
+    kind, bounded = options.get("threat", Threat), wrapped.value_range is not None
+    threats = tuple(pick(kind, options, eps=size, bounded=bounded) for size in parse_budgets(eps))
+    _check_together(goal, threats[0], settings)
+    if masks:
+        reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
     samples = samples_for(wrapped, data, reading, progress)
-    if wrapped.value_range and not samples.bounded:  # tables and sounds are always raw
-        wrapped = wrapped.changed(value_range=None)
-    limits = {name: limit for name, limit in samples.limits.items() if options.get(name) is None}
-    threats = tuple(pick(kind, options, eps=e, bounded=samples.bounded, **limits) for e in budgets)
-    wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
-    return Job(wrapped, samples, threats, settings, goal)
+    if samples.own_size:
+        wrapped = for_any_size(wrapped, samples)
+    else:
+        wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
+    threats = tuple(threat_for(threat, wrapped, samples, reading.layout) for threat in threats)
+    job = Job(wrapped, samples, threats, settings, goal)
+    if type(goal).fitted is not Goal.fitted:
+        with job.traced() as tracer:
+            goal = goal.fitted(tracer, samples)
+    files = (*samples.files, *masks, *goal.files)
+    return replace(job, goal=goal, samples=replace(samples, files=files))
+
+
+def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:
+    if threat.smallest and goal.threshold is None:
+        raise AlmaError(
+            "smallest finds the least change that crosses a threshold. Give one (--threshold)."
+        )
+    if threat.smallest and settings.universal:
+        raise AlmaError("smallest finds an eps for each input, and so cannot be universal.")

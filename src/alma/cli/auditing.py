@@ -15,6 +15,7 @@ from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
 from alma.errors import AlmaError
+from alma.loading.goals import Question
 from alma.loading.models import load
 from alma.results import Summary, wording
 from alma.results.wording import number
@@ -44,6 +45,7 @@ def demo(context: Context, out: o.Out = Path("alma-demo"), **options: Any) -> No
 
 @takes(Settings)
 @takes(Threat)
+@takes(Question)
 @o.on_model_and_data
 def audit(
     context: Context,
@@ -61,7 +63,7 @@ def audit(
     if fail_above is not None and math.isnan(fail_above):
         raise AlmaError("--fail-above is NaN. Give the largest mean damage that you accept.")
     with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
-        job = open_job(context, workers)
+        job = open_job(context, workers, mixed_sizes=True)
         export = context.info_name == "attack" and job.samples.are_pictures
         with working("Attacking", workers.leads) as progress:
             done = run_audit(replace(job, export_png=export), out, options["overwrite"], progress)

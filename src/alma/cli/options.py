@@ -14,7 +14,9 @@ import torch
 from typer import Argument, Context, Option
 
 from alma.data import Reading
+from alma.data.reading import OWN
 from alma.errors import AlmaError
+from alma.loading.goals import Question
 from alma.runs.options import takes
 from alma.search.settings import Settings
 from alma.threats import Threat
@@ -26,7 +28,9 @@ Model = Annotated[
         "`alma defend`, a published checkpoint, or a Hugging Face name or folder."
     ),
 ]
-Data = Annotated[str, Argument(help="A picture, a folder of them, or an .npy, .npz or IDX file.")]
+Data = Annotated[
+    str, Argument(help="A picture, a folder of pictures or sounds, a table, or an array file.")
+]
 Out = Annotated[Path, "The folder to write. The same command continues an unfinished one."]
 Eps = Annotated[
     list[str] | None,
@@ -56,7 +60,13 @@ class Loading:
     option: Annotated[list[str] | None, "A model family's option, such as sample=true."] = None
 
 
-_PANELS = {Loading: "Model", Reading: "Data", Threat: "Attack", Settings: "Attack"}
+_PANELS = {
+    Loading: "Model",
+    Reading: "Data",
+    Question: "Attack",
+    Threat: "Attack",
+    Settings: "Attack",
+}
 
 
 def on_model_and_data(command: Callable[..., None]) -> Callable[..., None]:
@@ -87,13 +97,13 @@ def command_line(context: Context) -> str:
     return shlex.join(["alma", *(context.obj or ())])
 
 
-def parse_size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
+def parse_size(text: str | None) -> tuple[int, int] | str | None:
+    if text is None or text == OWN:
+        return text
     match = re.fullmatch(r"(\d{1,9})(?:[x×](\d{1,9}))?", text.strip().lower())
     if match is None:
         raise AlmaError(
-            f"--size is {text!r}. Give a side such as 64, or WIDTHxHEIGHT such as 96x64."
+            f"--size is {text!r}. Give a side such as 64, WIDTHxHEIGHT such as 96x64, or own."
         )
     return int(match[2] or match[1]), int(match[1])
 

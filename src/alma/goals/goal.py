@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from alma.data import Samples
@@ -42,11 +44,13 @@ class Goal:
     stops_at_threshold = False
     """Whether only the threshold matters, so that an input which has crossed it is finished."""
     threshold: float | None = None
+    notes: Sequence[str] = ()
+    """What `fitted` assumed, in sentences for the report."""
+    files: Sequence[Path] = ()
+    """The files that `fitted` read."""
 
     def __init__(self, threshold: float | None = None) -> None:
-        self.threshold = None if threshold is None else parse_number(threshold, "The threshold")
-        if self.threshold is not None and not math.isfinite(self.threshold):
-            raise AlmaError(f"The threshold is {threshold}. Give a finite number.")
+        self.threshold = checked_threshold(threshold)
 
     def fitted(self, tracer: Tracer, samples: Samples) -> "Goal":
         """Return this goal ready for a model and its data, or say why it does not fit them."""
@@ -64,6 +68,31 @@ class Goal:
         """Compute a pass's `readings`. Steps that block a gradient here are repaired too."""
         return ()
 
+    def details(self, attacked: Trace, clean: Clean) -> dict[str, Tensor]:
+        """Return what a report shows of the worst cases beside their scores, a row for each."""
+        return {}
+
+    def tried(self, tracer: Tracer, samples: Samples) -> Clean:
+        """Return the clean pass over a few inputs, for `fitted` to examine."""
+        indices = samples.probed
+        inputs = samples.probe().to(tracer.device)
+        return self.clean(tracer, inputs, indices, range(len(indices)), self.wanted)
+
+    @torch.no_grad()
+    def clean(
+        self,
+        tracer: Tracer,
+        inputs: Tensor,
+        indices: Sequence[int],
+        seeds: Sequence[int],
+        wanted: Wanted,
+    ) -> Clean:
+        tracer = tracer.on(indices)
+        trace = tracer.trace(inputs, wanted, seeds)
+        clean = Clean(**vars(trace), tracer=tracer, goal=self, indices=indices, seeds=seeds)
+        with tracer.noise(seeds):
+            return replace(clean, readings=self.read(clean, clean))
+
     @property
     def sign(self) -> int:
         return 1 if self.higher_is_worse else -1
@@ -80,6 +109,13 @@ class Goal:
     def succeeded(self, score: Tensor, clean_score: Tensor) -> Tensor | None:
         """Tell which inputs crossed the threshold. One that started past it is no win."""
         return None if self.threshold is None else self.met(score) & ~self.met(clean_score)
+
+
+def checked_threshold(given: object) -> float | None:
+    threshold = None if given is None else parse_number(given, "The threshold")
+    if threshold is not None and not math.isfinite(threshold):
+        raise AlmaError(f"The threshold is {given}. Give a finite number.")
+    return threshold
 
 
 def one_per_input(value: object, clean: Clean, source: str) -> Tensor:

@@ -41,21 +41,10 @@ def files_run_by(text: str) -> list[Path]:
 
 def build_from_factory(text: str) -> Any:
     """Return what the factory returns. It may also be a class, or a ready model."""
-    place, _, name = text.rpartition(":")
+    name = text.rpartition(":")[2]
     # Seeded, so that weights which the factory leaves random are the same when a run resumes.
     with seeded(0):
-        module = _import(place)
-        try:
-            factory: Any = reduce(getattr, name.split("."), module)
-        except AttributeError:
-            own = [
-                k
-                for k, v in vars(module).items()
-                if getattr(v, "__module__", "") == module.__name__
-            ]
-            raise AlmaError(
-                f"{place} defines no {name}. Name one of: {', '.join(own[:20]) or '(it has none)'}."
-            ) from None
+        factory = _member(text)
         try:
             return factory if isinstance(factory, nn.Module) else factory()
         except AlmaError:
@@ -66,6 +55,26 @@ def build_from_factory(text: str) -> Any:
                 f"Calling {name}() failed ({first_line(error)}). "
                 "Name a function that takes no arguments and returns the model."
             ) from error
+
+
+def find(text: str) -> Any:
+    """Return what `file.py:name` names, without calling it."""
+    with seeded(0):
+        return _member(text)
+
+
+def _member(text: str) -> Any:
+    place, _, name = text.rpartition(":")
+    module = _import(place)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise AlmaError(
+            f"{place} defines no {name}. Name one of: {', '.join(own[:20]) or '(it has none)'}."
+        ) from None
 
 
 def _import(place: str) -> ModuleType:

@@ -6,6 +6,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def plain_form(value: Any) -> Any:
         return weights_digest({"": value})
     if isinstance(value, tuple | list):
         return [plain_form(member) for member in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return [plain_form(getattr(value, field.name)) for field in fields(value)]
     if value is None or isinstance(value, str | int | float):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)

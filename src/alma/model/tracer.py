@@ -103,11 +103,14 @@ class Tracer:
         tracer.indices = indices
         return tracer
 
-    def direct(self) -> "Tracer":
-        """Return a tracer whose inputs reach the model as they are."""
+    def behind(self, through: Step | None) -> "Tracer":
+        """Return a tracer whose inputs pass `through` something on their way to the model."""
         tracer = copy.copy(self)
-        tracer.through = None
+        tracer.through = through
         return tracer
+
+    def direct(self) -> "Tracer":
+        return self.behind(None)
 
     def run(self, images: Tensor) -> tuple[Tensor, Any]:
         return self.model.run(self._received(images), self.indices)

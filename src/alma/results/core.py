@@ -38,7 +38,10 @@ class Blocker:
 
 @dataclass(frozen=True)
 class AttackResult:
-    """Every tensor has one row per image, except a universal perturbation, which has one row."""
+    """Every tensor has one row per image, except a universal perturbation, which has one row.
+
+    For pictures at their own size, `adversarial` and `perturbation` are lists of pictures.
+    """
 
     adversarial: Tensor
     perturbation: Tensor

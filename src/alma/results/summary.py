@@ -27,6 +27,20 @@ class Point:
 
 
 @dataclass(frozen=True)
+class ColumnUse:
+    """What the attacks did with one column. Changes are in the table's own units."""
+
+    name: str
+    inputs: int
+    """In how many of the examined inputs it changed."""
+    mean_change: float
+    """The mean size of those changes."""
+    largest_change: float
+    share: float
+    """Its share of all that the attacks lose when one column at a time is put back."""
+
+
+@dataclass(frozen=True)
 class BudgetResult:
     """The findings at one eps. A mean is NaN if any image's value is."""
 
@@ -60,6 +74,22 @@ class BudgetResult:
     """The layers, most to blame first."""
     blame_note: str = ""
     """Why `blame` is empty. Runs from before blame have neither."""
+    succeeded: int | None = None
+    """With a threshold: how many inputs the attack took across it."""
+    already: int | None = None
+    """With a threshold: how many inputs started on the attacker's side. They are never wins."""
+    attacked_psnr: float | None = None
+    """Of the attacked reconstructions against the original inputs."""
+    mean_ssim_to_original: float | None = None
+    """For the goal quality, like `mean_clean_ssim`, which is with no attack."""
+    mean_clean_ssim: float | None = None
+    columns: tuple[ColumnUse, ...] = ()
+    """The columns that the attacks changed, the most used first."""
+
+    @property
+    def candidates(self) -> int:
+        """How many inputs did not start on the attacker's side of the threshold."""
+        return self.images - (self.already or 0)
 
     @property
     def trusted(self) -> bool:

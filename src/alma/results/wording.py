@@ -16,6 +16,7 @@ DOUBTED = "This figure cannot be trusted: the damage is probably understated."
 CHECK_TITLES = {
     "finite": "The outputs are finite",
     "reconstructs": "The model reconstructs the data",
+    "has_inputs": "There are inputs to attack",
     "gradient": "The attack has a working gradient",
     "beats_noise": "The attack beats random noise",
     "grows_with_eps": "Damage grows with eps",
@@ -49,7 +50,7 @@ def budget(summary: Findings, eps: float) -> str:
         eps * 255 * 4,
         summary.pictures and summary.origin.settings["norm"] == "linf",
     )
-    if in_levels and quarters > 0.9 and abs(quarters - round(quarters)) < 1e-4:
+    if in_levels and 0.9 < quarters < math.inf and abs(quarters - round(quarters)) < 1e-4:
         return f"{round(quarters) / 4:g}/255"
     return f"{eps:.3g}"
 
@@ -67,6 +68,8 @@ def verdict(summary: Summary) -> str:
         )
     if result.eps == 0:
         return "A change of 0 moves nothing. Give a larger eps for a verdict."
+    if result.succeeded is not None:
+        return f"{opening} takes {result.succeeded} of {result.candidates} past the threshold."
     if goal.name != "damage":
         clean, attacked = (
             f"{number(v)} {goal.unit}".strip() for v in (result.mean_clean_score, result.mean_score)

@@ -1,10 +1,14 @@
 """Run an audit into a folder, picking up whatever is already finished there."""
 
+import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from torch import Tensor
 
 from alma.errors import AlmaError
 from alma.model import Tracer
@@ -12,6 +16,7 @@ from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, Summary, quality
 from alma.runs import png
 from alma.runs.job import Job
+from alma.runs.listing import squared_errors, write_attacked_tables, write_listing
 from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
 from alma.search.attack import joined
 from alma.store import contents, files
@@ -19,7 +24,6 @@ from alma.store.run_store import RunStore
 from alma.store.shards import Shards
 
 _WORST_CASES = 4
-_COLUMNS = ("damage", "noise_damage", "amplification", "input_error", "ssim", "png_damage")
 
 
 class Audit:
@@ -46,6 +50,8 @@ def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress
         raise AlmaError(
             "Only grey or colour pictures can be written as PNG. Leave that option out."
         )
+    if job.export_png and job.samples.own_size:
+        job = replace(job, threats=tuple(map(png.in_whole_levels, job.threats)))
     scratch = None
     if folder is None:
         scratch = TemporaryDirectory(prefix="alma-")
@@ -54,7 +60,9 @@ def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress
         results = _all_budgets(job, tracer, store, part_of(progress, 0, 0.95))
         if not job.workers.leads:
             return None
-        _write_table(job, store)
+        write_listing(job, store)
+        if job.samples.table:
+            write_attacked_tables(job, store)
         finish(store, _summarise(job, tracer, store, results))
         progress(1)
         return Audit(folder, scratch)
@@ -84,34 +92,19 @@ def _all_budgets(job: Job, tracer: Tracer, store: RunStore, progress: Progress) 
     return [files.read_result(path, BudgetResult) for path in finished]
 
 
-def _write_table(job: Job, store: RunStore) -> None:
-    def rows() -> Iterator[list[Any]]:
-        for number, eps in enumerate(job.budgets):
-            scores, methods = Shards(store, number).scores()
-            columns = {name: values.numpy() for name, values in scores.items()}
-            for row, index in enumerate(columns["index"].tolist()):
-                error = columns["damage"][row] ** 2 / job.samples.values_each
-                values = [columns[name][row] if name in columns else None for name in _COLUMNS]
-                values.append(quality.psnr(error) if job.samples.bounded else None)
-                values += [columns[name][row] for name in ("score", "clean_score")]
-                *figures, score, clean = (v if v is None else float(f"{v:.7g}") for v in values)
-                yield [index, job.samples.name(index), eps, *figures, methods[row], score, clean]
-
-    header = ["index", "name", "eps", *_COLUMNS, "psnr", "method", "score", "clean_score"]
-    files.write_table(store.output(contents.TABLE_FILE), header, rows())
-
-
 def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetResult]) -> Summary:
     shards = Shards(store, job.budgets.index(max(job.budgets)))
     scores, _ = shards.scores()
     gains = job.goal.gain(scores["score"], scores["clean_score"])
+    if (won := job.goal.succeeded(scores["score"], scores["clean_score"])) is not None:
+        gains = gains.where(won if won.any() else ~job.goal.met(scores["clean_score"]), -math.inf)
     order = gains.argsort(descending=True, stable=True)[:_WORST_CASES]
     worst = scores["index"][order].tolist()
-    cases = job.attack(tracer, shards.number).replay(worst, shards.perturbations)
-    examples = joined(case.tensors for case in cases)
+    cases = job.attack(tracer, shards.number).replay(worst, shards.holding(worst), True)
+    examples = joined(_of_one_size([case.tensors for case in cases]))
     examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
     files.write_tensors(store.output(contents.EXAMPLES_FILE), examples)
-    clean_error = float(scores["clean_error"].square().mean()) / job.samples.values_each
+    clean_error = float(squared_errors(job, scores, "clean_error").mean())
     return Summary(
         format=files.FORMAT,
         trusted=all(result.trusted for result in results),
@@ -125,6 +118,18 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         origin=job.origin(tracer, "audit"),
         sample_rate=job.samples.sample_rate,
     )
+
+
+def _of_one_size(cases: list[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Keep the centre that all the pictures have. Resizing would blur the change."""
+    sides = [min(case["original"].shape[axis] for case in cases) for axis in (-2, -1)]
+
+    def centre(pictures: Tensor) -> Tensor:
+        for axis, side in zip((2, 3), sides, strict=True) if pictures.ndim == 4 else ():
+            pictures = pictures.narrow(axis, (pictures.shape[axis] - side) // 2, side)
+        return pictures
+
+    return ({name: centre(tensor) for name, tensor in case.items()} for case in cases)
 
 
 def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from alma.analysis.conditioning import profile
 from alma.data import Samples
+from alma.data.copies import copy_names
 from alma.errors import AlmaError
 from alma.goals import Damage, Goal
 from alma.model import Autoencoder, Tracer, traced
@@ -25,6 +27,7 @@ from alma.search.workers import Workers
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
 from alma.threats import Threat
+from alma.threats.through import passage
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,14 @@ class Job:
     def budgets(self) -> list[float]:
         return [threat.eps for threat in self.threats]
 
+    @cached_property
+    def copy_names(self) -> list[str]:
+        return copy_names(self.samples)
+
     @contextmanager
     def traced(self) -> Iterator[Tracer]:
-        with traced(self.model, self.samples.probe(), self.settings.encoder_only) as tracer:
+        how = self.settings.encoder_only, passage(self.threats[0].through)
+        with traced(self.model, self.samples.probe(), *how) as tracer:
             yield tracer
 
     def attack(self, tracer: Tracer, number: int = 0) -> Attack:
@@ -110,13 +118,15 @@ class Job:
             options | {"steps": self.settings.budget},
             torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions | {"python": platform.python_version()},
-            tuple(tracer.guesses()),
+            (*tracer.guesses(), *self.goal.notes),
             self.samples.notes,
             GoalWords(*(getattr(self.goal, word.name) for word in fields(GoalWords))),
         )
 
     def _options(self) -> dict[str, Any]:
-        threat, goal = self.threats[0], {k: plain_form(v) for k, v in vars(self.goal).items()}
+        threat, given = self.threats[0], vars(self.goal).items()
+        described = vars(Goal).keys() - {"threshold"}
+        goal = {k: plain_form(v) for k, v in given if k[0] != "_" and k not in described}
         named = {"goal": self.goal.name, "threat": type(threat).__name__, **goal}
         return named | options_of(threat, without=("eps", "bounded")) | options_of(self.settings)
 

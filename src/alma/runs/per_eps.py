@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor
 
 from alma.analysis.checks import examine
+from alma.analysis.columns import column_axis, column_uses
+from alma.goals import Quality
 from alma.problem import Outcome
 from alma.progress import Progress, part_of
 from alma.results import BudgetResult, quality
@@ -18,15 +19,23 @@ from alma.rows import evenly_spaced, row_norm
 from alma.runs import png
 from alma.runs.blaming import blamed
 from alma.runs.job import Job
+from alma.runs.listing import squared_errors
 from alma.search.attack import Attack, joined
 from alma.search.search import Found
 from alma.store import files
 from alma.store.shards import Shards
 
+_MOST_EXAMINED = 512
+"""How many attacks show which columns are used."""
+
 
 def checked_count(job: Job) -> int:
-    """Return how many images the rival searches run on: 16, or fewer if they are large."""
-    return min(max(2**18 // job.samples.values_each, 2), 16, len(job.samples))
+    """Return how many images the rival searches run on: 16, or fewer if they are large.
+
+    A count of successes needs more rows than a mean does, and a table's rows are cheap.
+    """
+    rows = 2**12 // job.samples.values_each if job.goal.threshold is not None else 0
+    return min(max(2**18 // job.samples.values_each, 2), max(16, rows), len(job.samples))
 
 
 def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
@@ -38,7 +47,7 @@ def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
         if universal != store.has(shards.universal) or not all(map(store.has, pictures)):
             store.remove(name)
         elif attack.problem.tracer.repeatable:
-            again = attack.replay(indices, partial(shards.perturbations, among=[(name, stored)]))
+            again = attack.replay(indices, shards.holding(indices, [(name, stored)]))
             now = joined(outcome.scores for outcome in again)
             if not all(agree(stored[key], now[key]) for key in ("score", "damage")):
                 return False
@@ -96,28 +105,47 @@ def _measured(job: Job, outcome: Outcome) -> dict[str, Tensor]:
     }
     if not job.settings.universal:
         tensors["perturbation"] = attacked - clean
-    similarity = quality.ssim(clean_output, output) if job.samples.are_pictures else None
-    return tensors if similarity is None else tensors | {"ssim": similarity}
+    pairs = {"ssim": (clean_output, output)} if job.samples.are_pictures else {}
+    if pairs and isinstance(job.goal, Quality):
+        pairs |= {"ssim_to_original": (clean, output), "clean_ssim": (clean, clean_output)}
+    for name, pair in pairs.items():
+        similarity = quality.ssim(*pair)
+        if similarity is not None or job.samples.mixed:  # where only some may be too small for it
+            tensors[name] = length * math.nan if similarity is None else similarity
+    return tensors
 
 
 def conclude(
     job: Job, attack: Attack, shards: Shards, smaller: Shards | None, progress: Progress
 ) -> BudgetResult:
     scores, methods = shards.scores()
-    sample = [attack.scored[row] for row in evenly_spaced(len(attack.scored), checked_count(job))]
+    succeeded = job.goal.succeeded(scores["score"], scores["clean_score"])
+    already = None if succeeded is None else job.goal.met(scores["clean_score"])
+    sample = _some(
+        scores["index"] if already is None else scores["index"][~already], checked_count(job)
+    )
     below = smaller.scores()[0] if smaller else None
-    checks, ladder = examine(attack, scores, sample, shards.perturbations(sample), below, progress)
+    checks, ladder = examine(attack, scores, sample, shards.holding(sample), below, progress)
+    used = _some(
+        scores["index"] if succeeded is None else scores["index"][succeeded], _MOST_EXAMINED
+    )
+    listed = used and column_axis(attack) is not None
     damage, means = scores["damage"], dict[str, Any](mean_ssim=None, mean_png_damage=None)
     kept = {field.name for field in fields(BudgetResult)}
     means |= {f"mean_{k}": float(v.mean()) for k, v in scores.items() if f"mean_{k}" in kept}
-    squared_error = float(damage.square().mean()) / job.samples.values_each
+
+    def psnr(name: str) -> float | None:
+        error = float(squared_errors(job, scores, name).mean())
+        return quality.psnr(error) if job.samples.bounded else None
+
     return BudgetResult(
         eps=attack.problem.threat.eps,
         images=len(damage),
         std_damage=float(damage.std(correction=0)),
         median_damage=float(np.median(damage.numpy())),
         max_damage=float(damage.max()),
-        psnr=quality.psnr(squared_error) if job.samples.bounded else None,
+        psnr=psnr("damage"),
+        attacked_psnr=psnr("error_to_original"),
         non_finite=int((~(damage + scores["score"]).isfinite()).sum()),
         methods=dict(Counter(methods).most_common()),
         blockers=attack.search.diagnosis.blockers,
@@ -125,6 +153,13 @@ def conclude(
         checked_images=len(sample),
         ladder=ladder,
         goal=job.goal.name,
+        succeeded=None if succeeded is None else int(succeeded.sum()),
+        already=None if already is None else int(already.sum()),
+        columns=column_uses(attack, used, shards.perturbations(used)) if listed else (),
         **means,
         **blamed(attack, scores, shards.perturbations),
     )
+
+
+def _some(indices: Tensor, most: int) -> list[int]:
+    return indices[evenly_spaced(len(indices), most)].tolist()

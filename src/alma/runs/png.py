@@ -3,12 +3,14 @@
 import io
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from alma.data.copies import png_of
 from alma.data.pixels import decode
 from alma.problem import Outcome
 from alma.rows import row_norm, spread
@@ -24,8 +26,16 @@ def can_hold(eps: float) -> bool:
     return eps * 255 + 1e-6 >= 1
 
 
+def in_whole_levels(threat: Threat) -> Threat:
+    """Return the threat whose results an 8-bit file holds exactly."""
+    whole = can_hold(threat.eps) and threat.increment is None
+    return replace(threat, increment=1 / 255) if whole else threat
+
+
 def names(job: Job, number: int, indices: Sequence[int]) -> list[str]:
-    """Name the files of the originals, and then those of their attacked forms."""
+    """Name the files of the originals, and then those of their attacked forms; or the copies."""
+    if job.samples.own_size:
+        return [f"copies/{number:02}/{job.copy_names[index]}" for index in indices]
     stems = [f"{i:06}-{PurePosixPath(job.samples.name(i)).stem[:60]}" for i in indices]
     return [
         f"png/{number:02}-{side}/{stem}.png" for side in ("original", "attacked") for stem in stems
@@ -38,8 +48,20 @@ def export(job: Job, attack: Attack, outcome: Outcome, shards: Shards) -> Tensor
     The originals are written too, because resized ones lie between the 8-bit levels.
     """
     clean, indices = outcome.tensors["original"], outcome.indices
+    if job.samples.own_size:
+        for index, name, attacked in zip(
+            indices, names(job, shards.number, indices), outcome.tensors["attacked"], strict=True
+        ):
+            write_bytes(shards.store.output(name), png_of(attacked, job.samples.path_of(index)))
+        return outcome.scores["damage"].clone()
     levels = (clean * 255).round()
-    change = _whole_levels((outcome.tensors["attacked"] - clean) * 255, attack.problem.threat)
+    threat, delta = attack.problem.threat, outcome.tensors["attacked"] - clean
+    if threat.is_ball:
+        change = _whole_levels(delta * 255, threat)
+    else:
+        change = (
+            in_whole_levels(threat).apply(levels / 255, indices, delta) * 255
+        ).round() - levels
     images = torch.cat([levels, (levels + change).clamp(0, 255)]).byte().cpu()
     paths = [shards.store.output(name) for name in names(job, shards.number, indices)]
     for path, image in zip(paths, images, strict=True):

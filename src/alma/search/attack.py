@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ class Attack:
     def __init__(self, problem: Problem, samples: Samples, settings: Settings) -> None:
         self.problem, self.samples, self.settings = problem, samples, settings
         self.device = problem.tracer.device
-        self.batches = BatchSize.suited_to(samples.shape, self.device, settings.batch_size)
+        size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
+        self.batches = BatchSize.suited_to(samples.shape, self.device, size)
         self.fitted: list[int] = []
         self.scored: Sequence[int] = range(len(samples))
         if settings.universal:
@@ -72,13 +74,19 @@ class Attack:
         found = self._universal(Workers(), find)
         return self.replay(indices, lambda _: found.delta)
 
-    def replay(self, indices: Sequence[int], delta: Deltas) -> Iterator[Outcome]:
+    def replay(
+        self, indices: Sequence[int], delta: Deltas, detailed: bool = False
+    ) -> Iterator[Outcome]:
         """Score given perturbations."""
-        return self.batches.over(indices, lambda i: self._scored(self.inputs(i), i, delta(i)))
+        return self.batches.over(
+            indices, lambda rows: self._scored(self.inputs(rows), rows, delta(rows), detailed)
+        )
 
-    def measure(self, inputs: Tensor, indices: Sequence[int], attacked: Tensor) -> Outcome:
+    def measure(
+        self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, detailed: bool = False
+    ) -> Outcome:
         seed, draws = self.settings.seed, self.settings.scoring_draws
-        return self.problem.measure(inputs, indices, attacked, seed, draws)
+        return self.problem.measure(inputs, indices, attacked, seed, draws, detailed)
 
     def result(self, progress: Progress = silent) -> AttackResult:
         """Attack every input, and gather the results where the data is."""
@@ -88,7 +96,9 @@ class Attack:
             own = {"adversarial": attacked, "perturbation": attacked - outcome.tensors["original"]}
             parts.append({name: value.to(home) for name, value in (own | outcome.scores).items()})
             methods += outcome.methods
-        found = joined(parts)
+        pictures = ("adversarial", "perturbation") if self.samples.own_size else ()
+        listed = {name: [row for part in parts for row in part.pop(name)] for name in pictures}
+        found: dict[str, Any] = joined(parts) | listed
         if self.shared:
             delta = self.shared.delta.to(home)
             found["perturbation"] = self.problem.threat.apply(torch.zeros_like(delta), None, delta)
@@ -127,8 +137,11 @@ class Attack:
 
         return self.batches.over(indices, work)
 
-    def _scored(self, inputs: Tensor, indices: Sequence[int], delta: Tensor) -> Outcome:
-        return self.measure(inputs, indices, self.problem.threat.apply(inputs, indices, delta))
+    def _scored(
+        self, inputs: Tensor, indices: Sequence[int], delta: Tensor, detailed: bool = False
+    ) -> Outcome:
+        attacked = self.problem.threat.apply(inputs, indices, delta)
+        return self.measure(inputs, indices, attacked, detailed)
 
 
 def joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -78,7 +78,8 @@ class PerInput:
         if self.shared and self.problem.stops:
             value = value * self._nearness(trace, clean)
         gradient = input_gradient(value.sum(), attacked)
-        scored = wanted.output or not self.problem.goal.wanted.output
+        own = self.problem.goal.wanted
+        scored = wanted.output or loss.wanted == own or not (own.output or own.watch)
         if self.noisy or coarse or relaxation.softness or not scored:
             return None, gradient
         return self._if_legal(delta, self._gain(trace, clean)), gradient

@@ -71,6 +71,7 @@ def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Ten
         named = replace(settings, objective=name, distance=distance, weighting=weighting)
         objective = objective_for(tracer, named, sample)
         wanted = replace(objective.wanted, latents=objective.wanted.latents or goal.wanted.latents)
+        wanted = replace(wanted, watch=goal.wanted.watch)
         return Loss(name if distance == "l2" else f"{name} ({distance})", objective.root, wanted)
 
     if settings.objective != "auto":

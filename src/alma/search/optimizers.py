@@ -54,7 +54,7 @@ def climb(
     for step in range(steps):
         done, point = step / steps, delta
         if region.switches is not None and done >= relaxed:
-            point, free = region.legal(delta), ~region.switches
+            point, free = region.legal(delta), region.free_once_rounded
         score, gradient = slope(point, done)
         if score is not None:
             best = best.keep(point, score)

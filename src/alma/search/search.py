@@ -46,8 +46,8 @@ class Search:
         noisy = sample + problem.threat.around(sample, indices).random(generator_for("diagnosis"))
         wanted = problem.goal.wanted
         wanted = replace(wanted, output=wanted.output and tracer.searched.output)
-        direct = replace(problem, tracer=tracer.direct())  # `through` brings its own gradient
-        clean = direct.clean(sample, indices, range(len(sample)), wanted)
+        direct = tracer.direct()  # `through` brings its own gradient
+        clean = problem.goal.clean(direct, sample, indices, range(len(sample)), wanted)
         diagnosis = diagnose(clean.tracer, clean, noisy, problem.reading(wanted, clean))
         self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
         if not self.diagnosis.own_gradient_runs and self.diagnosis.movements is None:

@@ -1,12 +1,12 @@
 """Files that survive a crash: atomic writes of versioned JSON, tensors and tables."""
 
 import csv
-import io
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from alma.errors import AlmaError
 from alma.results.plain import from_plain, to_plain
+from alma.results.wording import printable
 
 T = TypeVar("T")
 
@@ -23,12 +24,18 @@ UNFINISHED = ".alma-partial"
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
     """Write a file whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
-        with unfinished.open("wb") as file:
-            file.write(content)
+        with unfinished.open(mode, **options) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
@@ -92,11 +99,14 @@ def read_result(path: Path, kind: type[T]) -> T:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write CSV in which a spreadsheet takes every name as text."""
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    csv.writer(text).writerow(header)
-    writer.writerows([_as_text(v) if isinstance(v, str) else v for v in row] for row in rows)
-    write_bytes(path, text.getvalue().encode())
+    with writing(path, "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerow(map(_as_shown, header))
+        cells = ([_as_shown(v) if isinstance(v, str) else v for v in row] for row in rows)
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
+
+
+def _as_shown(cell: str) -> str:
+    return _as_text(cell if cell.isprintable() else printable(cell))
 
 
 def _as_text(cell: str) -> str:

@@ -1,7 +1,7 @@
 """An audit's finished batches at one eps: a file each, with perturbations and scores."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,11 +54,31 @@ class Shards:
         return scores | {"index": index}, [methods[row] for row in order.tolist()]
 
     def perturbations(self, indices: Sequence[int], among: Iterable[Shard] = ()) -> Tensor:
+        return self.holding(indices, among)(indices)
+
+    def holding(
+        self, indices: Sequence[int], among: Iterable[Shard] = ()
+    ) -> Callable[[Sequence[int]], Tensor]:
+        """Read these inputs' perturbations, and return a function that stacks any of them."""
         if self.store.has(self.universal):
-            return files.read_tensors(self.store.folder / self.universal)["perturbation"]
-        found, wanted = {}, set(indices)
+            shared = files.read_tensors(self.store.folder / self.universal)["perturbation"]
+            return lambda _: shared
+        found, wanted = dict[int, Tensor](), torch.tensor(indices)
         for _, tensors in among or self:
-            for row, index in enumerate(tensors["index"].tolist()):
-                if index in wanted:
-                    found[index] = tensors["perturbation"][row].clone()
-        return torch.stack([found[index] for index in indices])
+            rows = torch.isin(tensors["index"], wanted)
+            pairs = tensors["index"][rows].tolist(), tensors["perturbation"][rows]
+            found.update(zip(*pairs, strict=True))
+        return lambda rows: torch.stack([found[index] for index in rows])
+
+    def in_order(self) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield indices and their perturbations, in the order of the data."""
+        stored = [tensors for _, tensors in self]
+        shared = self.perturbations([]) if self.store.has(self.universal) else None
+        index = torch.cat([tensors["index"] for tensors in stored])
+        owners = torch.repeat_interleave(torch.tensor([len(part["index"]) for part in stored]))
+        taken = [0] * len(stored)  # after a resume, one shard's rows may lie among another's
+        runs = owners[index.argsort()].unique_consecutive(return_counts=True)
+        for owner, count in torch.stack(runs, 1).tolist():
+            rows, taken[owner] = slice(taken[owner], taken[owner] + count), taken[owner] + count
+            delta = stored[owner]["perturbation"][rows] if shared is None else shared
+            yield stored[owner]["index"][rows].tolist(), delta

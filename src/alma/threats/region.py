@@ -55,6 +55,13 @@ class Region:
             return None
         return self.increment * _FEW_LEVELS > self.high - self.low
 
+    @cached_property
+    def free_once_rounded(self) -> Tensor:
+        """Which values go on moving after switches are rounded. In a row of only switches, all."""
+        assert self.switches is not None
+        others = row_max(~self.switches & (self.high > self.low))
+        return ~(self.switches & spread(others, self.switches))
+
     def followed(self, gradient: Tensor) -> Tensor:
         """Return the gradient that a step may follow, with each value in units of its reach."""
         gradient = self.threat.direction(gradient)

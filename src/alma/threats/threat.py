@@ -12,6 +12,7 @@ from alma.errors import AlmaError, choose, require_positive
 from alma.threats.limits import as_bounds, as_sizes, check_shape, for_batch
 from alma.threats.norms import NORMS
 from alma.threats.region import Region
+from alma.threats.through import passage
 
 _LARGEST_EPS = 1e15
 """Sums of the squares of larger changes overflow in float32."""
@@ -46,6 +47,7 @@ class Threat:
         for name in ("tolerance", "increment"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 object.__setattr__(self, name, as_sizes(name, getattr(self, name)))
+        passage(self.through)
         if self.bounds is not None:
             object.__setattr__(self, "bounds", as_bounds(self.bounds))
         pixels = self.bounded and self.norm == "linf" and self.tolerance is None
