@@ -1,6 +1,7 @@
 """Diagnosis and repair of blocked gradients, over many spellings of each kind."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -29,8 +30,7 @@ def expert(family):
 def test_the_default_attack_matches_an_experts_at_equal_steps(family, spelling):
     model = Bottlenecked(FAMILIES[family].spellings[spelling])
     result = alma.attack(model, IMAGES, EPS, steps=30)
-    # Inside NumPy we cannot see where the thresholds are, and only pass the gradient through.
-    assert result.mean_damage >= (0.7 if spelling == "numpy" else 0.9) * expert(family)
+    assert result.mean_damage >= 0.9 * expert(family)
     torch.testing.assert_close(result.damage, damage_of(model, IMAGES, result.adversarial))
     assert result.blockers and all(blocker.repaired for blocker in result.blockers)
     assert any(blocker.source.startswith("bottlenecks.py:") for blocker in result.blockers)
@@ -106,10 +106,14 @@ def test_a_sample_without_a_gradient_is_attacked_as_well_as_one_with():
     assert cut.mean_damage > 0.95 * kept.mean_damage
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("hidden", [lambda z: rounded(z), lambda z: (2 * z).long() / 2])
-def test_a_skip_connection_does_not_hide_a_blocker_that_alma_cannot_see(hidden):
-    blocked = Bottlenecked(torch.jit.trace(hidden, torch.ones(2, 64)))
+def rounded_unseen(z):
+    """Stands for a compiled extension, of whose operations no function mode hears."""
+    with torch._C.DisableTorchFunction():
+        return rounded(z)
+
+
+def test_a_skip_connection_does_not_hide_a_blocker_that_alma_cannot_see():
+    blocked = Bottlenecked(rounded_unseen)
     (blocker,) = alma.attack(
         Wrapped(blocked, lambda inner, x: x + inner(x)), IMAGES, EPS, steps=1
     ).blockers
@@ -125,12 +129,8 @@ def test_a_universal_attack_gets_the_same_repairs(crops):
 
 
 class Opaque(nn.Module):
-    """Leaves PyTorch in a shape that nothing can match up."""
-
     def forward(self, z):
-        return torch.from_numpy(
-            np.concatenate([np.round(2 * row.numpy()) / 2 for row in z]).reshape(z.shape)
-        )
+        return rounded_unseen(z)
 
 
 def test_a_users_surrogate_gets_through_what_alma_cannot_see(vae):
@@ -144,6 +144,80 @@ def test_a_users_surrogate_gets_through_what_alma_cannot_see(vae):
     assert [(b.operation, b.repaired) for b in aided.blockers] == [("your surrogate", True)]
     assert aided.mean_damage > unaided.mean_damage
     torch.testing.assert_close(aided.damage, damage_of(model, IMAGES, aided.adversarial))
+
+
+def scripted_rounding(z):
+    rows = []
+    for row in range(z.shape[0]):
+        with torch.no_grad():
+            rows.append((2 * z[row] + 100.5).long() if z.shape[1] > 1 else z[row].long())
+    return (torch.stack(rows) - 100) / 2
+
+
+class Named(NamedTuple):
+    output: torch.Tensor
+    code: torch.Tensor
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        vae = alma.load(demo.MODEL).module
+        self.encoder = nn.Sequential(vae.encoder, vae.fc1)
+        self.decoder = nn.Sequential(vae.fc3, vae.decoder)
+
+    def forward(self, x, levels: int = 2):
+        code = self.encoder(x).mul_(levels).round_() / levels
+        return Named(self.decoder(code), code)
+
+
+def traced_step(family, spelling):
+    return Bottlenecked(torch.jit.trace(FAMILIES[family].spellings[spelling], torch.randn(2, 64)))
+
+
+SCRIPTS = {
+    "module": ("rounding", lambda: torch.jit.script(Scripted())),
+    "loop": ("rounding", lambda: Bottlenecked(torch.jit.script(scripted_rounding))),
+    "assignment": ("binary", lambda: traced_step("binary", "assignment")),
+    "exp": ("saturated", lambda: traced_step("saturated", "exp")),
+    "index": ("codebook", lambda: traced_step("codebook", "index")),
+    "embedding": ("codebook", lambda: traced_step("codebook", "embedding")),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_torchscript_is_repaired_like_plain_code(name):
+    (family, make), call = SCRIPTS[name], vars(torch._C.ScriptMethod)["__call__"]
+    result = alma.attack(nn.Sequential(make()), IMAGES, EPS, steps=30)
+    assert result.mean_damage >= 0.9 * expert(family)
+    assert all(blocker.repaired and blocker.kind != "opaque" for blocker in result.blockers)
+    assert vars(torch._C.ScriptMethod)["__call__"] is call
+
+
+OUTSIDE = {
+    "row by row": lambda z: torch.from_numpy(
+        np.stack([np.round(2 * row.detach().numpy()) / 2 for row in z])
+    ),
+    "each row back": lambda z: torch.stack(
+        [torch.tensor(np.floor(2 * row.numpy() + 0.5)) / 2 for row in z.detach()]
+    ),
+    "transposed": lambda z: torch.tensor(np.rint(2 * z.detach().numpy()).T.astype("int8")).T / 2,
+    "lists": lambda z: torch.tensor([[round(2 * v) / 2 for v in row] for row in z.tolist()]),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_a_step_outside_pytorch_that_treats_each_value_alone_is_measured(name):
+    result = alma.attack(Bottlenecked(OUTSIDE[name]), IMAGES, EPS, steps=30)
+    assert result.mean_damage >= 0.9 * expert("rounding")
+    assert all(blocker.repaired and blocker.kind == "cut" for blocker in result.blockers)
+
+
+def test_values_that_leave_only_to_be_logged_raise_no_alarm():
+    log = []
+    model = Bottlenecked(lambda z: log.append(z.detach().numpy().mean()) or z)
+    assert alma.attack(model, IMAGES, EPS, steps=1).blockers == ()
 
 
 def test_a_running_average_inside_forward_stays_out_of_the_graph():

@@ -15,7 +15,8 @@ PICKS = {"argmax": 1, "max": 1, "amax": 1, "argmin": -1, "min": -1, "amin": -1}
 RANKINGS = frozenset({"topk", "sort", "argsort"})
 REARRANGING = frozenset(
     """view reshape flatten unflatten squeeze unsqueeze permute transpose t T movedim contiguous
-    expand expand_as repeat view_as reshape_as getitem unbind clone detach data""".split()  # noqa: SIM905
+    expand expand_as repeat view_as reshape_as getitem select slice unbind clone detach
+    data""".split()  # noqa: SIM905
 )
 
 

@@ -1,21 +1,21 @@
 """Decide whether a model's gradient can be trusted, and if not, where it dies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from alma.gradients.flow import is_irregular, with_steady_layers
 from alma.gradients.layers import Layers
 from alma.gradients.passes import repaired_trace
-from alma.gradients.sites import Key, Relaxation, Sites
+from alma.gradients.probes import examine_closed_places
+from alma.gradients.repair import Watcher
+from alma.gradients.sites import Key, Measured, Relaxation, Sites
 from alma.gradients.survey import Survey
-from alma.gradients.trials import BLIND, Trial, attempt
+from alma.gradients.trials import BLIND, SOUND, Trial, attempt
 from alma.model import Trace, Tracer, Wanted
 from alma.results import Blocker
-
-_SOUND = 0.7
-"""A gradient that predicts this share of the output's change under noise needs no help."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,23 @@ class Diagnosis:
     """False where differentiating the untouched model raises an error."""
     own_gradient_leads: bool = True
     """Whether the untouched model's gradient is good enough to be the favourite."""
-    movements: dict[Key, float] | None = None
-    """How far noise moves each repaired place's input. None where there is nothing to repair."""
-    has_curves: bool = False
+    has_repairs: bool = False
+    measured: Measured = field(default_factory=Measured)
+    repaired: frozenset[Key] = frozenset()
+    may_differ: bool = False
+    """Whether other inputs may need more repairs, or depend on them more."""
 
     @property
     def blind(self) -> bool:
         """Whether something blocks the gradient that no repair gets through."""
-        return any(not b.repaired for b in self.blockers if b.kind != "random")
+        return any(not b.repaired for b in self.blockers if b.kind not in ("random", "opaque"))
+
+    def has(self, *kinds: str) -> bool:
+        return any(blocker.kind in kinds for blocker in self.blockers)
 
     def without_repairs(self) -> "Diagnosis":
         blockers = tuple(replace(blocker, repaired=False) for blocker in self.blockers)
-        return replace(self, blockers=blockers, movements=None)
+        return replace(self, blockers=blockers, has_repairs=False)
 
     def trace(
         self,
@@ -45,54 +50,77 @@ class Diagnosis:
         wanted: Wanted,
         seeds: Sequence[int],
         relaxation: Relaxation,
+        watcher: Watcher | None = None,
     ) -> Trace:
-        sites = Sites(self.movements or {}, relaxation, self.has_curves)
-        return repaired_trace(tracer, images, wanted, seeds, sites)
+        sites = Sites(self.measured, relaxation, self.has("saturated"))
+        return repaired_trace(tracer, images, wanted, seeds, sites, watcher)
 
 
 def diagnose(tracer: Tracer, reference: Trace, noisy: Tensor, wanted: Wanted) -> Diagnosis:
     """Compare the model's own gradient, and a repaired one, with what noise really does."""
-    clean, seeds, survey = reference.input, range(len(noisy)), Survey()
+    clean, seeds = reference.input, range(len(noisy))
+    survey = Survey(tracer.model.module, is_irregular(tracer, clean, wanted.output))
+
+    def clean_pass(sites: Sites) -> Trace:
+        return repaired_trace(tracer, clean.clone().requires_grad_(), wanted, seeds, sites)
 
     def surveyed(images: Tensor) -> Trace:
-        with survey.following(tracer.model.module):
-            repaired_trace(tracer, clean.clone().requires_grad_(), wanted, seeds, survey)
-            survey.start_noisy_pass()
-            return repaired_trace(tracer, images, wanted, seeds, survey)
+        clean_pass(survey)
+        survey.start_noisy_pass()
+        return repaired_trace(tracer, images, wanted, seeds, survey)
 
     repaired = attempt(surveyed, clean, noisy, reference)
+    closed = examine_closed_places(survey, clean_pass) if repaired else []
     found = {key: blocker for key, blocker in survey.candidates.items() if key in survey.reached}
     own = attempt(lambda images: tracer.trace(images, wanted, seeds), clean, noisy, reference)
-    random = tuple(Blocker("random", name, "", "", True) for name in dict.fromkeys(tracer.draws))
     supplied = bool(tracer.model.hints.surrogates)
     sound = own is not None and not supplied and _is_sound(own, repaired, bool(found))
-    blockers = () if sound else tuple(dict.fromkeys(found.values()))
+    found = {} if sound else found
+    misled = any(blocker.kind == "misleading" for blocker in found.values())
+    leads = sound or (own is not None and own.flows and own.predicted > SOUND and not misled)
     diagnosis = Diagnosis(
-        blockers,
+        tuple(dict.fromkeys(found.values())),
         own_gradient_runs=own is not None,
-        own_gradient_leads=sound or (own is not None and own.flows and own.predicted > _SOUND),
-        movements=survey.movements if repaired and not sound and (found or not own) else None,
-        has_curves=any(blocker.kind == "saturated" for blocker in blockers),
+        own_gradient_leads=leads,
+        has_repairs=repaired is not None and not sound and bool(found or not own),
+        measured=survey.measured,
+        repaired=frozenset(found),
+        may_differ=survey.branches or len(survey.candidates) > (0 if leads else len(found)),
     )
-    best = own if sound else repaired
+    # What runs outside PyTorch may hide a switch, even where its gradient is not missed.
+    guessed = [b for key, b in survey.candidates.items() if b.kind == "opaque" and key not in found]
+    unknown = _unknown(diagnosis, tracer, clean, noisy, wanted, own if sound else repaired)
+    random = [Blocker("random", name, "", "", True) for name in tracer.draws]
+    blockers = (*diagnosis.blockers, *unknown, *closed, *guessed, *random)
+    return replace(diagnosis, blockers=tuple(dict.fromkeys(blockers)))
+
+
+def _unknown(
+    diagnosis: Diagnosis,
+    tracer: Tracer,
+    clean: Tensor,
+    noisy: Tensor,
+    wanted: Wanted,
+    best: Trial | None,
+) -> list[Blocker]:
+    """Look for a blocker that no operation gave away."""
+    if diagnosis.measured.irregular:
+        tracer = with_steady_layers(tracer, wanted.output, clean, noisy)
 
     def traced_at_best(images: Tensor, wanted: Wanted) -> Trace:
-        if sound or repaired is None:
-            return tracer.trace(images, wanted, seeds)
-        return diagnosis.trace(
-            tracer, images, wanted, seeds, Relaxation(images.new_ones(len(images)))
-        )
+        seeds, relaxation = range(len(images)), Relaxation(images.new_ones(len(images)))
+        if diagnosis.has_repairs:
+            return diagnosis.trace(tracer, images, wanted, seeds, relaxation)
+        return tracer.trace(images, wanted, seeds)
 
     layers = Layers(tracer, clean, noisy, wanted.output, traced_at_best)
-    works = best is not None and best.flows and (bool(found) or best.predicted >= BLIND)
-    if works and wanted.watch:  # whatever lies past the watched place is of no concern
-        return replace(diagnosis, blockers=blockers + random)
+    works = (
+        best is not None and best.flows and (bool(diagnosis.repaired) or best.predicted >= BLIND)
+    )
     place = layers.start_of_dead_branch() if works else layers.first_blind()
-    if place is not None:
-        blockers += (
-            Blocker("unknown", "an operation that alma cannot see into", place, "", False),
-        )
-    return replace(diagnosis, blockers=blockers + random)
+    if place is None:
+        return []
+    return [Blocker("unknown", "an operation that alma cannot see into", place, "", False)]
 
 
 def _is_sound(own: Trial, repaired: Trial | None, suspects: bool) -> bool:
@@ -102,4 +130,4 @@ def _is_sound(own: Trial, repaired: Trial | None, suspects: bool) -> bool:
     agreement = torch.cosine_similarity(
         own.gradient.flatten(), repaired.gradient.flatten(), 0, 1e-30
     )
-    return own.predicted > _SOUND and bool(agreement > 0.97)
+    return own.predicted > SOUND and bool(agreement > 0.97)

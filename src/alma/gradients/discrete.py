@@ -10,6 +10,7 @@ from torch import Tensor
 from alma.errors import tolerating
 from alma.gradients import choices, steps
 from alma.gradients.choices import Choice, Ranking
+from alma.gradients.pooling import Pooling
 from alma.gradients.twins import Operation, Twins
 from alma.model.nested import map_tensors, tensors_in
 
@@ -40,6 +41,10 @@ def _soft_result(
         for winner, dim in filter(None, map(twins.winners.get, args)):  # scores == scores.min()
             soft = winner.one_hot().reshape(*result.movedim(dim, -1).shape).movedim(-1, dim)
             return "", soft
+    if name in ("eq", "isclose") and all(getattr(a, "requires_grad", False) for a in args[:2]):
+        return "cut", steps.level_with(site, *args[:2])
+    if name in ("sin", "cos"):
+        return "misleading", steps.calmed(site, op.func, *args, **kwargs)
     if name in steps.JUMPS:
         return "zero", steps.JUMPS[name](site, *args, **kwargs)
     if name in ("div", "divide") and kwargs.get("rounding_mode"):
@@ -85,6 +90,8 @@ def note_indices(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twin
     dim = -1 if dim is None and op.name in choices.RANKINGS else dim
     if type(dim) is not int or not scores.requires_grad or scores.shape[dim] < 2:
         return
+    if not scores.numel():
+        return
     dim %= scores.ndim
     parts = list(tensors_in(result))
     values = parts[0] if parts[0].is_floating_point() else None
@@ -104,7 +111,8 @@ def note_indices(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twin
             twins.put(indices, choice)
     elif indices is not None:
         largest = args[3] if op.name == "topk" and len(args) > 3 else kwargs.get("largest")
-        rising = not kwargs.get("descending") if op.name != "topk" else largest is False
+        descending = args[2] if len(args) > 2 else kwargs.get("descending")
+        rising = not descending if op.name != "topk" else largest is False
 
         def width(rank: int) -> Tensor | None:
             return op.site.width(-scores if rising else scores, choices.lead_movement(dim, rank))
@@ -118,7 +126,9 @@ def follow(op: Operation, twins: Twins) -> Any:
     """Run an operation that reads a mask or an index which has a twin."""
     args, kwargs = map_tensors(twins.live, (op.args, op.kwargs))
     result = op.func(*args, **kwargs)
-    if any(mark in op.name for mark in _SHAPE_ONLY) or not list(tensors_in(result)):
+    if any(mark in op.name for mark in _SHAPE_ONLY) or not any(
+        map(Tensor.numel, tensors_in(result))
+    ):
         return result
     with tolerating(*_UNSUITED):
         if _rearrange_indices(op, result, twins):
@@ -138,6 +148,9 @@ def _rearrange_indices(op: Operation, result: Any, twins: Twins) -> bool:
             twins.put(result, choices.join(op.func, joined, *rest, **op.kwargs))
         return len(joined) == len(first)
     twin = twins.get(first)
+    if isinstance(twin, Pooling) and op.name in choices.REARRANGING:
+        twins.put(result, twin)
+        return True
     if not isinstance(twin, Choice | Ranking):
         return False
     if op.name in _CASTS and _is_integer(result):
@@ -179,13 +192,23 @@ def _soft_reading(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twi
         return number if isinstance(number, Tensor) else tensor
 
     name = op.name
+    if name == "scatter" or name.startswith("max_unpool"):
+        index, values = (args[2], args[-1]) if name == "scatter" else (args[1], args[0])
+        if isinstance(pooling := twins.get(index), Pooling):
+            soft = pooling.unpooled(values, result)
+            twins.sites.used(pooling.site.key, "sparse", soft)
+            return soft
     if name in ("scatter", "scatter_add"):
         return _scattered(twins, *args, **kwargs)
     if name == "gather" and isinstance(twins.get(args[2]), Ranking) and args[2].shape[args[1]] > 1:
         twins.dense.put(result, args[0])
         return None
     if name == "setitem" and isinstance(args[1], Tensor) and args[1].dtype == torch.bool:
-        return steps.LOGIC["masked_fill"](*map_tensors(as_number, args))
+        target, mask, value = map_tensors(as_number, args)
+        if torch.as_tensor(value).ndim:  # one value for each chosen row, and none for the others
+            return None
+        mask = mask.reshape(*mask.shape, *[1] * (target.ndim - mask.ndim))
+        return steps.LOGIC["masked_fill"](target, mask, value)
     if name == "eq" and isinstance(choice := as_choice(args[0]), Choice):  # index == arange(K)
         return choice.one_hot().squeeze(-2)[..., args[1].flatten()].reshape(result.shape)
     if name in ("getitem", "embedding"):

@@ -8,17 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError
-from alma.gradients.repair import Repair
+from alma.gradients import places
+from alma.gradients.repair import Repair, Watcher
+from alma.gradients.script import interpreting
 from alma.gradients.sites import Sites
 from alma.model import Trace, Tracer, Wanted
 from alma.model.nested import map_tensors
 
 
 def repaired_trace(
-    tracer: Tracer, images: Tensor, wanted: Wanted, seeds: Sequence[int], sites: Sites
+    tracer: Tracer,
+    images: Tensor,
+    wanted: Wanted,
+    seeds: Sequence[int],
+    sites: Sites,
+    watcher: Watcher | None = None,
 ) -> Trace:
-    repair = Repair(sites)
+    repair = Repair(sites, watcher)
     with ExitStack() as hooks:
+        hooks.enter_context(interpreting(lambda: sites.hides(("TorchScript", places.here()))))
         for name, surrogate in tracer.model.hints.surrogates.items():
             module = tracer.model.module.get_submodule(name)
             hooks.enter_context(_standing_in(module, name, surrogate, repair, sites))

@@ -7,24 +7,28 @@ as in BPDA (Athalye, Carlini and Wagner, 2018), unless the search asks for a rel
 """
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from alma.gradients import choices, discrete
+from alma.gradients import choices, discrete, places
 from alma.gradients.curves import ELEMENTWISE, Curve
 from alma.gradients.notes import Notes
+from alma.gradients.outside import Border
+from alma.gradients.pooling import pooling_of
 from alma.gradients.sites import Key, Site, Sites
 from alma.gradients.twins import Operation, Twins
 from alma.model.nested import map_tensors, tensors_in
 
 _EXPORTS = frozenset({"numpy", "array", "tolist"})
+_NUMBERS = frozenset({"item", "__float__", "__int__", "__index__"})
+_DECISIONS = frozenset({"truth", "item", "tolist", "nonzero", "argwhere", "masked_select"})
 _ABOUT_THE_GRAPH = frozenset(
     """requires_grad grad grad_fn is_leaf _version _base set register_hook retain_grad backward
-    item repr format dlpack is_inference""".split()  # noqa: SIM905
+    repr format dlpack is_inference""".split()  # noqa: SIM905
 )
 _IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
@@ -32,14 +36,23 @@ _IN_PLACE_OPERATORS = frozenset(
 _LONGEST_CURVE = 24
 
 
+class Watcher(Protocol):
+    """Sees each operation on floats that depend on the input."""
+
+    def before(self, op: Operation, args: Any, kwargs: Any) -> Any:
+        """Return the arguments to run it with."""
+
+    def after(self, op: Operation, result: Any) -> None: ...
+
+
 class Repair(TorchFunctionMode):
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, watcher: Watcher | None = None) -> None:
         super().__init__()
         self.twins = Twins(sites)
         self.paused = 0
         """While above 0, operations run untouched, as inside a step that the user stands in for."""
-        self._sites = sites
-        self._calls: Counter[str] = Counter()
+        self._sites, self._watcher, self._border = sites, watcher, Border(self.twins)
+        self._calls: Counter[tuple[str, Hashable]] = Counter()
         self._curves: Notes[Curve] = Notes()
 
     def __torch_function__(
@@ -50,24 +63,46 @@ class Repair(TorchFunctionMode):
         if self.paused or name in _ABOUT_THE_GRAPH:
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
-        self.twins.reconnect_imports(inputs)
+        self._border.arrive(inputs)
         if not any(map(self.twins.is_live, inputs)):
             return func(*args, **kwargs)
-        if name in _EXPORTS:
-            self.twins.note_export(args[0])
-            return func(args[0].detach(), *args[1:], **kwargs)
-        self._calls[name] += 1
-        site = Site(self._sites, (name, self._calls[name]))
+        site = self._site(name)
+        op = Operation(name, func, args, kwargs, site)
+        if _decides(op):
+            self._sites.decides()
+        if name == "truth":
+            return func(*args, **kwargs)
+        if name in _EXPORTS or name == "item":
+            return self._export(op)
+        if _is_foreign(func) and inputs[0] is args[0] and not inputs[0].is_floating_point():
+            return self._export(op)
         tracked = torch.is_grad_enabled() and name not in ("detach", "data")
         native = any(tensor.requires_grad for tensor in inputs)
         with torch.inference_mode(False), torch.enable_grad():
             if in_place:
-                return self._overwrite(Operation(name, func, args, kwargs, site), tracked)
-            result = self._run(Operation(name, func, args, kwargs, site))
+                return self._overwrite(op, tracked)
+            result = self._run(op)
             if native and tracked:
                 return result
             cut = site.key if name in ("detach", "data") else ("no_grad", site.key[1])
             return map_tensors(lambda t: self._hide(t, cut if native else None), result)
+
+    def _site(self, name: str) -> Site:
+        place = places.here()
+        self._calls[name, place] += 1
+        call = 0 if self._sites.measured.irregular else self._calls[name, place]
+        return Site(self._sites, (name, (place, call)))
+
+    def _export(self, op: Operation) -> Any:
+        """Hand a tensor's values to Python, or to a library's own operator."""
+        tensor, *rest = op.args
+        if self._watcher and tensor.is_floating_point():
+            with torch.inference_mode(False), torch.enable_grad():
+                live = self.twins.live(tensor)
+                watched = self._watcher.before(op, (live,), {})[0]
+            tensor = tensor if watched is live else watched
+        handed = tensor.detach() if op.name == "item" else self._border.leave(op.site, tensor)
+        return op.func(handed, *rest, **op.kwargs)
 
     def _run(self, op: Operation) -> Any:
         """Return the result with its graph; results that are not floats get twins."""
@@ -78,10 +113,16 @@ class Repair(TorchFunctionMode):
             source = twins.live(op.args[0])
             return source.view_as(source)
         args, kwargs = map_tensors(twins.live, (op.args, op.kwargs))
+        if self._watcher:
+            args = self._watcher.before(op, args, kwargs)
         result = op.func(*args, **kwargs)
+        if self._watcher:
+            self._watcher.after(op, result)
+        if args and (pooling := pooling_of(op.name, args[0], result, op.site)):
+            twins.put(result[1], pooling)
         if op.name in choices.PICKS or op.name in choices.RANKINGS:
             discrete.note_indices(op, args, kwargs, result, twins)
-        if not isinstance(result, Tensor):
+        if not isinstance(result, Tensor) or not result.numel():
             return result
         twins.carry_dense(op, result)
         repaired = discrete.stand_in(op, args, kwargs, result, twins)
@@ -170,11 +211,27 @@ def _identify(func: Callable[..., Any], kwargs: dict[str, Any]) -> tuple[str, bo
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return getattr(getattr(func, "__self__", None), "__name__", ""), False
+    if name in _NUMBERS or name == "__bool__":  # not to be confused with the casts
+        return "truth" if name == "__bool__" else "item", False
+    name = name.partition(".")[0]  # an overload, as in an exported program
     bare = name.strip("_").removeprefix("special_")
     if bare in _IN_PLACE_OPERATORS:
         return bare[1:], True
     suffixed = name.endswith("_") and not name.endswith("__")
     return bare, suffixed or bare == "setitem" or bool(kwargs.get("inplace"))
+
+
+def _decides(op: Operation) -> bool:
+    """Whether an operation lets the data choose a branch or a shape."""
+    if op.name in ("getitem", "index"):
+        return any(index.dtype == torch.bool for index in tensors_in(op.args[1:]))
+    return op.name in _DECISIONS or (op.name == "where" and len(op.args) + len(op.kwargs) == 1)
+
+
+def _is_foreign(func: Callable[..., Any]) -> bool:
+    """Whether `func` is an operator that a library added, such as a JPEG encoder."""
+    packet = getattr(func, "overloadpacket", func)
+    return not getattr(packet, "_qualified_op_name", "aten::").startswith(("aten::", "prim::"))
 
 
 def _plain_form(op: Operation, target: Tensor) -> Operation:

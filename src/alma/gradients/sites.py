@@ -4,16 +4,16 @@ A surrogate should feel every threshold that the attack can reach and none beyon
 a multiple of how far random noise at the same budget moves that place's input.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from alma.rows import spread
 
-Key = tuple[str, int]
-"""An operation's name, and how many calls of that name on the input's path it has had."""
+Key = tuple[str, Hashable]
+"""An operation's name, and where in the model it is called."""
 
 Movement = Callable[[Tensor, Tensor], Tensor]
 """From a place's clean and noisy input, the changes that decide its output."""
@@ -36,11 +36,37 @@ class Relaxation:
     """How far the forward values are moved from the exact ones (0) to the surrogates' (1)."""
 
 
+@dataclass(frozen=True)
+class OutsideStep:
+    """What is known of a step outside PyTorch."""
+
+    slope: float
+    table: tuple[Tensor, Tensor] | None = None
+    """If it treats each value by itself: the edges between its pieces, and each piece's result."""
+
+    def look_up(self, values: Tensor) -> Tensor:
+        assert self.table is not None
+        edges, results = self.table
+        return results[torch.bucketize(values.contiguous(), edges)]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a survey learnt."""
+
+    movements: dict[Key, float] = field(default_factory=dict)
+    """How far noise moves each place's input."""
+    outside: dict[Key, OutsideStep] = field(default_factory=dict)
+    irregular: bool = False
+    """Whether the model branches, splits its batch or loops over it. A tensor's rows then need
+    not be the inputs', so all inputs and all calls from one place get the same width."""
+
+
 @dataclass
 class Sites:
     """The sites of a search pass, with the movements that a survey measured."""
 
-    movements: dict[Key, float]
+    measured: Measured
     relaxation: Relaxation
     wants_curves: bool
 
@@ -48,16 +74,33 @@ class Sites:
         self, key: Key, value: Tensor, movement: Movement, blocked: Blocked | None
     ) -> Tensor | None:
         """Return the surrogate's width for `value`, or None to leave the operation alone."""
-        if key not in self.movements:
+        movements = self.measured.movements
+        if key not in movements:
             return None if blocked else typical_movement(value)
         widths = self.relaxation.widths
+        if self.measured.irregular:
+            return movements[key] * widths[0].to(value.dtype)
         if value.ndim == 0 or len(value) % len(widths):
-            return self.movements[key] * widths.mean()
+            return movements[key] * widths.mean()
         rows = widths[:, None].expand(-1, len(value) // len(widths)).reshape(-1)
-        return self.movements[key] * spread(rows, value).to(value.dtype)
+        return movements[key] * spread(rows, value).to(value.dtype)
 
     def used(self, key: Key, kind: str, result: Tensor) -> None:
         """Note that the gradient passes through `result` only thanks to a repair."""
+
+    def leaves(self, key: Key, tensor: Tensor) -> Tensor | None:
+        """Note that `tensor` leaves PyTorch. Return other values to hand out, if any."""
+        return None
+
+    def arrives(self, key: Key, source: Tensor, result: Tensor) -> OutsideStep | None:
+        """Note that `source` came back as `result`, and return what is known of that step."""
+        return self.measured.outside.get(key)
+
+    def hides(self, key: Key) -> None:
+        """Note a part of the model that we cannot see into."""
+
+    def decides(self) -> None:
+        """Note that the data has decided a branch or a shape."""
 
 
 @dataclass(frozen=True)

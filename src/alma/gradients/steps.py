@@ -63,6 +63,21 @@ def below(site: Site, a: Any, b: Any = 0) -> Tensor:
     return above(site, b, a)
 
 
+def level_with(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    """For a mask of the values that equal their window's maximum, or the like."""
+    gap = a - b
+    return 2 * torch.sigmoid(-gap.abs() / _width(site, gap))
+
+
+def calmed(site: Site, wave: Callable[[Tensor], Tensor], phase: Tensor) -> Tensor | None:
+    """Average a sine over logistic shifts, if noise alone turns its phase by over a radian."""
+    width = site.width(phase, blocked=lambda movement: movement > 1)
+    if width is None:
+        return None
+    spread = (torch.pi * width).clamp(max=30)
+    return wave(phase) * spread / torch.sinh(spread)
+
+
 def signed(site: Site, z: Tensor) -> Tensor:
     return 2 * above(site, z) - 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,10 @@ from alma.errors import AlmaError, is_out_of_memory
 from alma.model import Trace
 from alma.rows import generator_for
 
+T = TypeVar("T")
+
+SOUND = 0.7
+"""A gradient that predicts this share of the output's change under noise needs no help."""
 BLIND = 0.05
 """A gradient that predicts a smaller share of the output's change than this is of no use."""
 
@@ -29,22 +34,31 @@ def attempt(
     run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, reference: Trace
 ) -> Trial | None:
     """Differentiate one pass along the change that noise caused. None if that raises."""
-    images = noisy.clone().requires_grad_()
+    return failures_as_none(_trial, run, clean, noisy, reference)
+
+
+def failures_as_none(work: Callable[..., T], *args: Any) -> T | None:
+    """Run a pass that the model may refuse, for reasons other than memory."""
     try:
-        trace = run(images)
-        ends = trace.ends + trace.readings, reference.ends + reference.readings
-        pairs = list(zip(*ends, strict=True))
-        changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
-        energy = sum(float(change.square().sum()) for change in changes)
-        if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows
-            draws = generator_for("direction")
-            changes = [torch.randn(c.shape, generator=draws).to(c) for c in changes]
-        along = torch.stack([(now * c).sum() for (now, _), c in zip(pairs, changes, strict=True)])
-        gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
+        return work(*args)
     except Exception as error:
         if isinstance(error, AlmaError) or is_out_of_memory(error):
             raise
         return None
+
+
+def _trial(run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, reference: Trace) -> Trial:
+    images = noisy.clone().requires_grad_()
+    trace = run(images)
+    ends = trace.ends + trace.readings, reference.ends + reference.readings
+    pairs = list(zip(*ends, strict=True))
+    changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
+    energy = sum(float(change.square().sum()) for change in changes)
+    if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows
+        draws = generator_for("direction")
+        changes = [torch.randn(c.shape, generator=draws).to(c) for c in changes]
+    along = torch.stack([(now * c).sum() for (now, _), c in zip(pairs, changes, strict=True)])
+    gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
     return Trial(gradient, float((gradient * (noisy - clean)).sum()) / energy if energy else BLIND)
 
 

@@ -1,19 +1,19 @@
 """The twins of one pass: what the gradient follows where the model's own tensors have none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from alma.gradients.choices import Choice, Ranking
 from alma.gradients.curves import ELEMENTWISE
 from alma.gradients.notes import Notes
+from alma.gradients.pooling import Pooling
 from alma.gradients.sites import Key, Site, Sites
 from alma.model.nested import tensors_in
 
-Twin = Tensor | Choice | Ranking
+Twin = Tensor | Choice | Ranking | Pooling
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Twins(Notes[Twin]):
         """For values picked by top-k: the whole tensor that they were picked from."""
         self.winners: Notes[tuple[Choice, int]] = Notes()
         """For the values of a max or min: who won, and along which dimension."""
-        self._exports: list[Tensor] = []
 
     def is_live(self, tensor: Tensor) -> bool:
         """Whether `tensor` depends on the input. The weights are frozen, so only those do."""
@@ -83,30 +82,3 @@ class Twins(Notes[Twin]):
         )
         if dense is not None and next(tensors_in((op.args[1:], op.kwargs)), None) is None:
             self.dense.put(result, op.func(dense, *op.args[1:], **op.kwargs))
-
-    def note_export(self, tensor: Tensor) -> None:
-        if tensor.is_floating_point() and tensor.numel() > 2:
-            self._exports.append(self.live(tensor))
-
-    def reconnect_imports(self, inputs: Sequence[Tensor]) -> None:
-        """Join a tensor that comes back from NumPy to the one that left, if it resembles it."""
-        for exported in list(self._exports):
-            for tensor in inputs:
-                fresh = not self.is_live(tensor) and not isinstance(tensor, nn.Parameter)
-                if fresh and tensor.numel() == exported.numel() and self._join(exported, tensor):
-                    self._exports = [other for other in self._exports if other is not exported]
-                    break
-
-    def _join(self, exported: Tensor, imported: Tensor) -> bool:
-        with torch.inference_mode(False), torch.enable_grad():
-            source = exported.reshape(imported.shape).to(imported.device)
-            pair = torch.stack([source.detach().flatten(), imported.flatten().to(source.dtype)])
-            covariance = pair.cov()
-            if not covariance[0, 1].square() > 0.25 * covariance[0, 0] * covariance[1, 1]:
-                return False
-            slope = covariance[0, 1] / covariance[0, 0]
-            value = imported.clone() if imported.is_floating_point() else imported.to(source.dtype)
-            twin = value + (slope * (source - source.detach())).to(value.dtype)
-            self.sites.used(("numpy", len(self._exports)), "cut", twin)
-            self.put(imported, twin)
-        return True

@@ -9,6 +9,8 @@ _EFFECTS = {
     "zero": "has a gradient of exactly zero",
     "saturated": "is saturated, so its gradient is almost zero",
     "sparse": "keeps only a few values, and hides the gradient of the rest",
+    "misleading": "swings so fast that the gradient says little about a change of this size",
+    "opaque": "does what alma cannot see, so its gradient is a guess",
     "random": "draws random numbers, so one gradient says little",
     "unknown": "blocks the gradient",
 }
@@ -19,7 +21,7 @@ class Blocker:
     """A place where the model's gradient dies."""
 
     kind: str
-    """One of cut, zero, saturated, sparse, random and unknown."""
+    """One of cut, zero, saturated, sparse, misleading, opaque, random and unknown."""
     operation: str
     module: str
     source: str

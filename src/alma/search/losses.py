@@ -53,14 +53,15 @@ def losses_for(
     directed = problem.goal.stops_at_threshold and not problem.goal.rewards_distortion
     steps, rough = (DIRECTED, DIRECTED) if directed else (steps, ROUGH)
     own = [replace(loss, steps=steps) for loss in _own(problem, diagnosis, settings, sample)]
-    if diagnosis.movements is None:
+    if not diagnosis.has_repairs:
         return own
     exact = replace(own[0], name=f"{own[0].name}, surrogate gradient", steps=rough, repaired=True)
     relaxed = replace(exact, name=f"{own[0].name}, relaxed surrogates", relaxed=True)
     if diagnosis.own_gradient_leads:
         return [own[0], relaxed, *own[1:]]
     others = [replace(loss, repaired=not diagnosis.own_gradient_runs) for loss in own[1:]]
-    return [replace(relaxed, widths=(1.0, 0.5, 2.0)), exact, *others]
+    widths = (1.0,) if diagnosis.measured.irregular else (1.0, 0.5, 2.0)
+    return [replace(relaxed, widths=widths), exact, *others]
 
 
 def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor) -> list[Loss]:
@@ -90,7 +91,7 @@ def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Ten
         proxies = zip(names, (chosen, "wasserstein", "cosine", "cosine", chosen), strict=True)
         return [paper(*proxy) for proxy in dict.fromkeys(proxies)]
     direct = direct if chosen == "l2" else paper("output")
-    if not tracer.layout.layers:
+    if not tracer.layout.layers or diagnosis.measured.irregular:  # its layers come and go
         return [direct]
     return [paper("alma"), paper("latent"), direct] if diagnosis.blind else [direct, paper("alma")]
 

@@ -50,7 +50,7 @@ class Search:
         clean = problem.goal.clean(direct, sample, indices, range(len(sample)), wanted)
         diagnosis = diagnose(clean.tracer, clean, noisy, problem.reading(wanted, clean))
         self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
-        if not self.diagnosis.own_gradient_runs and self.diagnosis.movements is None:
+        if not self.diagnosis.own_gradient_runs and not self.diagnosis.has_repairs:
             raise AlmaError(
                 "PyTorch raises an error when it differentiates this model. Leave repairs on, or "
                 "name the step at fault in Autoencoder(model, surrogates={name: stand_in})."
