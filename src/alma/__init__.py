@@ -3,6 +3,7 @@
 from alma import goals, threats
 from alma.api.auditing import attack, audit, conditioning
 from alma.api.defending import defend
+from alma.api.proving import prove
 from alma.errors import AlmaError
 from alma.loading.models import load
 from alma.model import Autoencoder
@@ -16,5 +17,6 @@ __all__ = [
     "defend",
     "goals",
     "load",
+    "prove",
     "threats",
 ]

@@ -1,0 +1,47 @@
+"""The public function that bounds a small model from both sides."""
+
+from typing import Any
+
+from torch import nn
+
+from alma.analysis.proofs.prover import Proving
+from alma.api.jobs import job_for
+from alma.data import Reading
+from alma.goals import Goal
+from alma.progress import Progress, silent
+from alma.results.proof import Proof
+from alma.runs.options import pick, takes
+from alma.runs.proof import run_proof
+from alma.search.settings import Settings
+from alma.threats import Threat
+from alma.threats.eps import DEFAULT_EPS, parse_number
+
+
+@takes(Reading, "size", "layout")
+@takes(Settings, "effort", "steps", "seed", "batch_size")
+@takes(Threat)
+@takes(Proving)
+def prove(
+    model: nn.Module,
+    data: Any,
+    eps: float | str = DEFAULT_EPS,
+    *,
+    goal: Goal | None = None,
+    threat: type[Threat] = Threat,
+    progress: Progress = silent,
+    **options: Any,
+) -> Proof:
+    """Break each input with an attack, or prove that no legal change can, or leave it open.
+
+    It is for small networks of linear layers, convolutions, BatchNorm, sums, ReLU, LeakyReLU,
+    tanh and sigmoid. Any other model gets an `AlmaError` that names the operation.
+
+    Args:
+        model, data, eps: See `attack`.
+        goal: `Hide`, `FalseAlarm`, or `Damage` with a threshold.
+        threat: A subclass is refused. A proof for the plain threat covers any that allows less.
+        progress: Called with the share of the work that is done.
+    """
+    proving = pick(Proving, options)
+    job = job_for(model, data, parse_number(eps), options | {"goal": goal, "threat": threat})
+    return run_proof(job, proving, progress)
