@@ -255,3 +255,9 @@ def test_control_characters_are_escaped_in_names_and_kept_in_cells(saved, tmp_pa
     write_attacked(out, opened(data, columns=names), [])
     assert rows_in(out)[:2] == [[r"level\n(m)", r"\x1b[2Jflow", "note"], ["1", "2", "a\nb\x07"]]
     assert everything(opened(out, columns=names)).tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_forgotten_mean_is_pointed_out(saved):
+    samples = opened(saved(CLEAN), columns=saved("column,mean\nlevel,1\nflow,\n", "columns.csv"))
+    assert "mean of flow was left out" in samples.notes[0]
+    assert samples.take([0]).tolist() == [[0.5, -20.25]]

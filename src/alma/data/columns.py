@@ -109,6 +109,13 @@ def _described(sheet: Sheet) -> Columns:
     if unknown:
         sheet.notes.append(f"Of {sheet.what}, {listed(unknown)} was left out.")
     texts = {key: cells[key] for key in _DEFAULTS if key in cells}
+    for key in ("mean", "std"):  # which, unlike a limit, people give for all columns or for none
+        if blank := [
+            name for name, cell in zip(names, texts.get(key, ()), strict=False) if not cell
+        ]:
+            sheet.notes.append(
+                f"The {key} of {listed(blank)} was left out, so it is {_DEFAULTS[key]}."
+            )
     every = pa.array([cell for column in texts.values() for cell in column], pa.string())
     mark = decimal_mark(every, sheet.delimiter)
     given = {key: _values(sheet.what, key, names, texts[key], mark) for key in texts}

@@ -47,14 +47,16 @@ def write_copy(path: Path, attacked: Tensor, source: Path | None) -> None:
 def png_of(attacked: Tensor, source: Path | None) -> bytes:
     """Encode one picture, of bytes or in [0, 1], at 8 bits; at 16 if it is grey and had over 8."""
     values = attacked.detach().cpu().reshape(attacked.shape[-3:])
-    values = values.float().clamp(0, 1) if values.is_floating_point() else values / 255
-    levels = (values * 255).round().byte()
+    values = values.float() if values.is_floating_point() else values / 255
+    levels = (values * 255).round_().clamp_(0, 255).byte()
     copy, profile = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy()), None
     if source is not None:
         with opened(source) as picture:
             profile = picture.info.get("icc_profile")
             if is_deep(picture) and len(levels) == 1:
-                copy = Image.fromarray((values[0] * 65535).round().numpy().astype(np.uint16))
+                copy = Image.fromarray(
+                    (values[0].clamp(0, 1) * 65535).round().numpy().astype(np.uint16)
+                )
             elif is_transparent(picture):
                 copy = _with_transparency(copy, levels, picture)
     # Bytes 16 to 20 name the profile's colour space. One for CMYK says nothing of RGB values.

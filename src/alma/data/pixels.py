@@ -100,7 +100,7 @@ def pixels_of(picture: Image.Image, what: str, pixel_range: Range = None) -> Ten
 
 def as_tensor(picture: Image.Image) -> Tensor:
     array = np.atleast_3d(np.array(picture))
-    return torch.from_numpy(array).permute(2, 0, 1).contiguous().float() / 255
+    return torch.from_numpy(array).permute(2, 0, 1).contiguous().float().div_(255)
 
 
 def with_alpha(picture: Image.Image) -> Image.Image:

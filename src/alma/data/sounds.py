@@ -43,6 +43,8 @@ def open_sounds(paths: list[Path], root: Path, reading: Reading, progress: Progr
         if len(clips) != reading.limit:
             with remarks.skipping(name_in(root, path), reading.skip_unreadable):
                 clips.append(_header(path))
+    if (reading.sample_rate or 0) > HIGHEST_RATE:
+        raise AlmaError(f"--sample-rate is over the limit of {HIGHEST_RATE:,}. Give a lower one.")
     rate = reading.sample_rate or max((clip.rate for clip in clips), default=1)
     channels = reading.channels or max((clip.channels for clip in clips), default=1)
     length = _length([clip.length_at(rate) for clip in clips], reading)
