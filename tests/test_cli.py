@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import alma
 from alma import demo
-from alma.cli import app
+from alma.cli import COMMANDS
 from tests import models
 from tests.support import MODELS, damage_of, save_pictures, shared, summary_of, table_of
 
@@ -27,9 +27,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "command", [c.name or c.callback.__name__ for c in app.registered_commands]
-)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_help_has_an_example(cli, command):
     code, out, _ = cli(command, "--help")
     assert code == 0 and f"Example: alma {command}" in out

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import typer
 
-from alma.cli import app
+from alma.cli import COMMANDS, app_with
 from alma.search.settings import EFFORTS
 from tests.support import ROOT, save_pictures
 
@@ -43,7 +43,7 @@ def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monk
     (tmp_path / "model.py").write_text(MODEL)
     np.save("readings.npy", np.random.default_rng(0).normal(size=(6, 20)))
     save_pictures(images, tmp_path / "photos")
-    known = typer.main.get_command(app).commands
+    known = typer.main.get_command(app_with(COMMANDS)).commands
     for skipped, language, block in BLOCK.findall(page.read_text()):
         if language == "python" and not skipped:
             exec(block.replace("steps=1000", "steps=2"), {})

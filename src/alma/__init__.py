@@ -1,13 +1,11 @@
 """Audit autoencoders: how badly can a small change of the input damage the output, and why?"""
 
-from alma import goals, threats
-from alma.api.auditing import attack, audit, conditioning
-from alma.api.defending import defend
-from alma.api.proving import prove
-from alma.errors import AlmaError
-from alma.loading.models import load
-from alma.model import Autoencoder
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
+from alma.errors import AlmaError
+
+__version__ = "0.1.0"
 __all__ = [
     "AlmaError",
     "Autoencoder",
@@ -20,3 +18,34 @@ __all__ = [
     "prove",
     "threats",
 ]
+
+# A name is imported on first use, because torch is slow to import and `alma --help` needs none.
+_HOMES = {
+    "Autoencoder": "alma.model",
+    "attack": "alma.api.auditing",
+    "audit": "alma.api.auditing",
+    "conditioning": "alma.api.auditing",
+    "defend": "alma.api.defending",
+    "load": "alma.loading.models",
+    "prove": "alma.api.proving",
+}
+
+if TYPE_CHECKING:
+    from alma import goals, threats
+    from alma.api.auditing import attack, audit, conditioning
+    from alma.api.defending import defend
+    from alma.api.proving import prove
+    from alma.loading.models import load
+    from alma.model import Autoencoder
+else:  # hidden from type checkers, which would otherwise accept any name
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'alma' has no attribute {name!r}")
+        if name not in _HOMES:
+            return _import_module(f"alma.{name}")
+        globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from alma import __version__
 from alma.analysis.conditioning import profile
 from alma.data import Samples
 from alma.data.copies import copy_names
@@ -109,7 +109,7 @@ class Job:
     def origin(self, tracer: Tracer, function: str) -> Origin:
         options, device = self._options(), tracer.device
         changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != _DEFAULTS.get(k))
-        versions = {"alma": version("alma-audit"), "torch": str(torch.__version__)}
+        versions = {"alma": __version__, "torch": str(torch.__version__)}
         source = (self.model.about.source or {}).get("source")
         return Origin(
             self.labels.model or source or type(self.model.module).__name__,
