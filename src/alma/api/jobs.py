@@ -21,7 +21,7 @@ from alma.search.settings import Settings
 from alma.threats import Threat
 from alma.threats.eps import parse_budgets
 
-READING = ("size", "layout", "columns", "window", "skip_unreadable", "pixel_range")
+READING = ("size", "layout", "columns", "window", "skip_unreadable", "pixel_range", "sample_rate")
 """The options of `Reading` that are keywords of the functions too."""
 
 
@@ -41,6 +41,9 @@ def job_for(
         reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
     samples = samples_for(wrapped, data, reading, progress)
+    if bounded and not samples.bounded:  # sounds, which are raw whatever the model was taken for
+        wrapped = wrapped.changed(value_range=None)
+        threats = tuple(replace(threat, bounded=False) for threat in threats)
     if samples.own_size:
         wrapped = for_any_size(wrapped, samples)
     else:
