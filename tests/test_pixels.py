@@ -181,6 +181,49 @@ def test_lost_bits_and_samples_are_said_to_be_left_out(tmp_path):
     assert "samples" in left_out(tmp_path / "a.tif") and np.allclose(read(tmp_path / "a.tif"), 0.2)
 
 
+def test_images_that_pillow_does_not_count_are_said_to_be_left_out(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((2, 5, 5), "u1"), imagej=True, truncate=True)
+    (tmp_path / "a.pgm").write_bytes(b"P5 1 1 255\n\x33" * 2)
+    assert "pages" in left_out(tmp_path / "a.tif") and "images" in left_out(tmp_path / "a.pgm")
+    assert np.allclose(read(tmp_path / "a.pgm"), 0.2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "compressed"),
+    [
+        (np.full((2, 2), 51, ">f4"), {}, True),
+        (np.full((2, 2), 51, ">i4"), {}, True),
+        (np.full((2, 2), 51, ">i2"), {}, True),
+        (
+            np.full((3, 2, 2), 0x3300, "u2"),
+            {"photometric": "rgb", "planarconfig": "separate"},
+            False,
+        ),
+    ],
+)
+def test_a_tiff_that_pillow_garbles_is_refused_with_a_remedy(tmp_path, stored, options, compressed):
+    tifffile.imwrite(tmp_path / "a.tif", stored, compression=8 if compressed else None, **options)
+    with pytest.raises(alma.AlmaError, match=f"with{'out' * compressed} compression"):
+        read(tmp_path, pixel_range=(0, 255))
+    tifffile.imwrite(tmp_path / "a.tif", stored, compression=None if compressed else 8, **options)
+    assert np.allclose(read(tmp_path, pixel_range=(0, 255)), 0.2)
+
+
+def test_a_range_that_a_tiff_states_is_used(tmp_path):
+    ends = [(340, "i", 1, -100, False), (341, "i", 1, 900, False)]
+    tifffile.imwrite(tmp_path / "a.tif", np.int32([[0, 400]]), extratags=ends)
+    assert np.allclose(read(tmp_path), [0.1, 0.5])
+
+
+def test_a_truncated_item_is_named_or_skipped(tmp_path):
+    Image.effect_noise((32, 32), 64).save(tmp_path / "a.png")
+    (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:300])
+    with pytest.raises(alma.AlmaError, match=r"Item 0 .* truncated"):
+        read([Image.open(tmp_path / "a.png")])
+    items = [Image.open(tmp_path / "a.png"), Image.fromarray(RAMP)]
+    assert np.allclose(read(items, skip_unreadable=True), RAMP / 255)
+
+
 def test_further_arrays_are_said_to_be_left_out(tmp_path):
     images, masks = torch.rand(2, 5, 1, 6, 6)
     np.savez(tmp_path / "a.npz", images=images, masks=masks)

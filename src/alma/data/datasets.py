@@ -31,19 +31,20 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
     spool, rgba, first, remarks = Arrays(), Arrays(), None, Remarks()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(reading.seed)
-        for item in itertools.islice(_items(source), reading.limit):
+        for number, item in enumerate(itertools.islice(_items(source), reading.limit)):
             first = item if first is None else first
             if not _is_picture(first, reading):
                 spool.append(as_rows(_true_colours(item), reading.bounded).cpu().numpy())
                 continue
-            what = f"Item {len(spool)} of the data"
+            what = f"Item {number} of the data"
             if not isinstance(item, Image.Image):
                 raise AlmaError(f"{what} is no Pillow image, as item 0 is. Give one kind of item.")
-            pixels, said = pixels_and_remarks(item, what, reading.pixel_range)
-            remarks.add(f"item {len(spool)}", said)
-            spool.append(pixels.numpy())
-            if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
-                rgba.append(as_tensor(item).numpy())
+            with remarks.skipping(f"item {number}", reading.skip_unreadable):
+                pixels, said = pixels_and_remarks(item, what, reading.pixel_range)
+                remarks.add(f"item {number}", said)
+                spool.append(pixels.numpy())
+                if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
+                    rgba.append(as_tensor(item).numpy())
     check_size("The data", len(spool), spool.shapes[0] if spool else ())
     if _is_picture(first, reading):
         samples = _pictures(spool, "nchw", reading)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from alma.data import tiffs
 from alma.errors import AlmaError, first_line
 
 OVER_WHITE = "Transparent pictures were laid over white"
@@ -24,19 +25,26 @@ Range = tuple[float, float] | None
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
+    # Pillow warns from 89 megapixels and refuses from 179; only the refusal is our limit.
+    with _explained(str(path)), warnings.catch_warnings(action="ignore"):
+        Image.init()
+        with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as picture:
+            yield picture
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
     try:
-        # Pillow warns from 89 megapixels and refuses from 179; only the refusal is our limit.
-        with warnings.catch_warnings(action="ignore"):
-            Image.init()
-            with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as picture:
-                yield picture
+        yield
     except AlmaError:
         raise
     except Image.DecompressionBombError as error:
-        raise AlmaError(f"{path} is over the limit of 178 megapixels. Shrink it.") from error
-    except (OSError, SyntaxError, ValueError) as error:
+        raise AlmaError(f"{what} is over the limit of 178 megapixels. Shrink it.") from error
+    except (OSError, SyntaxError, ValueError, AssertionError) as error:
+        is_tiff = what.lower().endswith((".tif", ".tiff"))
+        hint = tiffs.UNKNOWN if is_tiff and isinstance(error, UnidentifiedImageError) else ""
         raise AlmaError(
-            f"{path} is truncated or not a readable picture ({first_line(error)}). "
+            f"{what} is truncated or not a readable picture ({first_line(error)}). {hint}"
             "Replace it, or leave such files out with --skip-unreadable."
         ) from error
 
@@ -57,8 +65,9 @@ def examine(path: Path, pixel_range: Range) -> tuple[tuple[int, ...], list[str]]
 def pixels_and_remarks(
     picture: Image.Image, what: str, pixel_range: Range
 ) -> tuple[Tensor, list[str]]:
-    remarks = list(_storage_remarks(picture))  # first, as decoding forgets how it was stored
-    pixels = pixels_of(picture, what, pixel_range)
+    with _explained(what):
+        remarks = list(_storage_remarks(picture))  # first, as decoding forgets how it was stored
+        pixels = pixels_of(picture, what, pixel_range)
     return pixels, remarks + [OVER_WHITE] * is_transparent(picture)
 
 
@@ -81,14 +90,21 @@ def _storage_remarks(picture: Any) -> Iterator[str]:
     wide |= picture.format == "PPM" and bool(re.search(r", (\d{4,}|511)\)", stored))  # its maxval
     if not is_deep(picture) and (wide or max(tags.get(_TAG.BitsPerSample, (8,))) > 8):
         yield "All but the upper 8 bits were left out of"
-    if 0 in tags.get(_TAG.ExtraSamples, ()):
-        yield "Extra samples (channels beyond the colours) were left out of"
-    if tags.get(_TAG.SubIFDs):
-        yield "Sub-images (SubIFDs) were left out of"
+    if picture.format == "PPM" and tiles and picture.fp and _has_second_image(picture, wide):
+        yield "All images after the first were left out of"
+    yield from tiffs.unread_parts(tags)
+
+
+def _has_second_image(picture: Any, wide: bool) -> bool:
+    """Netpbm's binary files may be joined end to end."""
+    bits = {"1": 1, "I": 16, "F": 32}.get(picture.mode, 16 if wide else 8) * len(picture.getbands())
+    picture.fp.seek(picture.tile[0][2] + (picture.width * bits + 7) // 8 * picture.height)
+    return bool(re.match(rb"P[4-6]\s", picture.fp.read(3)))
 
 
 def pixels_of(picture: Image.Image, what: str, pixel_range: Range = None) -> Tensor:
     """Return C × H × W in [0, 1], upright and over white. `picture` is left as it is."""
+    tiffs.refuse_garbled(getattr(picture, "tag_v2", None), what)
     upright = ImageOps.exif_transpose(picture)
     if is_deep(picture):
         return torch.from_numpy(_deep(upright, picture, what, pixel_range))[None]
