@@ -79,13 +79,16 @@ def _finite(damage: Tensor) -> Check:
     return Check("finite", not bad, detail if bad else "The model's outputs were all finite.")
 
 
-def _unexplained(attack: Attack, scores: Scores) -> float:
+def unexplained(attack: Attack, scores: Scores, least_variance: float = 0.01) -> float:
     """Return the clean squared error as a share of the inputs' variance."""
     samples, tracer = attack.samples, attack.problem.tracer
     axis = column_axis(attack)
     if axis is None:
-        rows = [samples.take([index]).flatten() for index in evenly_spaced(len(samples), 16)]
-        spread = max(float(torch.cat(rows).var(correction=0)), 0.01 * samples.bounded, 1e-30)
+        count = min(max(2**22 // samples.values_each, 16), 512)
+        rows = [samples.take([index]).flatten() for index in evenly_spaced(len(samples), count)]
+        spread = max(
+            float(torch.cat(rows).var(correction=0)), least_variance * samples.bounded, 1e-30
+        )
         return float(scores["clean_error"].square().mean()) / fmean(map(len, rows)) / spread
     # Each column counts alike, or one large column would hide the rest.
     indices = evenly_spaced(len(samples), max(2**16 // samples.values_each, 16))
@@ -102,7 +105,7 @@ def _unexplained(attack: Attack, scores: Scores) -> float:
 
 def _reconstructs(attack: Attack, scores: Scores) -> Check:
     """Catch missing weights or a wrong range: a model that ignores its input looks robust."""
-    if _unexplained(attack, scores) <= 1:
+    if unexplained(attack, scores) <= 1:
         return Check("reconstructs", True, "Its outputs resemble its inputs.")
     detail = (
         "The model reconstructs these inputs worse than one constant value would. "

@@ -1,9 +1,8 @@
 """`alma demo`, `alma audit` and `alma attack`."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer import Context
@@ -14,19 +13,18 @@ from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
-from alma.errors import AlmaError
 from alma.loading.goals import Question
 from alma.loading.models import load
 from alma.results import Summary, wording
+from alma.results.gate import exit_code
 from alma.results.wording import number
 from alma.runs.audit import run_audit
+from alma.runs.gate import Gate
 from alma.runs.job import Labels
-from alma.runs.options import takes
+from alma.runs.options import pick, takes
 from alma.search.settings import Settings
 from alma.search.workers import launched_workers
 from alma.threats import Threat
-
-FailAbove = Annotated[float | None, "Exit with 3 above this mean damage, or 4 if a check failed."]
 
 
 @takes(o.Running, "device", "overwrite")
@@ -43,6 +41,7 @@ def demo(context: Context, out: o.Out = Path("alma-demo"), **options: Any) -> No
     _show(done.summary, out)
 
 
+@takes(Gate)
 @takes(Settings)
 @takes(Threat)
 @takes(Question)
@@ -53,48 +52,35 @@ def audit(
     data: o.Data,
     eps: o.Eps = None,
     out: o.Out = Path("run"),
-    fail_above: FailAbove = None,
     **options: Any,
 ) -> None:
     """Attack a model, check the verdict, and write a report.
 
     Example: alma audit model.py:make_model photos/ --size 64 --eps 8/255 --out run
     """
-    if fail_above is not None and math.isnan(fail_above):
-        raise AlmaError("--fail-above is NaN. Give the largest mean damage that you accept.")
+    gate = pick(Gate, options)
     with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
         job = open_job(context, workers, mixed_sizes=True)
         export = context.info_name == "attack" and job.samples.are_pictures
         with working("Attacking", workers.leads) as progress:
-            done = run_audit(replace(job, export_png=export), out, options["overwrite"], progress)
+            job = replace(job, export_png=export)
+            done = run_audit(job, out, options["overwrite"], progress, gate)
     if not workers.leads:
         return
     if options["json"]:
         terminal.print_json(done.summary)
     else:
         _show(done.summary, out)
-    if fail_above is not None:
-        _gate(done.summary, fail_above)
+    for ruling in done.summary.gate:
+        if ruling.code:
+            terminal.complain(ruling.detail, "Failed: ")
+    raise typer.Exit(exit_code(done.summary.gate))
 
 
 ATTACK_HELP = """Audit a model, and also write the attacked pictures as PNG files within the budget.
 
 Example: alma attack model.py:make_model photos/ --size 64 --eps 8/255 --out attacked
 """
-
-
-def _gate(summary: Summary, most: float) -> None:
-    for result in summary.results:
-        if not result.mean_damage <= most:  # NaN is the worst damage, not none
-            terminal.complain(
-                f"the mean damage, {number(result.mean_damage)}, is above {most:g}.", "Failed: "
-            )
-            raise typer.Exit(terminal.Exit.TOO_MUCH_DAMAGE)
-    if not summary.trusted:
-        terminal.complain(
-            "the verdict did not pass its own checks. The report says why.", "Failed: "
-        )
-        raise typer.Exit(terminal.Exit.UNTRUSTED)
 
 
 def _show(summary: Summary, out: Path) -> None:

@@ -17,6 +17,7 @@ from alma.data import Reading
 from alma.data.reading import OWN
 from alma.errors import AlmaError
 from alma.loading.goals import Question
+from alma.runs.gate import Gate
 from alma.runs.options import takes
 from alma.search.settings import Settings
 from alma.threats import Threat
@@ -66,6 +67,7 @@ _PANELS = {
     Question: "Attack",
     Threat: "Attack",
     Settings: "Attack",
+    Gate: "Gate",
 }
 
 

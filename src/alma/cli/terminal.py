@@ -22,8 +22,6 @@ class Exit(IntEnum):
     OK = 0
     FAILURE = 1
     MISTAKE = 2
-    TOO_MUCH_DAMAGE = 3
-    UNTRUSTED = 4
 
 
 def say(text: str, style: str = "") -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from alma.results.blame import Blame
 from alma.results.core import Blocker, Conditioning
+from alma.results.gate import LEAST_EXPLAINED, Baseline, Ruling
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class BudgetResult:
     mean_clean_ssim: float | None = None
     columns: tuple[ColumnUse, ...] = ()
     """The columns that the attacks changed, the most used first."""
+    steps: int | None = None
+    """The most steps that the search took for one input."""
 
     @property
     def candidates(self) -> int:
@@ -149,6 +152,17 @@ class Summary:
     origin: Origin
     sample_rate: int | None = None
     """In Hz, where the inputs are sounds."""
+    explained: float | None = None
+    """The share of the inputs' variance that the clean reconstructions explain."""
+    column_axis: int | None = None
+    """The axis of one input that holds its columns, where it has them."""
+    column_names: tuple[str, ...] = ()
+    baseline: Baseline | None = None
+    gate: tuple[Ruling, ...] = ()
+
+    @property
+    def explains_too_little(self) -> bool:
+        return self.pictures and self.explained is not None and self.explained < LEAST_EXPLAINED
 
     @property
     def headline(self) -> BudgetResult:

@@ -5,6 +5,7 @@ import unicodedata
 
 from alma.results.comparison import Comparison, Ratio
 from alma.results.defence import DefenceSummary
+from alma.results.gate import Change
 from alma.results.summary import Summary
 
 Findings = Summary | Comparison | DefenceSummary
@@ -42,6 +43,32 @@ def number(value: float | None) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "∞"
     return f"{value:,.0f}" if 99.95 <= abs(value) < 1e7 or value == 0 else f"{value:#.3g}"
+
+
+def apart(value: float, limit: float) -> str:
+    """Write a figure with enough digits to tell it from its limit."""
+    return number(value) if number(value) != number(limit) else f"{value:.7g}"
+
+
+def percent(share: float) -> str:
+    digits = 1 if 0 < abs(share) < 0.0995 or 0.995 <= share < 1 else 0
+    return f"{100 * share:,.{digits}f} %" if math.isfinite(share) else number(share)
+
+
+def against_baseline(summary: Summary, change: Change) -> str:
+    where = "With no attack" if change.eps is None else f"At {budget(summary, change.eps)}"
+    before, now = (f"{number(v)} {change.unit}".strip() for v in (change.before, change.now))
+    return f"{where}, the {change.figure} went from {before} to {now}: {how_much_worse(change)}"
+
+
+def how_much_worse(change: Change) -> str:
+    if not math.isfinite(change.worse):
+        return "not comparable" if math.isnan(change.worse) else _way(change.worse)
+    return f"{percent(abs(change.worse))} {_way(change.worse)}" if change.worse else "no change"
+
+
+def _way(worse: float) -> str:
+    return "worse" if worse > 0 else "better"
 
 
 def budget(summary: Findings, eps: float) -> str:

@@ -10,11 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
+from alma.analysis.checks import unexplained
+from alma.analysis.columns import column_axis
 from alma.errors import AlmaError
 from alma.model import Tracer
 from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, Summary, quality
-from alma.runs import png
+from alma.runs import baseline, png
+from alma.runs.gate import Gate
 from alma.runs.job import Job
 from alma.runs.listing import squared_errors, write_attacked_tables, write_listing
 from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
@@ -24,6 +27,7 @@ from alma.store.run_store import RunStore
 from alma.store.shards import Shards
 
 _WORST_CASES = 4
+_NO_GATE = Gate()
 
 
 class Audit:
@@ -44,7 +48,13 @@ class Audit:
         return Path(folder) / contents.REPORT_FILE
 
 
-def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress = silent) -> Any:
+def run_audit(
+    job: Job,
+    folder: Path | None,
+    overwrite: bool,
+    progress: Progress = silent,
+    gate: Gate = _NO_GATE,
+) -> Any:
     """Do this worker's part. The first worker also writes the report, and gets the `Audit`."""
     if job.export_png and not job.samples.are_pictures:
         raise AlmaError(
@@ -52,6 +62,8 @@ def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress
         )
     if job.export_png and job.samples.own_size:
         job = replace(job, threats=tuple(map(png.in_whole_levels, job.threats)))
+    gate.check(job)
+    earlier = baseline.opened_for(job, gate.baseline, folder) if gate.baseline else None
     scratch = None
     if folder is None:
         scratch = TemporaryDirectory(prefix="alma-")
@@ -63,7 +75,10 @@ def run_audit(job: Job, folder: Path | None, overwrite: bool, progress: Progress
         write_listing(job, store)
         if job.samples.table:
             write_attacked_tables(job, store)
-        finish(store, _summarise(job, tracer, store, results))
+        summary = _summarise(job, tracer, store, results)
+        if earlier:
+            summary = replace(summary, baseline=baseline.beside(job, store, earlier))
+        finish(store, replace(summary, gate=gate.rulings(summary)))
         progress(1)
         return Audit(folder, scratch)
 
@@ -100,11 +115,14 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         gains = gains.where(won if won.any() else ~job.goal.met(scores["clean_score"]), -math.inf)
     order = gains.argsort(descending=True, stable=True)[:_WORST_CASES]
     worst = scores["index"][order].tolist()
-    cases = job.attack(tracer, shards.number).replay(worst, shards.holding(worst), True)
+    attack = job.attack(tracer, shards.number)
+    cases = attack.replay(worst, shards.holding(worst), True)
     examples = joined(_of_one_size([case.tensors for case in cases]))
     examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
     files.write_tensors(store.output(contents.EXAMPLES_FILE), examples)
     clean_error = float(squared_errors(job, scores, "clean_error").mean())
+    origin = job.origin(tracer, "audit")
+    steps = max(result.steps or job.settings.budget for result in results)
     return Summary(
         format=files.FORMAT,
         trusted=all(result.trusted for result in results),
@@ -115,8 +133,11 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         pictures=job.samples.are_pictures,
         worst_cases=tuple(map(job.samples.name, worst)),
         conditioning=job.conditioning(tracer),
-        origin=job.origin(tracer, "audit"),
+        origin=replace(origin, settings=origin.settings | {"steps": steps}),
         sample_rate=job.samples.sample_rate,
+        explained=1 - unexplained(attack, scores, least_variance=255**-2),
+        column_axis=column_axis(attack),
+        column_names=job.samples.table.names if job.samples.table else (),
     )
 
 

@@ -96,7 +96,7 @@ class Job:
             run = {"kind": kind, "identity": identity, "behaviour": behaviour, "code": code}
             inputs = (*self.samples.files, *self.model.about.files)
             defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}
-            held.enter_context(store.claimed(run, overwrite, _DEFAULTS | defaults, inputs))
+            held.enter_context(store.claimed(run, overwrite, DEFAULTS | defaults, inputs))
 
         with ExitStack() as held:
             self.workers.from_leader(take)
@@ -108,7 +108,7 @@ class Job:
 
     def origin(self, tracer: Tracer, function: str) -> Origin:
         options, device = self._options(), tracer.device
-        changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != _DEFAULTS.get(k))
+        changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != DEFAULTS.get(k))
         versions = {"alma": __version__, "torch": str(torch.__version__)}
         source = (self.model.about.source or {}).get("source")
         return Origin(
@@ -122,6 +122,10 @@ class Job:
             self.samples.notes,
             GoalWords(*(getattr(self.goal, word.name) for word in fields(GoalWords))),
         )
+
+    def question(self) -> dict[str, Any]:
+        """Return what is asked of which inputs, whatever the model and the eps."""
+        return {"data": self.samples.digest(), **self._options()}
 
     def _options(self) -> dict[str, Any]:
         threat, given = self.threats[0], vars(self.goal).items()
@@ -139,4 +143,4 @@ def options_of(group: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
     return {prefix + name: plain_form(v) for name, v in values.items() if v is not MISSING}
 
 
-_DEFAULTS = {"goal": "damage", "threat": "Threat"} | options_of(Threat) | options_of(Settings)
+DEFAULTS = {"goal": "damage", "threat": "Threat"} | options_of(Threat) | options_of(Settings)

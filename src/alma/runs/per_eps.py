@@ -153,6 +153,7 @@ def conclude(
         checked_images=len(sample),
         ladder=ladder,
         goal=job.goal.name,
+        steps=attack.search.budget,
         succeeded=None if succeeded is None else int(succeeded.sum()),
         already=None if already is None else int(already.sum()),
         columns=column_uses(attack, used, shards.perturbations(used)) if listed else (),

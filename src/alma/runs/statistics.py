@@ -24,3 +24,21 @@ def paired_ratio(top: Tensor, bottom: Tensor) -> Ratio:
             rng=np.random.default_rng(0),
         )  # fmt: skip
     return Ratio(value, *map(float, found.confidence_interval))
+
+
+def paired_change(now: Tensor, before: Tensor) -> Ratio:
+    """Return (mean(now) − mean(before)) / |mean(before)|, with Student's interval over the pairs.
+
+    The interval is the delta method's. Resampling a table's million rows would take minutes.
+    """
+    from scipy.special import stdtrit  # slow to import, and seldom needed
+
+    count, base, change = len(now), float(before.mean()), float((now - before).mean())
+    if base == 0:
+        return Ratio(change * math.inf if change else 0.0, math.nan, math.nan)
+    value = change / abs(base)
+    if count < 2:
+        return Ratio(value, math.nan, math.nan)
+    residuals = (now - before * float(now.mean()) / base) / base
+    reach = float(stdtrit(count - 1, 0.975)) * float(residuals.std()) / math.sqrt(count)
+    return Ratio(value, value - reach, value + reach)

@@ -1,0 +1,164 @@
+"""Set an audit beside an earlier one that asked the same question of the same inputs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from alma.errors import AlmaError
+from alma.results import Summary, quality
+from alma.results.gate import Baseline, Change
+from alma.results.plain import to_plain
+from alma.runs.job import DEFAULTS, Job
+from alma.runs.listing import squared_errors
+from alma.runs.statistics import paired_change
+from alma.search.settings import EFFORTS
+from alma.store import contents, files
+from alma.store.run_store import RunStore
+from alma.store.shards import Shards
+
+Scores = dict[str, Tensor]
+
+_MAY_DIFFER = {"model", "eps", "choice of PNG export", "seed", "precision", "effort"}
+_OTHER_INPUTS = (
+    "its inputs differ. Give the same data, with the same --size, --limit, --crops and --columns"
+)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """An audit's folder, opened for reading."""
+
+    store: RunStore
+    summary: Summary
+    identity: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Finished":
+        store = RunStore(folder)
+        if (record := store.record())["kind"] != "audit":
+            raise AlmaError(
+                f"{folder} comes from `alma {record['kind']}`. Give the folder of an audit."
+            )
+        if not store.has(contents.SUMMARY_FILE):
+            raise AlmaError(
+                f"The run in {folder} is unfinished. Repeat its command to continue it."
+            )
+        summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
+        return cls(store, summary, record["identity"])
+
+    def number_of(self, eps: float) -> int | None:
+        alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
+        return next((number for number, same in enumerate(alike) if same), None)
+
+    def scores(self, eps: float) -> Scores:
+        number = self.number_of(eps)
+        assert number is not None
+        scores, _ = Shards(self.store, number).scores()
+        if len(scores["index"]) != self.summary.results[number].images:
+            raise AlmaError(
+                f"{self.store.folder / 'perturbations'} has lost files. Copy the whole folder, or "
+                "repeat the command that made it."
+            )
+        return scores
+
+
+def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """Name what makes two runs' figures incomparable. A weaker search would pass for progress."""
+    there, here = _question(theirs), _question(ours)
+    for name in dict.fromkeys(["goal", "data", *here, *there]):
+        if there.get(name) != here.get(name):
+            if name == "data":
+                return _OTHER_INPUTS
+            values = ("not set" if s.get(name) is None else s[name] for s in (there, here))
+            return "its {} is {}, against {}. Give both the same".format(name, *values)
+    return ""
+
+
+def _question(identity: Mapping[str, Any]) -> dict[str, Any]:
+    asked = to_plain(DEFAULTS | dict(identity))
+    asked["steps"] = asked["steps"] or EFFORTS.get(asked["effort"])
+    if asked["goal"] in ("hide", "false-alarm"):
+        asked.pop("threshold")  # a detector's threshold is trained with it
+    return {name: value for name, value in asked.items() if name not in _MAY_DIFFER}
+
+
+def opened_for(job: Job, folder: Path, out: Path | None) -> Finished:
+    """Open a baseline, or refuse it before any work is done."""
+    if out is not None and folder.resolve() == out.resolve():
+        raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
+    earlier = Finished.open(folder)
+    found = difference(earlier.identity, job.question())
+    if not found and (absent := [eps for eps in job.budgets if earlier.number_of(eps) is None]):
+        held = ",".join(f"{result.eps:.7g}" for result in earlier.summary.results)
+        found = f"it has no result at eps {absent[0]:.7g}. Give --eps {held}"
+    if found:
+        raise AlmaError(f"The baseline {folder} cannot be compared with this run: {found}.")
+    for eps in job.budgets:
+        earlier.scores(eps)
+    return earlier
+
+
+def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
+    changes: list[Change] = []
+    for number, eps in enumerate(job.budgets):
+        pair = earlier.scores(eps), Shards(store, number).scores()[0]
+        changes += _changes(job, earlier, eps, pair)
+    changes = list({(c.figure, c.eps): c for c in changes}.values())  # the clean figure once
+    changes.sort(key=lambda change: -1 if change.eps is None else change.eps)
+    folder, model = str(earlier.store.folder), earlier.summary.origin.model
+    return Baseline(folder, model, tuple(changes), tuple(_notes(job, earlier.summary)))
+
+
+def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) -> Iterator[Change]:
+    goal = job.goal
+    if goal.threshold is not None:
+        goals = earlier.summary.origin.goal, goal
+        sides = list(zip(goals, pair, strict=True))
+        open_to = [~on_attackers_side(words, s["clean_score"]) for words, s in sides]
+        past = [on_attackers_side(words, s["score"]) for words, s in sides]
+        won = [could & did for could, did in zip(open_to, past, strict=True)]
+        yield _change("inputs taken past the threshold", "", eps, _counted(won), 1)
+        if goal.stops_at_threshold:  # a detector's quality is its verdicts, not a small error
+            yield _change("inputs on the right side of it", "", None, _counted(open_to), -1)
+            return
+    if not job.threats[0].smallest:  # which stops each input at the threshold
+        scores = [side["score"] for side in pair]
+        yield _change(f"mean {goal.quantity}", goal.unit, eps, scores, goal.sign)
+    errors = [squared_errors(job, side, "clean_error") for side in pair]
+    if job.samples.bounded:
+        yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)
+    else:
+        yield _change("clean mean squared error", "", None, errors, 1)
+
+
+def on_attackers_side(goal: Any, score: Tensor) -> Tensor:
+    return ((score > goal.threshold) == goal.higher_is_worse) | score.isnan()
+
+
+def _counted(flags: list[Tensor]) -> list[Tensor]:
+    """Return values whose mean is the count."""
+    return [side.double() * len(side) for side in flags]
+
+
+def _as_psnr(errors: Tensor) -> Tensor:
+    """Return values whose mean is the PSNR of the mean error, and which vary as that PSNR does."""
+    mean = float(errors.mean().clamp(min=1e-20))
+    return quality.psnr(mean) - 10 / math.log(10) * (errors - errors.mean()) / mean
+
+
+def _change(figure: str, unit: str, eps: float | None, pair: list[Tensor], sign: int) -> Change:
+    before, now = pair
+    worse = paired_change(sign * now, sign * before)
+    means = float(before.mean()), float(now.mean())
+    return Change(figure, unit, eps, *means, worse.value, worse.low, worse.high)
+
+
+def _notes(job: Job, earlier: Summary) -> Iterator[str]:
+    if not earlier.trusted:
+        yield "The baseline failed its own checks, so its figures may be understated."
+    if (theirs := earlier.origin.goal.threshold) != job.goal.threshold:
+        yield f"Each model is judged at its own threshold. The baseline’s is {theirs:g}."

@@ -1,0 +1,113 @@
+"""The limits that decide an audit's exit code."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from alma.errors import AlmaError
+from alma.results import BudgetResult, Summary, wording
+from alma.results.gate import OVER_THE_LIMIT, UNTRUSTED, Ruling
+from alma.results.wording import budget, percent
+from alma.runs.job import Job
+
+
+@dataclass(frozen=True)
+class Gate:
+    fail_above: Annotated[
+        float | None,
+        "Exit with 3 above this mean score; with a threshold, above this share of inputs that "
+        "cross it. Any gate exits with 4 if the measurement is in doubt.",
+    ] = None
+    min_psnr: Annotated[float | None, "Exit with 3 if the clean PSNR, in dB, is below this."] = None
+    baseline: Annotated[Path | None, "An earlier audit's folder, to set this run beside."] = None
+    fail_worse: Annotated[
+        float | None, "Exit with 3 if worse than the baseline by more than this share, as 0.05."
+    ] = None
+
+    def __post_init__(self) -> None:
+        for name, limit in self._limits().items():
+            if math.isnan(limit):
+                raise AlmaError(f"--{name} is NaN. Give the limit that you accept.")
+        if self.fail_worse is not None and self.baseline is None:
+            raise AlmaError("--fail-worse needs a run to compare with. Add --baseline RUN.")
+        if (self.fail_worse or 0) < 0:
+            raise AlmaError(f"--fail-worse is {self.fail_worse:g}. Give a share, such as 0.05.")
+
+    def _limits(self) -> dict[str, float]:
+        given = {"fail-above": self.fail_above, "min-psnr": self.min_psnr}
+        given["fail-worse"] = self.fail_worse
+        return {name: limit for name, limit in given.items() if limit is not None}
+
+    def check(self, job: Job) -> None:
+        """Refuse a limit that means nothing for this goal or this data."""
+        goal, most = job.goal, self.fail_above
+        if self.min_psnr is not None and not job.samples.bounded:
+            raise AlmaError(
+                "--min-psnr needs values from 0 to 1, and this data is raw. To gate on clean "
+                "quality, give --baseline RUN --fail-worse 0.05 in its place."
+            )
+        if most is not None and goal.threshold is not None and not 0 <= most <= 1:
+            raise AlmaError(
+                f"--fail-above is {most:g}. With a threshold, it limits the share of the inputs "
+                "that cross it. Give a share from 0 to 1, such as 0.05."
+            )
+        if most is not None and goal.threshold is None and not goal.higher_is_worse:
+            raise AlmaError(
+                f"--fail-above does not apply, because a lower {goal.quantity} is worse. Give the "
+                "least that you accept as --threshold, and as --fail-above the share of the "
+                "inputs, from 0 to 1, that may fall to it."
+            )
+
+    def rulings(self, summary: Summary) -> tuple[Ruling, ...]:
+        if not self._limits():
+            return ()
+        return (*self._on_figures(summary), *_on_the_measurement(summary))
+
+    def _on_figures(self, summary: Summary) -> Iterator[Ruling]:
+        # Each test is written so that NaN fails it.
+        if self.fail_above is not None:
+            each = [_on_score(summary, result, self.fail_above) for result in summary.results]
+            largest = each[summary.results.index(summary.headline)]
+            yield from [ruling for ruling in each if ruling.code] or [largest]
+        if self.min_psnr is not None:
+            psnr = math.nan if summary.clean_psnr is None else summary.clean_psnr
+            figure = f"The clean PSNR is {wording.apart(psnr, self.min_psnr)} dB"
+            yield _ruling(psnr >= self.min_psnr, figure, f"--min-psnr {self.min_psnr:g}", "below")
+        if self.fail_worse is not None and summary.baseline:
+            changes, limit = summary.baseline.changes, f"--fail-worse {self.fail_worse:g}"
+            failed = [change for change in changes if not change.worse <= self.fail_worse]
+            for change in failed or [max(changes, key=lambda change: change.worse)]:
+                yield _ruling(not failed, wording.against_baseline(summary, change), limit)
+
+
+def _ruling(holds: bool, figure: str, limit: str, side: str = "above") -> Ruling:
+    detail = f"{figure}, which {'meets' if holds else f'is {side}'} {limit}."
+    return Ruling(0 if holds else OVER_THE_LIMIT, detail)
+
+
+def _on_score(summary: Summary, result: BudgetResult, most: float) -> Ruling:
+    where, limit = f"At {budget(summary, result.eps)}", f"--fail-above {most:g}"
+    if result.non_finite:
+        found = f"the model returns NaN or infinity for {result.non_finite:,} inputs"
+        return Ruling(OVER_THE_LIMIT, f"{where}, {found}, which no limit allows.")
+    if result.succeeded is None:
+        score = f"{wording.apart(result.mean_score, most)} {summary.origin.goal.unit}".strip()
+        figure = f"{where}, the mean {summary.origin.goal.quantity} is {score}"
+        return _ruling(result.mean_score <= most, figure, limit)
+    if not result.candidates:
+        return Ruling(UNTRUSTED, f"{where}, there was no input to attack.")
+    share, count = result.succeeded / result.candidates, f"{result.succeeded:,}"
+    figure = f"{where}, {count} of {result.candidates:,} inputs cross the threshold"
+    return _ruling(share <= most, f"{figure}, a share of {wording.apart(share, most)}", limit)
+
+
+def _on_the_measurement(summary: Summary) -> Iterator[Ruling]:
+    if not summary.trusted:
+        yield Ruling(UNTRUSTED, "The measurement did not pass its own checks. The report says why.")
+    if summary.explains_too_little:
+        share = percent(max(summary.explained or 0, 0))
+        yield Ruling(
+            UNTRUSTED, f"The model explains {share} of its inputs’ variance, under a fifth."
+        )
