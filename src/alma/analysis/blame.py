@@ -18,7 +18,8 @@ MOST_INPUTS = 8
 MOST_NATURAL = 16
 _WEAKER = 0.25
 _LEADERS = 3
-_MOST_SUSPECTS = 12
+_MOST_INTERVENTIONS = 24
+_CLEARED = 1.05
 _MOST_VALUES = 2**16
 
 Site = tuple[str, str]
@@ -78,21 +79,29 @@ def _judged(passes: Passes, attacks: Sequence[Tensor]) -> Iterable[Blame]:
     steps = [_by_site(passes.flow, attack) for attack in followed]
     found = {site: _measured(site, position, steps) for position, site in enumerate(steps[0])}
     by_growth = sorted(found, key=lambda site: -found[site].growth)
-    suspects = [site for site in by_growth[:_MOST_SUSPECTS] if found[site].growth > 1]
+    suspects = [site for site in by_growth[:_MOST_INTERVENTIONS] if found[site].growth > 1]
     points = {step.point for part in steps for site in suspects for step in part.get(site, ())}
     # An intervention needs every value. Those of all layers might not have fitted in memory.
     if any(followed[0].at[point].step > 1 for point in points):
         followed = passes.follow(attacks, points)
     # It can only lower a gain, so the leaders are final once each has had one.
+    left = _MOST_INTERVENTIONS
     for site in suspects:
-        if found[site] in _ranked(found.values())[:_LEADERS]:
-            effect = fmean(
-                passes.effect(attack, {s.point: s.read for s in part[site] if s.growth > 1})
-                for attack, part in zip(followed, steps, strict=True)
-                if site in part
-            )
+        if left >= len(attacks) and found[site] in _ranked(found.values())[:_LEADERS]:
+            trials = [(one, part[site]) for one, part in zip(followed, steps, strict=True) if site in part]
+            effects = [*_effects(passes, trials)]
+            left, effect = left - len(effects), fmean(effects)
             found[site] = replace(found[site], effect=effect, gain=min(found[site].growth, effect))
     return found.values()
+
+
+def _effects(passes: Passes, trials: list[tuple[Followed, list[_Step]]]) -> Iterator[float]:
+    """Start where the growth is greatest. Most suspects in side branches are cleared right there."""
+    for attack, steps in sorted(trials, key=lambda trial: -max(s.growth for s in trial[1])):
+        effect = passes.effect(attack, {s.point: s.read for s in steps if s.growth > 1})
+        yield effect
+        if effect < _CLEARED:
+            return
 
 
 def _by_site(flow: Flow, attack: Followed) -> dict[Site, list[_Step]]:
