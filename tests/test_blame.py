@@ -170,6 +170,10 @@ def test_one_picture_is_enough(images):
     assert blame_of(planted(model, "0", images), images[:1])[0].name == "0.1"
 
 
+def test_blank_inputs_give_no_blame():
+    assert blame_of(dense(), torch.zeros(4, 12)) == ()
+
+
 def test_following_a_part_of_large_layers_gives_the_same_gains(vae, images, monkeypatch):
     model = planted(vae, "fc1", images)
     expected = blame_of(model, images)

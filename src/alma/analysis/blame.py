@@ -50,7 +50,7 @@ def blame(
 ) -> tuple[Blame, ...]:
     """Return the layers, most to blame first. `natural` is more clean inputs, to compare with.
 
-    It is empty if the model has no layer to tap, or the attack changed nothing.
+    It is empty if the model has no layer to tap, the attack changed nothing, or no input varies.
     """
     changed = (clean != attacked).flatten(1).any(1).nonzero()[:, 0].tolist()
     if not tracer.layers() or not changed:
@@ -60,6 +60,8 @@ def blame(
     others = clean if natural is None else natural
     clean, attacked, indices = clean[rows], attacked[rows], [indices[row] for row in rows]
     varied = naturally_changed(clean, others[evenly_spaced(len(others), MOST_NATURAL)])
+    if all(torch.equal(inputs, clean) for inputs in varied):
+        return ()
     # A step or a ripple adds a bounded amount, which the whole attack can drown by that depth.
     attacks = attacked, clean.lerp(attacked, _WEAKER)
 
@@ -88,7 +90,9 @@ def _judged(passes: Passes, attacks: Sequence[Tensor]) -> Iterable[Blame]:
     left = _MOST_INTERVENTIONS
     for site in suspects:
         if left >= len(attacks) and found[site] in _ranked(found.values())[:_LEADERS]:
-            trials = [(one, part[site]) for one, part in zip(followed, steps, strict=True) if site in part]
+            trials = [
+                (one, part[site]) for one, part in zip(followed, steps, strict=True) if site in part
+            ]
             effects = [*_effects(passes, trials)]
             left, effect = left - len(effects), fmean(effects)
             found[site] = replace(found[site], effect=effect, gain=min(found[site].growth, effect))
@@ -109,7 +113,8 @@ def _by_site(flow: Flow, attack: Followed) -> dict[Site, list[_Step]]:
     last = INPUT
     for point, size, read in _sizes(flow, attack):
         last = replace(last, place="after") if point == OUTPUT else point
-        if last.name:
+        # A reshape or a change of units between modules is no suspect.
+        if last.name and (last.place == "in" or size > 1.001 * read):
             sites.setdefault((last.name, last.place), []).append(
                 _Step(point, last.kind, size, read)
             )

@@ -31,7 +31,11 @@ def blamed(attack: Attack, scores: dict[str, Tensor], deltas: Deltas) -> dict[st
         if is_out_of_memory(error):
             return _none("Following two inputs through every layer ran out of memory")
         return _none(f"The model could not be followed through its layers ({first_line(error)})")
-    return {"blame": found} if found else _none("No layer’s values could be compared")
+    return (
+        {"blame": found}
+        if found
+        else _none("The inputs show no natural variation to set the attack against")
+    )
 
 
 def _chosen(attack: Attack, moved: list[int]) -> tuple[list[int], list[int]]:
