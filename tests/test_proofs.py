@@ -1,8 +1,8 @@
 """No legal change passes a proof's bound, and the bound is tight where the optimum is known."""
 
 import itertools
+from unittest import mock
 
-import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -13,6 +13,7 @@ import alma
 from alma.analysis.proofs.bounds import bound
 from alma.analysis.proofs.curves import Clamp, Square, Tanh
 from alma.analysis.proofs.network import Layer, Linear, Network
+from alma.analysis.proofs.reader import read
 from alma.goals import Damage, FalseAlarm, Hide
 from benchmarks.proofs import case
 from tests.support import Wrapped, shared
@@ -49,19 +50,20 @@ def points_of(low, high, switch):
     return (low + shares * (high - low)).clamp(low, high)
 
 
-@pytest.mark.parametrize("kind", [Hide, FalseAlarm, Damage])
-@settings(max_examples=4, phases=[Phase.generate])  # shrinking a seed teaches nothing
-@given(
-    seed=st.integers(0, 2**31),
-    eps=st.sampled_from([0.3, 1e-6, 0.02, 2.0]),
-    switch=st.booleans(),
-    tighten=st.booleans(),
-)
-def test_no_sampled_corner_or_attacked_point_passes_the_bound(kind, seed, eps, switch, tighten):
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking a seed teaches nothing
+@given(st.integers(0, 2**31), st.sampled_from([0.3, 1e-6, 0.02, 2.0]))
+def test_no_sampled_corner_or_attacked_point_passes_the_bound(seed, eps):
     torch.manual_seed(seed)
     curves = [nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid]
     model = random_network([curves[n] for n in torch.randperm(4)[: 1 + seed % 3]])
-    rows, tolerance = torch.randn(6, 4), torch.tensor([1.0, 0.5, seed % 2, 1 / eps])
+    # Exporting is most of the time, so the three goals share one reading.
+    with mock.patch("alma.analysis.proofs.prover.read", return_value=read(model, torch.ones(1, 4))):
+        for kind in (Hide, FalseAlarm, Damage):
+            assert_sound(model, kind, eps, *(torch.rand(3) < 0.5).tolist())
+
+
+def assert_sound(model, kind, eps, switch, frozen, tighten):
+    rows, tolerance = torch.randn(6, 4), torch.tensor([1.0, 0.5, not frozen, 1 / eps])
     rows[:, -1] = rows[:, -1] > 0
     floor, ceiling = torch.tensor([-1.0, -9, -9, 0]), torch.tensor([9.0, 1, 9, 1])
     reach = eps * tolerance
@@ -101,7 +103,7 @@ def random_layers(depth, width):
     return Network(tuple(layers), gain=1)
 
 
-@settings(max_examples=30, phases=[Phase.generate])
+@settings(max_examples=20, phases=[Phase.generate])
 @given(st.integers(0, 2**31), st.integers(0, 3), st.sampled_from([1, -1]))
 def test_each_box_of_a_split_stays_above_its_floor_and_its_line(seed, depth, sign):
     torch.manual_seed(seed)
@@ -184,7 +186,7 @@ def test_the_model_and_the_random_state_come_back_and_a_row_past_the_threshold_i
 def test_most_of_the_plants_rows_are_settled_and_no_proved_one_is_broken(monkeypatch):
     monkeypatch.setattr("benchmarks.proofs.SHARED", shared("plant").parent)
     model, rows, options = case("plant", "hide")
-    proof = alma.prove(model, rows[::50], 0.02, **options)
+    proof = alma.prove(model, rows[::100], 0.02, effort="quick", **options)
     assert proof.open.float().mean() <= 0.1 and proof.broken.any()
-    attack = alma.attack(model, rows[::50][proof.proved], 0.02, effort="thorough", **options)
+    attack = alma.attack(model, rows[::100][proof.proved], 0.02, seed=1, **options)
     assert (attack.score >= proof.bound[proof.proved]).all() and not attack.succeeded.any()

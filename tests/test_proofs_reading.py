@@ -56,13 +56,11 @@ SPELLINGS = [
 
 
 def test_every_spelling_is_read_as_it_runs():
-    def forward(layers, x):
-        parts = (layer(step(edits_in_place(layers[0], x.clone()) * 4)) for step, layer in pairs)
-        return sum(parts)
+    def forward(linear, x):
+        z = edits_in_place(linear, x)
+        return sum(step(z) * number for number, step in enumerate(SPELLINGS, 1))
 
-    layers = nn.ModuleList(nn.Linear(4, 4) for _ in SPELLINGS)
-    pairs = list(zip(SPELLINGS, layers, strict=True))
-    assert_read_as_it_runs(raw(forward, layers), 2 * torch.randn(200, 4))
+    assert_read_as_it_runs(raw(forward), 2 * torch.randn(200, 4))
 
 
 def test_convolutions_batch_norm_and_the_wrappers_units_are_read():
@@ -170,6 +168,22 @@ def test_a_hook_on_the_wrapper_is_refused():
     model.register_forward_hook(lambda _, args, output: output * 2)
     with pytest.raises(alma.AlmaError, match="wrapper has a hook"):
         alma.prove(model, torch.rand(3, 4), 0.1, goal=Hide(0.01))
+
+
+def test_a_label_for_each_input_is_refused():
+    class Conditional(nn.Linear):
+        def forward(self, x, label):
+            return super().forward(x) + label
+
+    model = alma.Autoencoder(Conditional(4, 4), arguments={"label": torch.rand(3, 1)})
+    with pytest.raises(alma.AlmaError, match="'label' differs from input to input"):
+        alma.prove(model, torch.rand(3, 4), 0.1, goal=Hide(0.01))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(alma.AlmaError, match="TorchScript"):
+        alma.prove(torch.jit.script(nn.Linear(4, 4)), torch.rand(3, 4), 0.1, goal=Hide(0.01))
 
 
 def test_a_large_model_is_refused():

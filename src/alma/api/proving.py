@@ -5,9 +5,10 @@ from typing import Any
 from torch import nn
 
 from alma.analysis.proofs.prover import Proving
-from alma.api.jobs import job_for
+from alma.api.jobs import READING, job_for
 from alma.data import Reading
 from alma.goals import Goal
+from alma.loading.goals import Question
 from alma.progress import Progress, silent
 from alma.results.proof import Proof
 from alma.runs.options import pick, takes
@@ -17,16 +18,17 @@ from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
-@takes(Reading, "size", "layout")
+@takes(Reading, *READING)
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
+@takes(Question, "threshold")
 @takes(Proving)
 def prove(
     model: nn.Module,
     data: Any,
     eps: float | str = DEFAULT_EPS,
     *,
-    goal: Goal | None = None,
+    goal: Goal | str | None = None,
     threat: type[Threat] = Threat,
     progress: Progress = silent,
     **options: Any,

@@ -22,6 +22,8 @@ def prover_for(attack: Attack, options: Proving) -> Prover:
     """Return a prover for the attack's model and goal at any eps, or raise an `AlmaError`."""
     if attack.settings.universal:
         raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
+    if attack.samples.mixed:
+        raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
     return Prover(attack.problem, attack.samples.probe().to(attack.device), options)
 
 

@@ -18,12 +18,13 @@ from torch.overrides import TorchFunctionMode
 
 from alma.analysis.proofs.refusals import refusal, refusing
 from alma.model import Autoencoder
+from alma.model.feeding import has_rows
 from alma.model.state import borrowed
 
 
 def export(model: Autoencoder, inputs: Tensor) -> Any:
     """Return the program of `model.run`, with hooks written out and nothing done in place."""
-    _require_plain_wrapper(model)
+    _require_plain(model)
     with borrowed(model.module, inputs.device), torch.no_grad():
         model.run(inputs)  # the first pass may look at values, to find the reconstruction
         real, exported = _real_calls(model, inputs), _Calls()
@@ -115,8 +116,18 @@ def _state(model: nn.Module) -> dict[str, Any]:
     return state | {"the state of NumPy's random numbers": repr(np.random.get_state())}
 
 
-def _require_plain_wrapper(model: Autoencoder) -> None:
-    """What is scored is `run`, which a hook on the wrapper or its own `forward` would bypass."""
+def _require_plain(model: Autoencoder) -> None:
+    """Refuse a model that may do more to an input than one watched export of `run` shows."""
+    for name, value in model.arguments.items():
+        if has_rows(value):  # the graph would hold the first input's
+            raise refusal(
+                f"the argument {name!r} differs from input to input",
+                "Prove each group of inputs by itself, with a module that holds its value.",
+            )
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise refusal(
+            "the model is TorchScript, whose calls cannot be watched", "Give it unscripted."
+        )
     shared = torch.nn.modules.module
     if shared._global_forward_hooks or shared._global_forward_pre_hooks:
         raise refusal("a global forward hook is registered", "Remove it for the proof.")

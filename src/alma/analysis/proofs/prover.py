@@ -10,7 +10,7 @@ from torch import Tensor
 from alma.analysis.proofs.boxes import Boxes
 from alma.analysis.proofs.network import ROUNDING, UNDERFLOW, rounding_of
 from alma.analysis.proofs.reader import read
-from alma.analysis.proofs.refusals import refusal
+from alma.analysis.proofs.refusals import refusal, refusing
 from alma.analysis.proofs.splitting import Question, Splitting
 from alma.analysis.proofs.zonotopes import enclose
 from alma.errors import AlmaError
@@ -42,7 +42,8 @@ class Prover:
     def __init__(self, problem: Problem, sample: Tensor, options: Proving) -> None:
         _require_provable(problem)
         self.goal, self.options = problem.goal, options
-        self.network = read(problem.tracer.model, sample[:1])
+        with refusing("the model's graph cannot be read"):
+            self.network = read(problem.tracer.model, sample[:1])
         default = min(_SPLITS, _SPLITS * _SMALL // self.network.size)
         self.splits = default if options.splits is None else options.splits
         noise = torch.randn((64, *sample.shape[1:]), generator=generator_for("proof")).to(sample)
