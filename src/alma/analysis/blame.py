@@ -100,7 +100,7 @@ def _judged(passes: Passes, attacks: Sequence[Tensor]) -> Iterable[Blame]:
 
 
 def _effects(passes: Passes, trials: list[tuple[Followed, list[_Step]]]) -> Iterator[float]:
-    """Start where the growth is greatest. Most suspects in side branches are cleared right there."""
+    """Start where the growth is greatest, which alone clears most side branches."""
     for attack, steps in sorted(trials, key=lambda trial: -max(s.growth for s in trial[1])):
         effect = passes.effect(attack, {s.point: s.read for s in steps if s.growth > 1})
         yield effect
