@@ -19,6 +19,8 @@ from alma.zoo.families import build
 from tests import models
 from tests.support import MODELS, ROOT, damage_of, summary_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:The defence")
+
 EPS = 8 / 255
 
 

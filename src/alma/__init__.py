@@ -7,6 +7,7 @@ from alma.errors import AlmaError
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adversary",
     "AlmaError",
     "Autoencoder",
     "attack",
@@ -21,6 +22,7 @@ __all__ = [
 
 # A name is imported on first use, because torch is slow to import and `alma --help` needs none.
 _HOMES = {
+    "Adversary": "alma.api.adversary",
     "Autoencoder": "alma.model",
     "attack": "alma.api.auditing",
     "audit": "alma.api.auditing",
@@ -32,6 +34,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from alma import goals, threats
+    from alma.api.adversary import Adversary
     from alma.api.auditing import attack, audit, conditioning
     from alma.api.defending import defend
     from alma.api.proving import prove

@@ -1,34 +1,41 @@
 """The public functions that make a model tougher."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from alma.api.jobs import job_for
+from alma.api.jobs import READING, job_for
 from alma.data import Reading
 from alma.defence.defended import Defended
-from alma.defence.fitting import Split, checked_perturbations, fit
-from alma.defence.plan import Plan
+from alma.defence.fitting import checked_perturbations
+from alma.defence.plan import LIMITS, Plan
+from alma.goals import Goal
+from alma.loading.goals import Question
 from alma.progress import Progress, silent
-from alma.runs.defence import run_defence
+from alma.results import defence_wording
+from alma.runs.defence import defend_in_memory, run_defence
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
 from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
-@takes(Reading, "size", "layout")
+@takes(Reading, *READING, "crops")
 @takes(Settings, "effort", "seed")
 @takes(Plan)
-@takes(Threat, "norm")
+@takes(Question, "threshold")
+@takes(Threat, *LIMITS)
 def defend(
     model: nn.Module,
     images: Any,
     eps: float | str = DEFAULT_EPS,
     *,
+    goal: Goal | Callable[..., Tensor] | str | None = None,
     places: Sequence[str] | None = None,
     perturbations: Tensor | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -36,10 +43,13 @@ def defend(
     progress: Progress = silent,
     **options: Any,
 ) -> Defended:
-    """Return a copy of `model` with trained filters. It is an `Autoencoder`, with a `save` method.
+    """Return a tougher copy of `model`. It is an `Autoencoder`, with a `save` method.
+
+    With `method="tune"`, its `module` is of the model's own class. Warns if little was gained.
 
     Args:
         images: Thousands are best. A quarter of them is kept out of training.
+        goal: What the attacker wants, from `alma.goals` or as a function. The default is damage.
         places: The layers to put filters before. The default follows the conditioning profile.
         perturbations: The universal perturbations for `paper`. The default is to fit one.
         out: Save the defence here with a before-and-after report, whose attacks take `effort`.
@@ -47,8 +57,16 @@ def defend(
     """
     named = (places,) if isinstance(places, str) else None if places is None else tuple(places)
     plan = pick(Plan, options, eps=parse_number(eps), places=named)
-    job = job_for(model, images, plan.eps, options | {"steps": None})
+    job = job_for(model, images, plan.eps, options | {"steps": None, "goal": goal})
     given = checked_perturbations(perturbations, job.samples, plan)
-    if out is None:
-        return fit(job.model, Split.of(job.samples), plan, job.threats[0], given, progress=progress)
-    return run_defence(job, plan, given, Path(out), overwrite, progress)[0]
+    with torch.inference_mode(False):
+        if out is None:
+            defended, headline = defend_in_memory(job, plan, given, progress)
+        else:
+            defended, summary = run_defence(job, plan, given, Path(out), overwrite, progress)
+            assert summary is not None
+            headline = summary.headline
+    if remedies := defence_wording.remedies(headline):
+        said = defence_wording.shortfall(headline)
+        warnings.warn(" ".join([said, *remedies]), stacklevel=3)
+    return defended

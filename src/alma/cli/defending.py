@@ -12,20 +12,23 @@ from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
 from alma.defence.fitting import checked_perturbations
-from alma.defence.plan import Plan
+from alma.defence.plan import LIMITS, Plan
 from alma.errors import AlmaError
-from alma.results import wording
+from alma.loading.goals import Question
+from alma.results import DefenceSummary, defence_wording, wording
 from alma.results.wording import number
 from alma.runs.defence import run_defence
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
+from alma.search.workers import launched_workers
 from alma.store import files
 from alma.threats import Threat
 from alma.threats.eps import parse_number
 
 
 @takes(Settings, "effort", "seed")
-@takes(Threat, "norm")
+@takes(Threat, *LIMITS)
+@takes(Question)
 @o.on_model_and_data
 @takes(Plan)
 def defend(
@@ -38,26 +41,39 @@ def defend(
     perturbations: Annotated[Path | None, "For paper: a universal perturbation's file."] = None,
     **options: Any,
 ) -> None:
-    """Train filters for a frozen model, and test them against a fresh attack.
+    """Train filters or tune the model's own weights, and test that against a fresh attack.
 
-    Example: alma defend model.py:make_model photos/ --size 64 --crops 4000 --out defended
+    Example: alma defend model.py:make_model photos/ --size 64 --crops 4000 --method tune
     """
     plan = pick(Plan, options, eps=parse_number(eps), places=tuple(place) if place else None)
-    job, given = open_job(context, steps=None), None
-    if perturbations:
-        given = checked_perturbations(_read(perturbations), job.samples, plan)
-        job = replace(job, samples=replace(job.samples, files=[*job.samples.files, perturbations]))
-    with working("Defending") as progress:
-        _, summary = run_defence(job, plan, given, out, options["overwrite"], progress)
-    if options["json"]:
+    with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
+        job, given = open_job(context, workers, steps=None), None
+        if perturbations:
+            given = checked_perturbations(_read(perturbations), job.samples, plan)
+            read = [*job.samples.files, perturbations]
+            job = replace(job, samples=replace(job.samples, files=read))
+        with working("Defending", workers.leads) as progress:
+            _, summary = run_defence(job, plan, given, out, options["overwrite"], progress)
+    if summary is not None and options["json"]:
         terminal.print_json(summary)
-        return
-    say(wording.defence_verdict(summary), "bold")
-    rows = []
-    for r in (summary.fresh, *summary.other_attacks, summary.error_to_original, *summary.replayed):
+    elif summary is not None:
+        _show(summary, out)
+
+
+def _show(summary: DefenceSummary, out: Path) -> None:
+    say(defence_wording.verdict(summary), "bold")
+    for remedy in defence_wording.remedies(summary.headline):
+        say(remedy, "yellow")
+    if summary.floor is not None:
+        say(defence_wording.floor(summary.headline))
+    if costs := defence_wording.other_costs(summary.cost):
+        say(f"With no attack: {'; '.join(f'{name} {share}' for name, share in costs)}.")
+    goal, rows = summary.origin.goal, []
+    errors = [summary.error_to_original] if goal.name == "damage" else []
+    for r in (summary.fresh, *summary.other_attacks, *errors, *summary.replayed):
         figures = number(r.before), number(r.after), wording.change(r.ratio.value)
         rows.append([r.name, wording.budget(summary, r.eps), *figures])
-    terminal.show_table(["", "eps", "without", "with", "change"], rows)
+    terminal.show_table([defence_wording.harm(goal), "eps", "without", "with", "change"], rows)
     terminal.show_doubts(wording.doubts(summary))
     terminal.show_report(out)
 

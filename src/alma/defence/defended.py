@@ -4,34 +4,37 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from alma.defence import weights
 from alma.defence.filters import Filtered, Place
+from alma.defence.identity import behaves_as_stored, identify
 from alma.defence.plan import Plan
 from alma.defence.purification import Purified
 from alma.errors import AlmaError
-from alma.model import Autoencoder, traced
-from alma.model.fingerprints import behaviour_of, weights_digest
+from alma.model import Autoencoder
+from alma.model.fingerprints import weights_digest
 from alma.model.state import seeded
-from alma.results.plain import from_plain, to_plain
-from alma.rows import generator_for
+from alma.results import CleanCost
+from alma.results.plain import from_plain
 from alma.store import files
-from alma.store.run_store import RunStore, behaves_alike
-
-DESCRIPTION_FILE = "defence.json"
-WEIGHTS_FILE = "filters.safetensors"
+from alma.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
+from alma.store.run_store import RunStore
 
 
 class Defended(Autoencoder):
     """What `alma.defend` returns. It has its own copy of the base model."""
 
+    cost: CleanCost | None = None
+    """What the defence costs on clean inputs that it was not trained on."""
+
     def __init__(
         self, base: Autoencoder, plan: Plan, places: Sequence[Place], identity: dict[str, Any]
     ) -> None:
-        own = base.changed(_copy_of(base.module))
+        own = copy_of(base)
         with seeded(plan.seed):
             if plan.method == "hmc":
                 purified = Purified(own, identity["latent"][0])
@@ -40,21 +43,34 @@ class Defended(Autoencoder):
                 note = "It is defended by HMC purification of its latent."
             else:
                 hints = _under_base(vars(base.hints) | {"latent": identity["latent"]})
-                super().__init__(Filtered(own.module, places), **hints)
+                super().__init__(Filtered(own.module, places), arguments=base.arguments, **hints)
                 note = f"It is defended by filters before {', '.join(p.layer for p in places)}."
-        self.described(
-            *base.about.notes, note, input_shape=base.about.input_shape or identity["picture_shape"]
-        )
-        self.plan, self.places, self._identity = plan, tuple(places), identity
+        shape = base.about.input_shape or identity["picture_shape"]
+        self.described(*base.about.notes, note, input_shape=shape, units="known")
+        self._remember(own, plan, places, identity)
         device, dtype = base.placement()
         for tensor in self._added().values():
             tensor.data = tensor.data.to(device=device, dtype=dtype)
+
+    def _remember(
+        self, own: Autoencoder, plan: Plan, places: Sequence[Place], identity: dict[str, Any]
+    ) -> None:
+        self.plan, self.places, self._identity = plan, tuple(places), identity
+        self._own = [own]  # in a list, so that its weights are not listed twice
         self.eval()
 
+    @property
+    def audited(self) -> Autoencoder:
+        """The wrapper that attacks go through."""
+        return self
+
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the filters and the base model's identity, for `alma.load`."""
-        run = {"kind": "defend", "identity": {"defence": weights_digest(self._added())}}
-        with (store := RunStore(Path(folder))).claimed(run, overwrite):
+        """Write a folder for `alma.load`. It has the model's own weights too, if they changed."""
+        weights.require_storable(self._own[0])
+        digest = weights_digest(self.module.state_dict())
+        run = {"kind": "defend", "identity": {"defence": digest}}
+        inputs = self._own[0].about.files
+        with (store := RunStore(Path(folder))).claimed(run, overwrite, inputs=inputs):
             self.write(store)
 
     def _added(self) -> dict[str, Tensor]:
@@ -62,58 +78,107 @@ class Defended(Autoencoder):
         return {name: tensor for name, tensor in state.items() if not name.startswith("base.")}
 
     def write(self, store: RunStore) -> None:
-        files.write_tensors(store.output(WEIGHTS_FILE), self._added())
-        description = {"plan": self.plan, "places": self.places, "base": self._identity}
-        files.write_result(store.output(DESCRIPTION_FILE), description)
+        (own,), first = self._own, self._identity
+        now = identify(own, first["input_shape"], first["picture_shape"] is not None)
+        # The base may have been trained further, before it was defended or since.
+        changed = self.plan.tunes or now["weights"] != (own.about.loaded or first["weights"])
+        if changed:
+            weights.write(own, store)
+        if added := self._added():
+            files.write_tensors(store.output(FILTERS_FILE), added)
+        description = {"plan": self.plan, "places": self.places, "cost": self.cost}
+        description |= {"base": now | {"source": first["source"]}, "has_weights": changed}
+        files.write_result(store.output(DEFENCE_FILE), description)
 
 
-def identify(base: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[str, Any]:
-    """Describe a base model well enough to find it again, and to refuse any other."""
-    image = torch.rand((1, *shape), generator=generator_for("identity"))
-    if len(shape) == 3:  # large blocks, since a model for pictures makes mere grey of fine noise
-        image = nn.functional.interpolate(image[..., :4, :4], tuple(shape[1:]))
-    with traced(base, image) as tracer:
-        latent, behaviour = [tap.name for tap in tracer.layout.latents], behaviour_of(tracer, image)
-    storable = {k: v for k, v in vars(base.hints).items() if k != "surrogates" and not callable(v)}
-    return {
-        "source": base.about.source,
-        "weights": weights_digest(base.module.state_dict()),
-        "behaviour": behaviour,
-        "hints": storable,
-        "latent": latent,
-        "input_shape": list(shape),
-        "picture_shape": list(shape) if pictures else None,
-    }
+class Tuned(Defended):
+    """A copy of the model with other weights. `module` is of the user's own class."""
+
+    def __init__(
+        self, base: Autoencoder, plan: Plan, places: Sequence[Place], identity: dict[str, Any]
+    ) -> None:
+        # The user's class may need an adapter to run, so the wrapper around that does the work.
+        nn.Module.__init__(self)
+        own = copy_of(base)
+        self.module, self.hints, self.value_range = weights.holder(own), own.hints, own.value_range
+        self._remember(own, plan, places, identity)
+
+    @property
+    def audited(self) -> Autoencoder:
+        return self._own[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("about", "arguments", "output_path"):
+            return getattr(self.audited, name)
+        return super().__getattr__(name)
+
+    def run(self, images: Tensor, indices: Sequence[int] | None = None) -> tuple[Tensor, Any]:
+        return self.audited.run(images, indices)
+
+    def changed(self, module: nn.Module | None = None, **hints: Any) -> Autoencoder:
+        return self.audited.changed(module, **hints)
+
+    def described(self, *notes: str, **about: Any) -> Self:
+        self.audited.described(*notes, **about)
+        return self
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder for `alma.load`, or for a name in `.safetensors`, the state dict alone.
+
+        The folder has that file as `weights.safetensors`, and what `save_pretrained` writes.
+        """
+        if Path(folder).suffix == ".safetensors":
+            weights.write_file(self.audited, Path(folder), overwrite)
+        else:
+            super().save(folder, overwrite=overwrite)
+
+    def _added(self) -> dict[str, Tensor]:
+        return {}
+
+
+def defended_for(
+    base: Autoencoder, plan: Plan, places: Sequence[Place], identity: dict[str, Any]
+) -> Defended:
+    return (Tuned if plan.tunes else Defended)(base, plan, places, identity)
 
 
 def is_defence_folder(path: Path) -> bool:
-    return (path / DESCRIPTION_FILE).is_file()
+    return (path / DEFENCE_FILE).is_file()
 
 
 def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencoder]) -> Defended:
     """Read a saved defence. `find_base` is given the `alma.load` call that made its base."""
-    description = files.read_json(folder / DESCRIPTION_FILE)
+    description = files.read_json(folder / DEFENCE_FILE)
     try:
         identity, plan = description["base"], from_plain(Plan, description["plan"])
         places = [Place(**place) for place in description["places"]]
+        cost = description.get("cost") and from_plain(CleanCost, description["cost"])
     except (KeyError, TypeError) as error:
-        raise AlmaError(f"{folder / DESCRIPTION_FILE} lacks some entries. Restore it.") from error
+        raise AlmaError(f"{folder / DEFENCE_FILE} lacks some entries. Restore it.") from error
     base = find_base(identity["source"])
+    source, base = base.about.source, base.changed(**identity["hints"]).described(units="known")
+    defended = defended_for(base, plan, places, identity | {"source": source or identity["source"]})
+    (own,), defended.cost = defended._own, cost
     refusal = f"The defence in {folder} was made for a base model with other {{}}. "
     refusal += "Give that model, or defend this one afresh."
-    if weights_digest(base.module.state_dict()) != identity["weights"]:
+    if description.get("has_weights"):
+        weights.read(own, folder / WEIGHTS_FILE, refusal.replace("{}", "layers"))
+        own.described(loaded=own.about.loaded or "unknown")  # so that they are saved again
+    if weights_digest(own.module.state_dict()) != identity["weights"]:
         raise AlmaError(refusal.replace("{}", "weights"))
-    source, base = base.about.source, base.changed(**identity["hints"])
-    found = identify(base, identity["input_shape"], False)["behaviour"]
-    if not behaves_alike(identity["behaviour"], to_plain(found)):
+    if not behaves_as_stored(own, identity):
         raise AlmaError(refusal.replace("{}", "outputs, though the same weights"))
-    defended = Defended(base, plan, places, identity | {"source": source or identity["source"]})
-    stored, added = files.read_tensors(folder / WEIGHTS_FILE), defended._added()
+    if added := defended._added():
+        _fill(added, folder / FILTERS_FILE)
+    return defended
+
+
+def _fill(added: dict[str, Tensor], path: Path) -> None:
+    stored = files.read_tensors(path)
     if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in added.items()}:
-        raise AlmaError(f"{folder / WEIGHTS_FILE} belongs to another defence. Restore it.")
+        raise AlmaError(f"{path} belongs to another defence. Restore it.")
     for name, tensor in added.items():
         tensor.data.copy_(stored[name])
-    return defended
 
 
 def _under_base(hints: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +194,9 @@ def _under_base(hints: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _copy_of(module: nn.Module) -> nn.Module:
+@torch.inference_mode(False)
+def copy_of(model: Autoencoder) -> Autoencoder:
     # deepcopy refuses tensors with a graph, which weight_norm and cached activations leave about.
-    cached = (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in cached if not t.is_leaf})
+    cached = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+    known = {id(tensor): tensor.detach().clone() for tensor in cached if not tensor.is_leaf}
+    return model.changed(copy.deepcopy(model.module, known))

@@ -1,7 +1,8 @@
-"""Make a defence from a model and data, and hold it to the clean quality that the user allows."""
+"""Make a defence from a model and data, and hold it to the clean cost that the user allows."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +10,25 @@ import torch
 from torch import Tensor
 
 from alma.data import Samples
-from alma.defence.defended import Defended, identify
+from alma.defence.attacker import Attacker
+from alma.defence.costs import Costs, weakened
+from alma.defence.defended import Defended, defended_for
 from alma.defence.filters import Filtered
+from alma.defence.identity import identify
+from alma.defence.objective import Objective
+from alma.defence.parts import weights_of
 from alma.defence.places import choose_places
 from alma.defence.plan import Plan
 from alma.defence.purification import Purified
-from alma.defence.training import ATTACK_STEPS, BATCH, Trainer
+from alma.defence.training import Trainer, batch_size
 from alma.errors import AlmaError
-from alma.goals import Damage
-from alma.model import Autoencoder, Tracer, traced
+from alma.model import Autoencoder, Tracer
 from alma.model.state import seeded
 from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
-from alma.rows import evenly_spaced, row_mean
-from alma.search.attack import Attack
-from alma.search.batch_size import BatchSize
-from alma.search.search import Search
-from alma.search.settings import Settings
+from alma.results import CleanCost
+from alma.rows import evenly_spaced
 from alma.search.workers import Workers
-from alma.threats import Threat
 
 _BLOCKS = 40
 _MOST_CACHED_VALUES = 2**26
@@ -35,26 +36,29 @@ _MOST_CACHED_VALUES = 2**26
 
 @dataclass(frozen=True)
 class Split:
-    """Three quarters to train on, an eighth to hold the quality on, and an eighth to report on."""
+    """Three quarters to train on, an eighth to hold the cost on, and an eighth to report on."""
 
-    training: Samples
-    calibration: Samples
-    report: Samples
+    training: list[int]
+    calibration: list[int]
+    report: list[int]
 
     @classmethod
-    def of(cls, samples: Samples) -> "Split":
-        if len(samples) < 4:
+    def of(cls, count: int) -> "Split":
+        if count < 4:
             raise AlmaError(
                 "A defence is tested on images that it was not trained on, so it needs at least 4, "
                 "and works with thousands. Give more, or cut squares from them with --crops."
             )
         # In blocks, so that neighbours such as crops of one picture stay on one side.
-        blocks = min(_BLOCKS, len(samples))
+        blocks = min(_BLOCKS, count)
         parts: list[list[int]] = [[], [], []]
-        for index in range(len(samples)):
-            block = index * blocks // len(samples)
-            parts[{1: 1, 3: 2}.get(block % 8, 0)].append(index)
-        return cls(*(samples.subset(part) for part in parts))
+        for index in range(count):
+            parts[{1: 1, 3: 2}.get(index * blocks // count % 8, 0)].append(index)
+        return cls(*parts)
+
+
+def some_of(rows: Sequence[int], most: int) -> list[int]:
+    return [rows[position] for position in evenly_spaced(len(rows), most)]
 
 
 def checked_perturbations(given: Tensor | None, samples: Samples, plan: Plan) -> Tensor | None:
@@ -73,52 +77,105 @@ def checked_perturbations(given: Tensor | None, samples: Samples, plan: Plan) ->
     return given.detach().reshape(-1, *samples.shape).cpu().clone()
 
 
-def universal_perturbation(
-    base: Autoencoder, samples: Samples, plan: Plan, threat: Threat, progress: Progress
-) -> Tensor:
-    """Fit the default universal attack to the undefended model."""
-    settings = Settings(universal=True, seed=plan.seed, steps=min(max(plan.steps // 5, 10), 400))
-    with traced(base, samples.probe()) as tracer:
-        attack = Attack(Problem(tracer, Damage(), threat), samples, settings)
-        return attack.fit_shared(Workers(), progress).delta.cpu()
+@dataclass
+class Fitting:
+    """`posed` borrows a model, and yields its Problem."""
 
+    base: Autoencoder
+    samples: Samples
+    posed: Callable[[Autoencoder], AbstractContextManager[Problem]]
+    plan: Plan
+    workers: Workers = field(default_factory=Workers)
 
-def fit(
-    base: Autoencoder,
-    split: Split,
-    plan: Plan,
-    threat: Threat,
-    perturbations: Tensor | None = None,
-    state_file: Path | None = None,
-    progress: Progress = silent,
-) -> Defended:
-    """Return the defended model. `state_file` lets a killed call carry on."""
-    samples = split.training
-    identity = identify(base, samples.shape, samples.are_pictures)
-    with traced(base, samples.probe()) as before:
-        sample = samples.take(
-            evenly_spaced(len(samples), max(2, min(32, 2**17 // samples.values_each)))
+    def __post_init__(self) -> None:
+        self.split = Split.of(len(self.samples))
+
+    def check(self) -> None:
+        """Refuse a plan that cannot work, before any folder is taken."""
+        plan = self.plan
+        with self.posed(self.base) as problem:
+            if plan.tunes:
+                weights_of(plan.train, problem.tracer, self._sample(problem.tracer))
+            elif plan.places is not None:
+                choose_places(problem.tracer, self._sample(problem.tracer), plan.places)
+            if problem.goal.stops_at_threshold:
+                self._require_exposed(problem)
+
+    def _require_exposed(self, problem: Problem) -> None:
+        goal, training, size = problem.goal, self.split.training, batch_size(self.samples)
+        for first in range(0, len(training), size):
+            rows = training[first : first + size]
+            inputs = self.samples.take(rows).to(problem.tracer.device)
+            if not goal.met(problem.clean(inputs, rows, rows, goal.wanted).score).all():
+                return
+        raise AlmaError(
+            f"Every input is already {'above' if goal.higher_is_worse else 'at or below'} the "
+            f"threshold, so the goal {goal.name} leaves nothing to defend. Give both normal inputs "
+            "and ones that raise an alarm."
         )
-        sample = sample.to(before.device)
+
+    def fit(
+        self, given: Tensor | None, state_file: Path | None = None, progress: Progress = silent
+    ) -> Defended:
+        """Return the defended model. `state_file` lets a killed call carry on."""
+        base, plan, samples = self.base, self.plan, self.samples
+        identity = identify(base, samples.shape, samples.are_pictures)
+        with self.posed(base) as before:
+            sample, filters = self._sample(before.tracer), plan.method in ("fresh", "paper")
+            places = choose_places(before.tracer, sample, plan.places) if filters else []
         if plan.method == "hmc":
             return _purified(base, plan, identity, sample)
-        defended = Defended(base, plan, choose_places(before, sample, plan.places), identity)
-        if plan.method == "paper" and perturbations is None:
-            perturbations = universal_perturbation(base, samples, plan, threat, silent)
-        filtered = defended.module
-        assert isinstance(filtered, Filtered)
-        with traced(defended, samples.probe()) as after:
-            settings = Settings(steps=ATTACK_STEPS * plan.steps, seed=plan.seed)
-            search = Search(Problem(after, Damage(), threat), settings, samples, BATCH)
-            given = perturbations if plan.method == "paper" else None
-            trainer = Trainer(before, search, filtered, _cached(samples), plan, given)
-            with search.execution.applied_to(filtered.base):
-                trainer.run(state_file, part_of(progress, 0, 0.97))
-            strength = _strongest_allowed(before, after, filtered, split.calibration, plan)
-    filtered.set_strength(strength)  # now that borrowing has ended, which would have undone it
-    filtered.filters.zero_grad()
-    progress(1)
-    return defended
+        defended = defended_for(base, plan, places, identity)  # a borrowed base is no model to copy
+        with self.posed(base) as before, self.posed(defended.audited) as after:
+            costs = Costs(before, after, _cached(samples), plan)
+            scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
+            defended.cost = weakened(costs.on(self._few(self.split.calibration, before)), scale)
+        scale(defended.cost.strength)  # now that borrowing has ended, which would have undone it
+        progress(1)
+        return defended
+
+    def cost_of(self, defended: Defended, rows: Sequence[int]) -> CleanCost:
+        with self.posed(self.base) as before, self.posed(defended.audited) as after:
+            measure = Costs(before, after, self.samples, self.plan).on(self._few(rows, before))
+            found: Any = {name: float(cost.value) for name, cost in measure().items()}
+        return replace(defended.cost or CleanCost(), **found)
+
+    def _few(self, rows: Sequence[int], problem: Problem) -> list[int]:
+        # A decoder that is only for scoring is slow.
+        return some_of(rows, 32 if problem.tracer.encoder_only else 32 * batch_size(self.samples))
+
+    def _train(
+        self, defended: Defended, costs: Costs, given: Tensor | None, state_file: Path | None,
+        progress: Progress,
+    ) -> Callable[[float], None]:  # fmt: skip
+        """Return a function that gives the model the trained defence, at a strength from 0 to 1."""
+        plan, tracer, module = self.plan, costs.after.tracer, defended.audited.module
+        filtered = module if isinstance(module, Filtered) and not plan.tunes else None
+        if filtered is None:
+            weights = weights_of(plan.train, tracer, self._sample(tracer))
+        else:
+            weights = list(filtered.filters.parameters())
+        first = [weight.detach().clone() for weight in weights]
+        count = batch_size(self.samples) * plan.steps
+        attacker = Attacker(costs.after, costs.samples, weights, None, count, plan.seed)
+        objective = Objective(costs, plan.method == "paper", self.workers)
+        given, rows = given if plan.method == "paper" else None, self.split.training
+        trainer = Trainer(attacker, objective, costs.samples, rows, plan, given, self.workers)
+        with attacker.search.execution.applied_to(module):
+            trainer.run(state_file, progress)
+
+        def scale(strength: float) -> None:
+            # Tuned weights are weakened by going back toward the model's own.
+            for weight, own, trained in zip(weights, first, trainer.trained, strict=True):
+                weight.data.copy_(own.to(trained).lerp(trained, 1 if filtered else strength))
+            if filtered:
+                filtered.set_strength(strength)
+
+        return scale
+
+    def _sample(self, tracer: Tracer) -> Tensor:
+        count = max(2, min(32, 2**17 // self.samples.values_each))
+        return self.samples.take(some_of(self.split.training, count)).to(tracer.device)
 
 
 def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: Tensor) -> Defended:
@@ -126,7 +183,7 @@ def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: T
         raise AlmaError("HMC needs a Gaussian VAE with one latent and a decoder. Use filters.")
     defended = Defended(base, plan, (), identity)
     assert isinstance(defended.module, Purified)
-    with seeded(plan.seed, sample.device):
+    with seeded(plan.seed, sample.device), torch.autocast(sample.device.type, enabled=False):
         defended.module.calibrate(sample)
     return defended
 
@@ -137,38 +194,3 @@ def _cached(samples: Samples) -> Samples:
         return samples
     rows = torch.cat(list(samples.chunks()))
     return replace(samples, read=lambda indices: rows[list(indices)])
-
-
-def _strongest_allowed(
-    before: Tracer, after: Tracer, filtered: Filtered, samples: Samples, plan: Plan
-) -> float:
-    """Weaken the filters until unseen images lose no more PSNR than allowed, with a margin."""
-    most = 32 if before.encoder_only else 512  # a decoder that is only for scoring is slow
-    samples = _cached(samples.subset(evenly_spaced(len(samples), most)))
-    reference = _errors(before, samples)
-
-    def holds(strength: float) -> bool:
-        filtered.set_strength(strength)
-        errors = _errors(after, samples)
-        drops = 10 * (errors / reference).log10()
-        # PSNR is averaged per image by some, and taken of the mean error by others.
-        drop = max(float(drops.mean()), 10 * math.log10(errors.sum() / reference.sum()))
-        margin = 2 * float(drops.std(correction=0)) / len(drops) ** 0.5
-        return drop + margin <= plan.max_psnr_drop
-
-    if holds(1.0):
-        return 1.0
-    low, high = 0.0, 1.0
-    for _ in range(6):
-        middle = (low + high) / 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
-
-
-def _errors(tracer: Tracer, samples: Samples) -> Tensor:
-    def errors(indices: list[int]) -> Tensor:
-        images = samples.take(indices).to(tracer.device)
-        return row_mean((tracer.reconstruct(images, indices) - images).square()) + 1e-12
-
-    batches = BatchSize.suited_to(samples.shape, tracer.device, None)
-    return torch.cat(list(batches.over(range(len(samples)), errors)))

@@ -5,7 +5,10 @@ from typing import Annotated
 
 from alma.errors import AlmaError, choose, require_positive
 
-METHODS = ("fresh", "paper", "hmc")
+METHODS = ("fresh", "tune", "paper", "hmc")
+PARTS = ("encoder", "decoder", "all")
+LIMITS = ("norm", "tolerance", "bounds", "increment", "max_changed", "column_axis", "through")
+"""The keywords of a threat that a defence can be trained against."""
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,33 @@ class Plan:
 
     eps: float
     norm: str = "linf"
-    method: Annotated[str, "fresh; paper, against fixed perturbations; or hmc."] = "fresh"
+    method: Annotated[str, "fresh, for filters; tune, for the weights; paper; or hmc."] = "fresh"
+    train: Annotated[str, "What tune changes: encoder, decoder or all."] = "encoder"
     places: tuple[str, ...] | None = None
     max_psnr_drop: Annotated[float, "The clean quality to give up, in dB."] = 0.5
+    max_rate_rise: Annotated[float, "The share by which a codec's clean bit rate may rise."] = 0.01
+    max_latent_drift: Annotated[
+        float, "How far a tuned encoder may move clean latents, as a share of their length."
+    ] = 0.3
     steps: Annotated[int, "Training steps."] = 1000
     seed: int = 0
 
     def __post_init__(self) -> None:
         choose("method", self.method, METHODS)
+        choose("part to train", self.train, PARTS)
         require_positive("steps", self.steps)
         if not self.eps > 0:
             raise AlmaError(f"eps is {self.eps}. Give the budget to defend against, such as 8/255.")
         if not 0 <= self.max_psnr_drop < 100:
             raise AlmaError(f"The PSNR drop is {self.max_psnr_drop}. Give decibels, such as 0.5.")
+        for name in ("max_rate_rise", "max_latent_drift"):
+            if not 0 < (share := getattr(self, name)) < 100:
+                raise AlmaError(f"{name} is {share}. Give a share above 0, such as 0.05.")
+        if self.tunes and self.places is not None:
+            raise AlmaError("Tuning adds no filters, so it has no places. Choose with --train.")
+        if not self.tunes and self.train != "encoder":
+            raise AlmaError("Only tuning trains the model's own weights. Add --method tune.")
+
+    @property
+    def tunes(self) -> bool:
+        return self.method == "tune"

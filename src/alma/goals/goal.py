@@ -72,6 +72,10 @@ class Goal:
         """Return what a report shows of the worst cases beside their scores, a row for each."""
         return {}
 
+    def only(self, indices: Sequence[int]) -> "Goal":
+        """Return this fitted goal for some of its inputs, numbered anew."""
+        return self
+
     def tried(self, tracer: Tracer, samples: Samples) -> Clean:
         """Return the clean pass over a few inputs, for `fitted` to examine."""
         indices = samples.probed

@@ -1,6 +1,7 @@
 """Steer the output, or the latent, to that of another picture."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ class Target(Goal):
         goal = copy.copy(self)
         goal._targets, goal.files, goal.target = targets, tuple(targets.files), targets.digest()
         goal.tried(tracer, samples)
+        return goal
+
+    def only(self, indices: Sequence[int]) -> Goal:
+        goal = copy.copy(self)
+        goal._targets = self._targets.subset(indices) if len(self._targets) > 1 else self._targets
         return goal
 
     def read(self, attacked: Trace, clean: Clean) -> tuple[Tensor, ...]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from alma.defence.defended import is_defence_folder, restore
+from alma.defence.defended import Defended, is_defence_folder, restore
 from alma.errors import AlmaError
 from alma.loading import adapters
 from alma.loading.factories import build_from_factory, files_run_by, names_a_factory
 from alma.model import Autoencoder
 from alma.model.assembly import innermost
+from alma.model.fingerprints import weights_digest
 from alma.model.hints import Hints
 from alma.results.wording import printable
 from alma.store.contents import RUN_FILE
@@ -100,7 +101,8 @@ def _load(
     else:
         model = adapters.load_pretrained(text)
     call = {"source": _absolute(text), "weights": weights and _absolute(weights), **options}
-    return (model.changed(**hints) if hints else model).described(source=call, files=used).eval()
+    model.described(source=call, files=used, loaded=weights_digest(model.module.state_dict()))
+    return (model.changed(**hints) if hints else model).eval()
 
 
 def _announce(factory: str, folders: tuple[Path, ...], run_code: bool) -> None:
@@ -148,7 +150,7 @@ def _from_factory(text: str, weights: str | os.PathLike[str] | None) -> Autoenco
 def wrap(model: nn.Module) -> Autoencoder:
     inner = innermost(model)
     if isinstance(inner, Autoencoder):
-        return inner
+        return inner.audited if isinstance(inner, Defended) else inner
     if isinstance(inner, ZooModel):
         names: Any = {"latent": inner.latent_names(), "layers": inner.layer_names()}
         wrapped = Autoencoder(inner, encoder_only=inner.encoder_only, **names)

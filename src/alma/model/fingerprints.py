@@ -25,6 +25,7 @@ def weights_digest(state: Mapping[str, Any]) -> str:
     for name, tensor in state.items():
         if (
             isinstance(tensor, Tensor)
+            and not torch.nn.parameter.is_lazy(tensor)
             and tensor.layout == torch.strided
             and not tensor.is_quantized
         ):

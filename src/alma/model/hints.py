@@ -40,6 +40,8 @@ class About:
     """The arguments of the `alma.load` call that made it."""
     files: Sequence[Path] = ()
     """The files that it was made from."""
+    loaded: str | None = None
+    """A digest of the weights that `source` gave."""
     warnings: Sequence[str] = ()
     """Reasons to think that the audit is not of the model as its owner runs it."""
     sample_rate: int | None = None

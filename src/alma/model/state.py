@@ -68,7 +68,9 @@ def seed_torch(seed: int, device: torch.device | None) -> None:
 
 
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], None]]:
+def borrowed(
+    model: nn.Module, device: torch.device, copy_weights: bool = True
+) -> Iterator[Callable[[], None]]:
     """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed.
 
     Yields a function to call after the first passes. It lets go of the copies of the weights
@@ -103,7 +105,8 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[Callable[[], No
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             undo.callback(setattr, parameter, "data", parameter.data)
-            copies.append((parameter.data, parameter.data.to("cpu", copy=True)))
+            if copy_weights:
+                copies.append((parameter.data, parameter.data.to("cpu", copy=True)))
             parameter.requires_grad_(False)
         undo.enter_context(evaluating(model))
         yield settle

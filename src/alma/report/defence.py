@@ -2,7 +2,7 @@
 
 from alma.report import cases, charts
 from alma.report.page import render
-from alma.results import DefenceSummary
+from alma.results import DefenceSummary, defence_wording
 from alma.store import contents, files
 from alma.store.run_store import RunStore
 
@@ -21,4 +21,4 @@ def defence_page(store: RunStore, summary: DefenceSummary) -> str:
     rows = range(len(sides[0]["original"]))
     shown = [[cases.panels(side, row, summary.pictures) for side in sides] for row in rows]
     curve = charts.embedded(charts.against_eps(summary, lines))
-    return render("defence.html", summary, curve=curve, examples=shown)
+    return render("defence.html", summary, said=defence_wording, curve=curve, examples=shown)

@@ -3,7 +3,7 @@
 from alma.results.blame import Blame
 from alma.results.comparison import Cell, Comparison, Gain, Ratio
 from alma.results.core import AttackResult, Blocker, Conditioning, LayerConditioning, Spectrum
-from alma.results.defence import DefenceSummary, Row
+from alma.results.defence import CleanCost, DefenceSummary, Headline, Row
 from alma.results.summary import BudgetResult, Check, GoalWords, Origin, Point, Summary
 
 __all__ = [
@@ -13,11 +13,13 @@ __all__ = [
     "BudgetResult",
     "Cell",
     "Check",
+    "CleanCost",
     "Comparison",
     "Conditioning",
     "DefenceSummary",
     "Gain",
     "GoalWords",
+    "Headline",
     "LayerConditioning",
     "Origin",
     "Point",

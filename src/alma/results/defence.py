@@ -1,5 +1,6 @@
 """What a defence did, measured on images that it was not trained on."""
 
+import math
 from dataclasses import dataclass
 
 from alma.results.comparison import Ratio
@@ -18,11 +19,60 @@ class Row:
 
 
 @dataclass(frozen=True)
+class CleanCost:
+    """What a defence does to inputs that nobody attacks. None does not apply to this model."""
+
+    strength: float = 1.0
+    """The share of the trained defence that was kept, so that every limit holds."""
+    limited_by: str | None = None
+    """The field below whose limit the whole defence broke."""
+    psnr_drop: float | None = None
+    rate_rise: float | None = None
+    latent_drift: float | None = None
+    """‖φ′(x) − φ(x)‖₂ / ‖φ(x)‖₂, over all inputs together."""
+    tokens_changed: float | None = None
+    new_alarms: float | None = None
+    """The share of a detector's quiet inputs that now raise an alarm."""
+    lost_alarms: float | None = None
+    """The share of its alarms that no longer sound."""
+
+
+@dataclass(frozen=True)
+class Headline:
+    """The harm that a fresh attack does without the defence and with it, and what that costs."""
+
+    method: str
+    before: float
+    after: float
+    floor: float | None
+    """The damage to a perfect model, which must follow a plain change of brightness."""
+    cost: CleanCost | None
+
+    @property
+    def removed(self) -> float:
+        return 1 - self.after / self.before if self.before > 0 else math.nan
+
+    @property
+    def removed_above_floor(self) -> float | None:
+        if self.floor is None or not self.before > self.floor:
+            return None
+        return min((self.before - self.after) / (self.before - self.floor), 1.0)
+
+    @property
+    def gained_little(self) -> bool:
+        return self.removed < 0.1 and (self.removed_above_floor or 0) < 0.5
+
+    @property
+    def nearly_undone(self) -> bool:
+        return self.cost is not None and self.cost.strength < 0.25
+
+
+@dataclass(frozen=True)
 class DefenceSummary:
     format: int
     method: str
     fresh: Row
-    """The headline: a new default attack on each image, at the trained eps."""
+    """The harm of a new default attack on each image, at the trained eps."""
     error_to_original: Row
     """‖Y(x_adv) − x‖₂ under that attack, which a flattened output cannot improve."""
     other_attacks: tuple[Row, ...]
@@ -37,9 +87,16 @@ class DefenceSummary:
     max_psnr_drop: float
     pictures: bool
     origin: Origin
+    floor: float | None = None
+    cost: CleanCost | None = None
+
+    @property
+    def headline(self) -> Headline:
+        return Headline(self.method, self.fresh.before, self.fresh.after, self.floor, self.cost)
 
     @property
     def helps(self) -> bool:
         # 3 % is what a stronger attack may add to any of our figures.
         lower = self.fresh.ratio.high < 1 and self.fresh.ratio.value < 0.97
-        return lower and self.error_to_original.after < self.error_to_original.before
+        nearer = self.error_to_original.after < self.error_to_original.before
+        return lower and (nearer or self.origin.goal.name != "damage")

@@ -133,24 +133,6 @@ def interval(ratio: Ratio) -> str:
     return f"{change(ratio.low)} to {change(ratio.high)}"
 
 
-def defence_verdict(summary: DefenceSummary) -> str:
-    fresh = summary.fresh
-    size = budget(summary, fresh.eps)
-    if not math.isfinite(fresh.ratio.value):
-        return f"The defence cannot be judged: the damage at {size} is zero or not finite."
-    share = (
-        f"{100 * abs(fresh.ratio.value - 1):.0f} % {'less' if fresh.ratio.value < 1 else 'more'}"
-    )
-    effect = f"fresh attack at {size} does {share} damage"
-    if summary.helps:
-        lost = summary.clean_psnr[0] - summary.clean_psnr[1]
-        cost = f"for {lost:.2f} dB of clean quality" if lost > 0 else "at no loss of clean quality"
-        return f"With the defence, a {effect}, {cost}."
-    if fresh.ratio.value < 1 and summary.error_to_original.ratio.value >= 1:
-        return f"The defence does not help: a {effect}, but ends no nearer the original."
-    return f"The defence does not help: a {effect}."
-
-
 def comparison_verdict(comparison: Comparison) -> str:
     if not comparison.gains:
         best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_damage))

@@ -9,6 +9,9 @@ SUMMARY_FILE = "summary.json"
 REPORT_FILE = "report.html"
 TABLE_FILE = "images.csv"
 EXAMPLES_FILE = "examples.safetensors"
+DEFENCE_FILE = "defence.json"
+FILTERS_FILE = "filters.safetensors"
+WEIGHTS_FILE = "weights.safetensors"
 DEFENCE_AUDITS = ("before", "after", "before-universal", "after-universal")
 
 _DIGIT = "[0-9]"
@@ -35,7 +38,8 @@ def _patterns(run: dict[str, Any]) -> Iterator[str]:
     if kind == "train":
         yield from ("config.json", "model.safetensors", "training-state.safetensors")
     elif kind == "defend":
-        yield from ("defence.json", "filters.safetensors")
+        tuned = identity.get("defence's method") == "tune"
+        yield from (DEFENCE_FILE, WEIGHTS_FILE if tuned else FILTERS_FILE)
         states = ("progress/00-old.safetensors", "progress/00-training.safetensors")
         yield from (EXAMPLES_FILE, *states) if numbers else ()
     elif kind == "audit":

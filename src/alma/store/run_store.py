@@ -52,7 +52,7 @@ class RunStore:
     def written(self) -> set[str]:
         """Return our files, with those of a defence's audits. None lies outside the folder."""
         names, root = self._listed(), self.folder.resolve()
-        for audit in contents.DEFENCE_AUDITS if "defence.json" in names else ():
+        for audit in contents.DEFENCE_AUDITS if contents.DEFENCE_FILE in names else ():
             inner = RunStore(self.folder / audit)
             names |= {f"{audit}/{name}" for name in inner.written()}
         inside = (name for name in names if (root / name).parent.resolve().is_relative_to(root))

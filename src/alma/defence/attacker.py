@@ -1,0 +1,108 @@
+"""An attack that is short enough for every step of training, and the passes to learn from."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from alma.data import Samples
+from alma.defence.costs import flattened, squares
+from alma.goals.goal import Clean
+from alma.gradients import Diagnosis, Relaxation
+from alma.model import Trace, Wanted
+from alma.problem import Problem
+from alma.rows import derive_seed, generator_for
+from alma.search.losses import narrowing
+from alma.search.optimizers import SignSteps, climb
+from alma.search.search import Search
+from alma.search.settings import Settings
+
+_LEARNING_WIDTH = 1.0
+"""Of the surrogates. One this narrow teaches the model to keep clear of its own boundaries."""
+_TO_PICK_COLUMNS = 12
+"""How many times more steps an attack takes if it must also choose what to change."""
+
+
+class Attacker:
+    """Made for `count` inputs to come, on a borrowed model. It follows `weights` as they change."""
+
+    def __init__(
+        self, problem: Problem, samples: Samples, weights: Sequence[nn.Parameter],
+        steps: int | None, count: int, seed: int,
+    ) -> None:  # fmt: skip
+        self.problem, self.weights = problem, weights
+        # Damage is near its worst after three steps of a power iteration. Other goals need more.
+        self.steps = steps or (3 if problem.goal.rewards_distortion else 6)
+        budget = self.steps * (_TO_PICK_COLUMNS if problem.threat.max_changed else 1)
+        self.search = Search(problem, Settings(steps=budget, seed=seed), samples, count)
+        self._repairs: Diagnosis | None = None
+        if self.search.losses[0].repaired:
+            # A repair's place is known by counting the operations that carry a gradient, and
+            # weights that take one add to those. So learning needs a diagnosis of its own.
+            with self.learning():
+                self._repairs = Search(problem, self.search.settings, samples, 1).diagnosis
+
+    def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
+        """Return a change for each input. Only rounding may have it break a limit."""
+        loss, batch = self.search.losses[0], replace(self.search.batch(clean, rows), seed=seed)
+        if self.problem.threat.max_changed:
+            return self.search.run(batch).delta
+
+        def slope(delta: Tensor, done: float) -> tuple[None, Tensor]:
+            widths = clean.new_full((len(clean),), narrowing(done))
+            return None, batch.slope(delta, loss, Relaxation(widths, loss.softness(done)), True)[1]
+
+        start = batch.region.at_full_budget(torch.randn(clean.shape, generator=generator_for(seed)))
+        distorts = self.problem.goal.rewards_distortion
+        optimizer = SignSteps(power=1, gains=(3, 6)) if distorts else SignSteps(sizes=(1.5, 0.1))
+        last_wins = clean.new_zeros(len(clean))
+        return climb(slope, lambda _: last_wins, batch.region, start, optimizer, self.steps).delta
+
+    def passes(
+        self, clean: Tensor, attacked: Tensor, rows: Sequence[int], seed: int, wanted: Wanted
+    ) -> tuple[Clean, Trace]:
+        """Return the clean and the attacked pass, with exact values and repaired gradients."""
+        tracer, goal = self.problem.tracer.on(rows), self.problem.goal
+        seeds = seeds_for(seed, len(clean))
+
+        def as_clean(trace: Trace) -> Clean:
+            return Clean(**vars(trace), tracer=tracer, goal=goal, indices=rows, seeds=seeds)
+
+        def run(inputs: Tensor, wanted: Wanted) -> Trace:
+            inputs = self.search.execution.arrange(inputs)
+            if self._repairs is None:
+                return tracer.trace(inputs, wanted, seeds)
+            relaxation = Relaxation(inputs.new_full((len(inputs),), _LEARNING_WIDTH))
+            inputs = inputs.detach().requires_grad_()
+            return self._repairs.trace(tracer, inputs, wanted, seeds, relaxation)
+
+        first = as_clean(run(clean, replace(wanted, read=lambda t: goal.read(t, as_clean(t)))))
+        return first, run(attacked, self.problem.reading(wanted, first))
+
+    def loss(self, attacked: Trace, clean: Clean) -> Tensor:
+        """Return the goal's loss, or the latent's movement if the decoder has no gradient."""
+        goal = self.problem.goal
+        if goal.wanted.output and self.problem.tracer.encoder_only:
+            return squares(flattened(attacked.ends), flattened(clean.ends)).sqrt()
+        return goal.loss(attacked, clean)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """An attack wants every weight frozen. Only here do `weights` take a gradient."""
+        with ExitStack() as undo:
+            for weight in self.weights:
+                undo.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(True)
+            yield
+
+    def gradients(self, loss: Tensor) -> list[Tensor | None]:
+        """Return each weight's gradient, without touching its `grad` or the hooks on that."""
+        if not (loss.requires_grad and self.weights):
+            return [None] * len(self.weights)
+        return list(torch.autograd.grad(loss, self.weights, allow_unused=True))
+
+
+def seeds_for(seed: int, count: int) -> list[int]:
+    return [derive_seed(seed, row) for row in range(count)]

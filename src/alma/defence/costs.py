@@ -1,0 +1,178 @@
+"""What a defence costs on clean inputs. Training prices each cost, and a check limits it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from alma.data import Samples
+from alma.defence.plan import Plan
+from alma.errors import AlmaError, tolerating
+from alma.goals import Goal, Rate, Tokens
+from alma.goals.goal import Clean
+from alma.problem import Problem
+from alma.results import CleanCost
+from alma.rows import row_sum
+from alma.search.attack import joined
+from alma.search.batch_size import BatchSize
+
+Figures = dict[str, Tensor]
+"""Some numbers for each input."""
+
+_DECIBELS = 10 / math.log(10)
+_MOST_CHANGED_VERDICTS = 0.01
+_SHARPNESS = 12
+"""Of a soft verdict, which is all but sure once the score is twice or half the threshold."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One cost, its standard error, and the most that is allowed."""
+
+    value: Tensor
+    error: float
+    allowed: float
+    aim: float
+    """What training steers toward. The rest of what is allowed is for unseen inputs."""
+    unit: float
+    """A difference that matters, so that one range of prices suits every cost."""
+
+    @property
+    def holds(self) -> bool:
+        return float(self.value) + 2 * self.error <= self.allowed
+
+
+class Costs:
+    """Sets clean passes of the defended model against those of the model as it came."""
+
+    def __init__(self, before: Problem, after: Problem, samples: Samples, plan: Plan) -> None:
+        self.before, self.after, self.samples, self.plan = before, after, samples, plan
+        self.holds_latents = plan.tunes and plan.train == "encoder"
+        self._rate = self._fitted(after.goal if isinstance(after.goal, Rate) else Rate())
+        self.wanted = replace(after.goal.wanted, output=after.tracer.searched.output)
+        self.wanted = replace(self.wanted, latents=self.wanted.latents or self.holds_latents)
+
+    def _fitted(self, goal: Goal) -> Goal | None:
+        """Return a goal that serves to measure a cost, if the model has what it reads."""
+        if not self.before.tracer.encoder_only:
+            with tolerating(AlmaError):
+                return goal.fitted(self.before.tracer, self.samples)
+        return None
+
+    def compared(self, before: Clean, after: Clean) -> Figures:
+        found = {}
+        if before.returned is not None:
+            found["error"], found["error before"] = (
+                squares(side.output, side.input) for side in (after, before)
+            )
+        if self._rate:
+            found["rate"], found["rate before"] = (
+                self._rate.read(s, s)[0] for s in (after, before)
+            )
+        if self.holds_latents:
+            new, old = (flattened(side.latents) for side in (after, before))
+            found |= {"drift": squares(new, old), "latent": squares(old, torch.zeros_like(old))}
+        if (goal := self.after.goal).stops_at_threshold:
+            found["past"] = past_threshold(goal, goal.score(after, after))
+            found["alarm before"] = goal.met(before.score) == goal.higher_is_worse
+        return found
+
+    def of(self, found: Figures, smooth: bool = False) -> dict[str, Cost]:
+        """Sum up what `compared` found. Verdicts have a gradient if they are to be `smooth`."""
+        plan, costs = self.plan, {}
+        if "error" in found:
+            # A detector is free to reconstruct its alarms as badly as it likes.
+            kept = ~found["alarm before"] if "past" in found else slice(None)
+            drop = _psnr_drop(found["error"][kept], found["error before"][kept])
+            costs["psnr_drop"] = Cost(*drop, plan.max_psnr_drop, 0.7 * plan.max_psnr_drop, 1)
+        if "rate" in found:
+            rises = (found["rate"] - found["rate before"]) / found["rate before"].mean()
+            costs["rate_rise"] = Cost(rises.mean(), _error(rises), plan.max_rate_rise, 0, 0.1)
+        if "tokens" in found:
+            costs["tokens_changed"] = Cost(found["tokens"].mean(), 0, math.inf, math.inf, 1)
+        if "drift" in found:
+            drift, most = (
+                (found["drift"].sum() / found["latent"].sum()).sqrt(),
+                plan.max_latent_drift,
+            )
+            costs["latent_drift"] = Cost(drift, 0, most, 0.85 * most, most)
+        if "past" in found:
+            alarm, most = self.after.goal.sign * found["past"], _MOST_CHANGED_VERDICTS
+            for name, side in (("new_alarms", 1), ("lost_alarms", -1)):
+                wrong = (side * alarm)[found["alarm before"] == (side < 0)]
+                share = (wrong > 0).sum() / max(len(wrong), 1)
+                if smooth:
+                    soft = hinge(wrong).sum() / max(len(wrong), 1)
+                    share = share + soft - soft.detach()
+                costs[name] = Cost(share, 0, most, most / 3, 10 * most)
+        return costs
+
+    def on(self, rows: Sequence[int]) -> Callable[[], dict[str, Cost]]:
+        """Return a function that measures the costs on these inputs, with the latest weights."""
+        wanted, device = replace(self.wanted, output=True), self.after.tracer.device
+        batches = BatchSize.suited_to(self.samples.shape, device, None)
+        goal = self.after.goal
+        tokens = goal if isinstance(goal, Tokens) else self._fitted(Tokens())
+
+        def compare(indices: list[int]) -> Figures:
+            inputs, sides = self.samples.take(indices).to(device), (self.before, self.after)
+            found = self.compared(*(side.clean(inputs, indices, indices, wanted) for side in sides))
+            if tokens is None:
+                return found
+            old, new = (
+                tokens.clean(s.tracer, inputs, indices, indices, tokens.wanted) for s in sides
+            )
+            return found | {"tokens": tokens.score(new, old)}
+
+        return lambda: self.of(joined(batches.over(rows, compare)))
+
+
+def weakened(measure: Callable[[], dict[str, Cost]], scale: Callable[[float], None]) -> CleanCost:
+    """Find the greatest strength, from 0 to 1, at which every cost holds."""
+
+    def costs_at(strength: float) -> dict[str, Cost]:
+        scale(strength)
+        return measure()
+
+    strength, step, costs, limit = 1.0, 0.5, costs_at(1.0), None
+    if broken := [name for name, cost in costs.items() if not cost.holds]:
+        strength, limit = 0.0, broken[0]
+        for _ in range(6):
+            if all(cost.holds for cost in costs_at(strength + step).values()):
+                strength += step
+            step /= 2
+        costs = costs_at(strength)
+    return CleanCost(strength, limit, **{name: float(cost.value) for name, cost in costs.items()})
+
+
+def past_threshold(goal: Goal, score: Tensor) -> Tensor:
+    """Return how far scores lie on the attacker's side, from −1 to 1, whatever their scale."""
+    assert goal.threshold is not None
+    return goal.sign * (score - goal.threshold) / (score.abs() + abs(goal.threshold) + 1e-30)
+
+
+def hinge(past: Tensor) -> Tensor:
+    return torch.nn.functional.softplus(past, _SHARPNESS)
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(len(tensor), -1) for tensor in tensors], dim=1)
+
+
+def squares(first: Tensor, second: Tensor) -> Tensor:
+    return row_sum((first.float() - second.float()).square()) + 1e-12
+
+
+def _psnr_drop(after: Tensor, before: Tensor) -> tuple[Tensor, float]:
+    if not len(after):
+        return after.sum(), 0.0
+    drops = _DECIBELS * (after / before).log()
+    # PSNR is averaged per image by some, and taken of the mean error by others.
+    drop = torch.maximum(drops.mean(), _DECIBELS * (after.sum() / before.sum()).log())
+    return drop, _error(drops)
+
+
+def _error(values: Tensor) -> float:
+    return float(values.detach().std(correction=0)) / len(values) ** 0.5
