@@ -85,3 +85,9 @@ def test_copies_keep_their_names_and_never_share_one(tmp_path):
     names = copy_names(open_samples(tmp_path, Reading()))
     assert names == ["a.jpg.png", "a.png", "b.v2.png", "d/a.png"]
     assert copy_names(open_samples(torch.ones(1, 3, 2, 2), Reading())) == ["000000.png"]
+
+
+def test_training_asks_for_one_size(cli, tmp_path, pictures):
+    folder = save_pictures(pictures, tmp_path / "photos")
+    code, _, said = cli("train", folder, "--size", "own", "--out", tmp_path / "model")
+    assert code == 2 and "--size 64" in said

@@ -39,6 +39,8 @@ def train(context: Context, data: Pictures, out: o.Out = Path("model"), **option
                 f"Training takes grey or colour pictures, up to {MOST_VALUES:,} values in all, "
                 f"not {len(samples):,} of shape {samples.shape}. Use --size, --limit or --layout."
             )
+        if samples.mixed:
+            raise AlmaError("Training takes pictures of one size. Give it, as in --size 64.")
         samples = samples.with_channels(reading.channels or samples.shape[0])
         with torch.device("meta"):  # refuses a shape that does not fit before the folder is taken
             recipe.build(samples.shape)
