@@ -1,5 +1,6 @@
 """Factories that the command-line tests name as `models.py:factory`."""
 
+import atexit
 import os
 import time
 from pathlib import Path
@@ -46,6 +47,14 @@ def dies_on_second_worker():
     return Altered(middle)
 
 
+def outlives_the_report():
+    """Notes, as its process ends, whether the report had been written by then."""
+    out = Path(os.environ["OUT"])
+    seen = out.with_name(f"seen-by-{os.environ['RANK']}")
+    atexit.register(lambda: seen.write_text(str((out / "report.html").exists())))
+    return slow()
+
+
 def waits():
     """Stays in its first attack until the file that WAIT_FOR names exists."""
 
@@ -70,6 +79,13 @@ def detector():
 
 def grey():
     return nn.Sequential(nn.Conv2d(1, 2, 4, 2, 1), nn.ConvTranspose2d(2, 1, 4, 2, 1))
+
+
+def convolutional():
+    """Takes pictures of any size."""
+    torch.manual_seed(0)
+    encoder = nn.Sequential(nn.Conv2d(3, 6, 3, padding=1), nn.Tanh(), nn.Conv2d(6, 2, 3, padding=1))
+    return alma.Autoencoder(encoder, nn.Conv2d(2, 3, 1))
 
 
 def broken():

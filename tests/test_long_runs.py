@@ -111,6 +111,12 @@ def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_pa
     )
 
 
+def test_no_worker_leaves_before_the_report_is_written(photos, tmp_path):
+    command = TWO_WORKERS + audit("outlives_the_report", photos, tmp_path / "run", "--limit", "4")
+    assert run(command, ONE_THREAD | {"OUT": str(tmp_path / "run")}).returncode == 0
+    assert (tmp_path / "seen-by-1").read_text() == "True"
+
+
 def test_two_workers_fit_the_same_universal_perturbation(photos, tmp_path):
     assert main(audit("Altered", photos, tmp_path / "one", "--universal")) == 0
     assert (

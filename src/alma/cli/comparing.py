@@ -9,6 +9,7 @@ from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
+from alma.loading.goals import Question
 from alma.results import wording
 from alma.results.wording import number
 from alma.runs.comparison import Grid, run_comparison
@@ -22,6 +23,7 @@ _STEPS = {"standard": 100, "paper": paper_protocol.STEPS}
 
 @takes(Settings, "optimizer", "encoder_only", "estimator", "kappa_cap", "seed", "batch_size")
 @takes(Threat)
+@takes(Question)
 @o.on_model_and_data
 @takes(Grid)
 def compare(
@@ -50,10 +52,14 @@ def compare(
     say(wording.comparison_verdict(summary), "bold")
     size = wording.budget(summary, max(job.budgets))
     cells = [cell for cell in summary.results if cell.eps == max(job.budgets)]
+    goal = summary.origin.goal
     rows = [
-        [c.mode, c.label, size, f"{number(c.mean_damage)} ± {number(c.std_damage)}"] for c in cells
+        [c.mode, c.label, size, f"{number(c.mean_score)} ± {number(c.std_score)}"]
+        + [str(c.succeeded)] * (goal.threshold is not None)
+        for c in cells
     ]
-    terminal.show_table(["attack", "method", "eps", "damage"], rows, text_columns=2)
+    figures = [goal.unit or goal.quantity] + ["succeeded"] * (goal.threshold is not None)
+    terminal.show_table(["attack", "method", "eps", *figures], rows, text_columns=2)
     terminal.show_report(out)
 
 

@@ -36,8 +36,10 @@ class Target(Goal):
         self.wanted = Wanted(output=at == "output", latents=at == "latent")
 
     def fitted(self, tracer: Tracer, samples: Samples) -> Goal:
-        given = self._picture
-        if getattr(given, "shape", None) == samples.shape:
+        given: Any = self._picture
+        shape = tuple(getattr(given, "shape", ()))
+        is_picture = samples.are_pictures and len(shape) == 3 and {shape[0], shape[2]} & {1, 3}
+        if shape == samples.shape or is_picture:
             given = given[None]
         reading = Reading(samples.bounded, mixed_sizes=True, sample_rate=samples.sample_rate)
         targets = open_samples(given, reading)

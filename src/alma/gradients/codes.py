@@ -21,6 +21,10 @@ from alma.rows import generator_for, row_mean, spread
 Visit = Callable[[Key, Decision, Tensor, Tensor], None]
 """Takes a decision's place, its kind, the value that decides it, and its result."""
 
+_LOCAL = 0.4
+"""Along an axis of positions, two opposite corners' effects are further `_apart` than this."""
+_MOST_HEADS = 16
+
 
 class _Deciding(TorchFunctionMode):
     def __init__(self, visit: Visit, only: Collection[Key] | None = None) -> None:
@@ -49,12 +53,14 @@ class CodeSite:
     key: Key
     kind: Decision
     batch_axis: int = 0
+    heads: int = 1
+    """How many runs over the same positions the model folded into the inputs' axis."""
     within: tuple[int, ...] = ()
     """The axes of `rows` that lie within one position, such as its channels."""
 
     def rows(self, value: Tensor, count: int) -> Tensor:
         """Put the inputs first, also where the model merged their axis with others."""
-        return value.movedim(self.batch_axis, 0).unflatten(0, (count, -1))
+        return value.movedim(self.batch_axis, 0).unflatten(0, (count, self.heads, -1))
 
     def by_position(self, codes: Tensor) -> Tensor:
         """Arrange one number for each code as inputs × positions… × the codes of a position."""
@@ -173,18 +179,30 @@ def _with_positions(
     for site in sites:
         moves = [site.rows(p.values[site.key] - clean.values[site.key], 2).abs() for p in passes]
         first, last = (move.sum(-1) if site.kind is NEAREST else move for move in moves)
+        site, first, last = _with_heads(site, first, last)
         long = [axis for axis in range(1, first.ndim) if first.shape[axis] > 1]
-        apart = {a: float((_profile(first, a) - _profile(last, a)).abs().sum()) / 2 for a in long}
-        if (most := max(apart.values(), default=0)) > 0.4:
+        apart = {axis: _apart(first, last, axis) for axis in long}
+        if (most := max(apart.values(), default=0)) > _LOCAL:
             grid = [axis for axis in long if apart[axis] > 0.6 * most]
         else:  # every position sees the whole input, as in a transformer, whose channels are last
             grid = long if site.kind is NEAREST else long[:-1] or long
         yield replace(site, within=tuple(a for a in range(1, first.ndim) if a not in grid))
 
 
-def _profile(moves: Tensor, axis: int) -> Tensor:
-    along = row_mean(moves.movedim(axis, 0))
-    return along / along.sum().clamp(min=1e-30)
+def _with_heads(site: CodeSite, first: Tensor, last: Tensor) -> tuple[CodeSite, Tensor, Tensor]:
+    length = first.shape[2] if _apart(first, last, 2) > _LOCAL else 1
+    for heads in (count for count in range(_MOST_HEADS, 1, -1) if length % count == 0):
+        split = [moves[:, 0].unflatten(1, (heads, -1)) for moves in (first, last)]
+        if _apart(split[0], split[1], 1) < _LOCAL / 2:
+            return replace(site, heads=heads), split[0], split[1]
+    return site, first, last
+
+
+def _apart(first: Tensor, last: Tensor, axis: int) -> float:
+    """Return from 0 to 1 how differently two disturbances are spread along an axis."""
+    spreads = (row_mean(moves.movedim(axis, 0)) for moves in (first, last))
+    one, other = (along / along.sum().clamp(min=1e-30) for along in spreads)
+    return float((one - other).abs().sum()) / 2
 
 
 def _disturbed(inputs: Tensor, size: Tensor | float, bounded: bool) -> Tensor:

@@ -10,6 +10,7 @@ from alma.report.page import render
 from alma.results import Cell, Comparison
 from alma.store import files
 from alma.store.run_store import RunStore
+from alma.store.shards import read_scored
 
 _STYLES = {
     "latent": ("#1d4ed8", "^-"),
@@ -39,7 +40,9 @@ def comparison_page(store: RunStore, summary: Comparison) -> str:
                 "mode": mode,
                 "rows": {c.label: [_find(cells, c.label, eps) for eps in budgets] for c in largest},
                 "curve": published(_curve(summary, cells, best), f"{number:02}-{mode}-damage"),
-                "boxes": published(_boxes(store.folder, largest), f"{number:02}-{mode}-boxes"),
+                "boxes": published(
+                    _boxes(summary, store.folder, largest), f"{number:02}-{mode}-boxes"
+                ),
                 "grid": grid and published(grid, f"{number:02}-{mode}-reconstructions"),
                 "lines": [] if grid else [(c.label, _line_plots(store.folder, c)) for c in best],
             }
@@ -63,26 +66,26 @@ def _best_of_each_objective(cells: Sequence[Cell]) -> list[Cell]:
     for cell in cells:
         if (
             cell.weighting == "kappa"
-            and cell.mean_damage > best.setdefault(cell.objective, cell).mean_damage
+            and cell.mean_gain > best.setdefault(cell.objective, cell).mean_gain
         ):
             best[cell.objective] = cell
     return list(best.values())
 
 
 def _curve(summary: Comparison, cells: Sequence[Cell], best: Sequence[Cell]) -> Figure:
-    points = ({c.eps: c.mean_damage for c in cells if c.label == b.label} for b in best)
+    points = ({c.eps: c.mean_score for c in cells if c.label == b.label} for b in best)
     lines = [charts.Line(b.label, next(points), *_STYLES[b.objective]) for b in best]
     noise = charts.Line(
-        "random noise", {c.eps: c.mean_noise_damage for c in cells}, charts.NOISE, "s--"
+        "random noise", {c.eps: c.mean_noise_score for c in cells}, charts.NOISE, "s--"
     )
     return charts.against_eps(summary, [*lines, noise], clean=None)
 
 
-def _boxes(folder: Path, cells: Sequence[Cell]) -> Figure:
+def _boxes(summary: Comparison, folder: Path, cells: Sequence[Cell]) -> Figure:
     figure, axes = charts.new_chart(5.2, 0.8 + 0.21 * len(cells))
-    damages = [files.read_tensors(folder / cell.file)["damage"] for cell in cells]
+    scores = [read_scored(folder / cell.file)["score"] for cell in cells]
     drawn = axes.boxplot(
-        [values[values.isfinite()].numpy() for values in damages],
+        [values[values.isfinite()].numpy() for values in scores],
         orientation="horizontal",
         widths=0.65,
         patch_artist=True,
@@ -93,7 +96,9 @@ def _boxes(folder: Path, cells: Sequence[Cell]) -> Figure:
         box.set_color(_STYLES[cell.objective][0])
     axes.set_yticks(range(1, len(cells) + 1), [cell.label for cell in cells], fontsize=8.5)
     axes.invert_yaxis()
-    axes.set_xlabel("damage")
+    axes.set_xlabel(
+        ", ".join(filter(None, (summary.origin.goal.quantity, summary.origin.goal.unit)))
+    )
     return figure
 
 

@@ -1,6 +1,6 @@
 """What `alma compare` finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from alma.results.core import Conditioning
 from alma.results.summary import Origin
@@ -31,6 +31,12 @@ class Cell:
     mean_noise_damage: float
     seconds: float
     file: str
+    mean_score: float = field(metadata={"was": "mean_damage"})
+    std_score: float = field(metadata={"was": "std_damage"})
+    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
+    mean_gain: float = field(metadata={"was": "mean_damage"})
+    """How far the attacker got, by which methods are ranked. See `Problem.gain`."""
+    succeeded: int | None = None
 
     @property
     def label(self) -> str:

@@ -134,8 +134,8 @@ def interval(ratio: Ratio) -> str:
 
 
 def comparison_verdict(comparison: Comparison) -> str:
-    if not comparison.gains:
-        best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_damage))
+    if not comparison.gains or comparison.origin.goal.name != "damage":
+        best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_gain))
         return f"Of the methods compared, {best.label} does the most damage."
     gain = max(comparison.gains, key=lambda gain: gain.alma.eps)
     size = budget(comparison, gain.alma.eps)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from alma.errors import AlmaError, choose
+from alma.goals import Damage, Goal
 from alma.model import Tracer
 from alma.progress import Progress, part_of
 from alma.results import Cell, Comparison, Gain
@@ -27,6 +28,7 @@ from alma.search.universal import split
 from alma.store import files
 from alma.store.contents import TABLE_FILE
 from alma.store.run_store import RunStore
+from alma.store.shards import read_scored
 
 MODES = ("universal", "per-image")
 PROTOCOLS = ("standard", "paper")
@@ -69,6 +71,11 @@ def run_comparison(
 ) -> Comparison:
     if grid.protocol == "paper" and not (job.samples.bounded and job.threats[0].norm == "linf"):
         raise AlmaError("The paper's protocol is for images and L∞ budgets. Leave out --protocol.")
+    free = all(threat.is_ball and threat.through is None for threat in job.threats)
+    if grid.protocol == "paper" and not (free and isinstance(job.goal, Damage)):
+        raise AlmaError("The paper's protocol knows only damage and eps. Leave out --protocol.")
+    if job.threats[0].smallest:
+        raise AlmaError("A comparison gives every method the same eps. Leave out --smallest.")
     if "universal" in grid.modes:
         split(len(job.samples), job.samples.values_each)  # refuses too few before any work
     with job.traced() as tracer:
@@ -115,12 +122,26 @@ def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Ten
 
 
 def _cell(folder: Path, file: str, attack: Attack) -> Cell:
-    stored, settings = files.read_tensors(folder / file), attack.settings
+    stored, settings, problem = read_scored(folder / file), attack.settings, attack.problem
     damage, mode = stored["damage"], "universal" if settings.universal else "per-image"
     figures = damage.mean(), damage.std(correction=0), stored["noise_damage"].mean()
     mean, deviation, noise, seconds = map(float, (*figures, stored["seconds"]))
     method = attack.problem.threat.eps, settings.objective, settings.distance, settings.weighting
-    return Cell(mode, *method, len(damage), mean, deviation, noise, seconds, file)
+    score, won = stored["score"], problem.goal.succeeded(stored["score"], stored["clean_score"])
+    scores = score.mean(), score.std(correction=0), stored["noise_score"].mean()
+    return Cell(
+        *(mode, *method, len(damage), mean, deviation, noise, seconds, file),
+        *(float(scores[0]), float(scores[1]), float(scores[2])),
+        mean_gain=float(_gains(problem.goal, stored).mean()),
+        succeeded=None if won is None else int(won.sum()),
+    )
+
+
+def _gains(goal: Goal, stored: dict[str, Tensor]) -> Tensor:
+    won = goal.succeeded(stored["score"], stored["clean_score"])
+    if goal.stops_at_threshold and won is not None:
+        return won.float()
+    return goal.sign * (stored["score"] - stored["clean_score"])
 
 
 def _summarise(
@@ -131,9 +152,9 @@ def _summarise(
         here = [c for c in cells if (c.mode, c.eps, c.weighting) == (mode, eps, "kappa")]
         sides = [[c for c in here if c.objective in names] for names in (("alma",), _BASELINES)]
         if all(sides):
-            alma, baseline = (max(side, key=lambda cell: cell.mean_damage) for side in sides)
-            damages = (files.read_tensors(folder / c.file)["damage"] for c in (alma, baseline))
-            gains.append(Gain(alma, baseline, paired_ratio(*damages)))
+            alma, baseline = (max(side, key=lambda cell: cell.mean_gain) for side in sides)
+            pair = (_gains(job.goal, read_scored(folder / c.file)) for c in (alma, baseline))
+            gains.append(Gain(alma, baseline, paired_ratio(*pair)))
     about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer, "compare")
     return Comparison(files.FORMAT, grid.protocol, tuple(cells), tuple(gains), *about)
 
@@ -145,10 +166,10 @@ def _write_tables(job: Job, comparison: Comparison, store: RunStore) -> None:
 
     def per_image() -> Iterator[list[object]]:
         for cell, row in zip(comparison.results, rows, strict=True):
-            stored = files.read_tensors(store.folder / cell.file)
-            indices, damages = stored["index"].tolist(), stored["damage"].tolist()
-            for index, damage in zip(indices, damages, strict=True):
-                yield [*row[:5], index, job.samples.name(index), damage]
+            stored = read_scored(store.folder / cell.file)
+            values = (stored[name].tolist() for name in ("index", "damage", "score", "clean_score"))
+            for index, *figures in zip(*values, strict=True):
+                yield [*row[:5], index, job.samples.name(index), *figures]
 
-    header = [*columns[:5], "index", "name", "damage"]
+    header = [*columns[:5], "index", "name", "damage", "score", "clean_score"]
     files.write_table(store.output(TABLE_FILE), header, per_image())

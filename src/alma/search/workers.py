@@ -76,6 +76,9 @@ def launched_workers(device: torch.device) -> Iterator[Workers]:
     # A worker may wait hours for a slower one; torchrun ends them all when one dies.
     distributed.init_process_group(backend, timeout=timedelta(days=7))
     try:
-        yield Workers(distributed.get_rank(), distributed.get_world_size())
+        workers = Workers(distributed.get_rank(), distributed.get_world_size())
+        yield workers
+        # Once a machine's workers leave, its launcher waits only 300 s before it ends the rest.
+        workers.wait()
     finally:
         distributed.destroy_process_group()

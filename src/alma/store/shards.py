@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +12,17 @@ from alma.store import files
 from alma.store.run_store import RunStore
 
 Shard = tuple[str, dict[str, Tensor]]
+
+
+def read_scored(path: Path) -> dict[str, Tensor]:
+    """Read a file of results. One without scores is from before there were other goals."""
+    tensors = files.read_tensors(path)
+    damage, noise = tensors["damage"], tensors["noise_damage"]
+    return {
+        "score": damage,
+        "clean_score": torch.zeros_like(damage),
+        "noise_score": noise,
+    } | tensors
 
 
 @dataclass(frozen=True)
@@ -35,11 +47,7 @@ class Shards:
         """Yield each file's name and its tensors, which are mapped until they are used."""
         pattern = f"perturbations/{self.number:02}-{'[0-9]' * 9}.safetensors"
         for path in sorted(self.store.folder.glob(pattern)):
-            tensors = files.read_tensors(path)
-            damage, noise = tensors["damage"], tensors["noise_damage"]
-            # A shard without scores is from before there were other goals.
-            older = {"score": damage, "clean_score": torch.zeros_like(damage), "noise_score": noise}
-            yield f"perturbations/{path.name}", older | tensors
+            yield f"perturbations/{path.name}", read_scored(path)
 
     def scores(self) -> tuple[dict[str, Tensor], list[str]]:
         """Return everything but the perturbations, in the order of the data."""
