@@ -12,7 +12,7 @@ from alma.data import Samples
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.goals.goal import Clean, Goal, one_per_input
 from alma.gradients.passes import repaired_trace
-from alma.gradients.sites import Relaxation, Sites
+from alma.gradients.sites import Measured, Relaxation, Sites
 from alma.model import Trace, Tracer
 from alma.rows import normal_rows
 
@@ -67,7 +67,7 @@ class Function(Goal):
 def _repairable(goal: Function, clean: Clean, nudged: Tensor) -> bool:
     """Whether the repairs find a gradient, as they do through a count or a `detach`."""
     wanted = replace(goal.wanted, read=partial(goal.read, clean=clean))
-    sites = Sites({}, Relaxation(nudged.new_ones(len(nudged))), wants_curves=False)
+    sites = Sites(Measured(), Relaxation(nudged.new_ones(len(nudged))), wants_curves=False)
     with torch.inference_mode(False), torch.enable_grad():
         inputs = nudged.clone().requires_grad_()
         trace = repaired_trace(clean.tracer, inputs, wanted, clean.seeds, sites)
