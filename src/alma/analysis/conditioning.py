@@ -147,7 +147,9 @@ def _slopes(value: Tensor, sources: Sequence[Tensor]) -> list[bool]:
     if not value.requires_grad or not sources:
         return []
     probe = torch.randn(value.shape, generator=generator_for("slopes")).to(value)
-    found = torch.autograd.grad(value, sources, probe, retain_graph=True, allow_unused=True)
+    found = torch.autograd.grad(
+        (value * probe).sum(), sources, retain_graph=True, allow_unused=True
+    )
     return [gradient is not None and bool(gradient.any()) for gradient in found]
 
 

@@ -1,7 +1,7 @@
 """The tensors that cross module boundaries in one pass, and which were computed from which."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -32,8 +32,12 @@ Visit = Callable[[Point, Tensor], None]
 
 
 @contextmanager
-def at_boundaries(tracer: Tracer, visit: Visit) -> Iterator[None]:
-    """Show `visit` what every layer reads, and what every layer and block returns."""
+def at_boundaries(tracer: Tracer, visit: Visit, only: Collection[Point] = ()) -> Iterator[None]:
+    """Show `visit` what every layer reads, and what every layer and block returns.
+
+    With `only`, the modules that have none of those points are spared their hooks.
+    """
+    wanted = {point.name.partition("#")[0] for point in only}
     counts = Counter[tuple[str, str]]()
 
     def cross(name: str, place: str, module: nn.Module, *passed: Any) -> None:
@@ -45,7 +49,7 @@ def at_boundaries(tracer: Tracer, visit: Visit) -> Iterator[None]:
     layers = {tap.module for tap in tracer.layers()}
     with ExitStack() as hooks:
         for name, module in hookable(tracer.model.module):
-            if not name:
+            if not name or (wanted and name.partition("#")[0] not in wanted):
                 continue
             if module in layers:
                 enter = partial(cross, name, "before")

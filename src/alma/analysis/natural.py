@@ -8,7 +8,7 @@ from torch import Tensor
 from alma.rows import generator_for
 
 _DRAWS = 24
-_MOST_PASSES = 6
+_MOST_PASSES = 4
 _FEWEST_DISTINCT = 4
 
 

@@ -67,7 +67,7 @@ class Passes:
 
         if not sizes:
             return 1.0
-        left = _distance(self._run(attack.inputs, reduce), attack.clean_end)
+        left = _distance(self._run(attack.inputs, reduce, only=sizes), attack.clean_end)
         return 1.0 if left == attack.damage else attack.damage / left if left else math.inf
 
     def _weigh(self, at: dict[Point, Distortion], attacked: Tensor) -> None:
@@ -90,13 +90,15 @@ class Passes:
         with tolerating(RuntimeError), torch.enable_grad():
             end = self._run(inputs, watch)
             probe = torch.randn(end.shape, generator=generator_for("blame")).to(end)
-            torch.autograd.grad(end, zero, probe)
+            torch.autograd.grad((end * probe).sum(), zero)  # grad_outputs would import SymPy
 
-    def _run(self, inputs: Tensor, visit: Visit, flow: Flow | None = None) -> Tensor:
+    def _run(
+        self, inputs: Tensor, visit: Visit, flow: Flow | None = None, only: Collection[Point] = ()
+    ) -> Tensor:
         tracer, inputs = self._tracer, inputs.to(self._tracer.device, copy=True)
         indices = self._indices[: len(inputs)]
         visit(INPUT, inputs)
-        with at_boundaries(tracer, visit):
+        with at_boundaries(tracer, visit, only):
             ends = tracer.on(indices).trace(inputs, tracer.searched, seeds_for(indices), flow).ends
         if tracer.searched.output:
             visit(OUTPUT, ends[0])

@@ -49,7 +49,7 @@ def _chosen(attack: Attack, moved: list[int]) -> tuple[list[int], list[int]]:
         )
     fitting = _VALUES // math.prod(shape)
     # A small audit follows fewer, or blame would cost a large share of its attack.
-    count = max(2, min(MOST_INPUTS, fitting, max(4, len(samples) // 4)))
+    count = max(2, min(MOST_INPUTS, fitting, max(4, len(samples) // 8)))
     others = evenly_spaced(len(alike), max(4, min(MOST_NATURAL, 2 * fitting)))
     return [moved[i] for i in evenly_spaced(len(moved), count)], [alike[i] for i in others]
 
