@@ -22,6 +22,7 @@ benchmarks: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.spellings
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.blame
 
 demo-model: .venv/.core
 	mkdir -p build/demo-photographs
