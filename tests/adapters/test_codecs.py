@@ -1,4 +1,4 @@
-"""CompressAI itself is not run: `Hyperprior` follows its convention."""
+"""A codec that follows CompressAI's convention, without being one of its classes."""
 
 import torch
 from torch import nn

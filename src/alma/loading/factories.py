@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from importlib.machinery import all_suffixes
 from pathlib import Path
@@ -43,7 +45,7 @@ def build_from_factory(text: str) -> Any:
     """Return what the factory returns. It may also be a class, or a ready model."""
     name = text.rpartition(":")[2]
     # Seeded, so that weights which the factory leaves random are the same when a run resumes.
-    with seeded(0):
+    with seeded(0), _as_a_library(text):
         factory = _member(text)
         try:
             return factory if isinstance(factory, nn.Module) else factory()
@@ -59,7 +61,7 @@ def build_from_factory(text: str) -> Any:
 
 def find(text: str) -> Any:
     """Return what `file.py:name` names, without calling it."""
-    with seeded(0):
+    with seeded(0), _as_a_library(text):
         return _member(text)
 
 
@@ -75,6 +77,22 @@ def _member(text: str) -> Any:
         raise AlmaError(
             f"{place} defines no {name}. Name one of: {', '.join(own[:20]) or '(it has none)'}."
         ) from None
+
+
+@contextmanager
+def _as_a_library(text: str) -> Iterator[None]:
+    """Hide our arguments from the user's code, and do not let it end our process."""
+    place = text.rpartition(":")[0]
+    arguments, sys.argv = sys.argv, [place]
+    try:
+        yield
+    except SystemExit as error:
+        raise AlmaError(
+            f"{place} tried to exit, with {error.code!r}, while it was loaded. It is given no "
+            'arguments. Move what it does as a script under `if __name__ == "__main__":`.'
+        ) from error
+    finally:
+        sys.argv = arguments
 
 
 def _import(place: str) -> ModuleType:

@@ -158,12 +158,10 @@ def _agree(first: Tensor | Exception, second: Tensor | Exception) -> bool:
 
 
 def _with_batch(model: Autoencoder, size: Any) -> Autoencoder:
-    note = f"It takes only batches of {size}, so inputs were repeated to fill them."
-    if size in (1, "several"):
-        note = (
-            "It takes one input at a time." if size == 1 else "A lone input is given to it twice."
-        )
-    return model.changed(batch=size).described(note)
+    if size == "several":
+        return model.changed(batch=size).described("A lone input is given to it twice.")
+    note = f"It takes only batches of {size}, so it is called for each in turn, with no taps."
+    return model.changed(batch=size, latent=None, layers=None).described(note)
 
 
 def _fed_otherwise(

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from alma.defence.defended import Defended, is_defence_folder, restore
@@ -15,14 +16,14 @@ from alma.loading.factories import build_from_factory, files_run_by, names_a_fac
 from alma.model import Autoencoder
 from alma.model.assembly import innermost
 from alma.model.fingerprints import weights_digest
-from alma.model.hints import Hints
+from alma.model.hints import Hints, plain_names
 from alma.results.wording import printable
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
 from alma.zoo.base import ZooModel
 from alma.zoo.checkpoints import load_weights
 from alma.zoo.folders import CONFIG_FILE
-from alma.zoo.loading import is_trained_folder, read_model
+from alma.zoo.loading import UnknownWeights, is_trained_folder, read_model
 
 
 def load(
@@ -37,13 +38,14 @@ def load(
 
     Args:
         source: `file.py:factory` or `package.module:factory`; a folder from `alma train` or
-            `alma defend`; a β-VAE, TC-VAE, NVAE or DiffAE checkpoint; or a Hugging Face name or
-            folder.
+            `alma defend`; a β-VAE, TC-VAE, NVAE or DiffAE checkpoint; or a Hugging Face folder or
+            name, as in owner/model, owner/model/subfolder or owner/model@revision.
         weights: A checkpoint to load into the model that a factory builds.
         base: For a defence, its base model. The default is the one that its folder names.
         run_code: Whether a defence's folder may have the file that it names run. That file is
             first named on standard error, and one inside the folder is never run.
         options: Any keyword of `Autoencoder`, or an option of the model's family, such as `sample`.
+            Hugging Face models take `subfolder`, `revision` and `variant`.
     """
     return _load(os.fspath(source), weights, base, options, run_code, named_by=())
 
@@ -89,20 +91,56 @@ def _load(
     if path.is_file() and path.suffix == ".py":
         raise AlmaError(f"Say which function in {text} builds the model, as in {text}:make_model.")
     used = [path, path / RUN_FILE, *([Path(weights).expanduser()] if weights else [])]
-    if path.is_file() or (path.is_dir() and not _is_foreign_folder(path)):
-        model = wrap(read_model(path, **options))
-    elif options:
-        raise AlmaError(f"{text} has no option {next(iter(options))!r}. Leave it out.")
+    if path.is_file() or (
+        path.is_dir() and not ("subfolder" in options or _is_foreign_folder(path))
+    ):
+        model = _from_checkpoint(path, options)
+    elif unknown := [k for k in options if names_a_factory(text) or k not in adapters.OPTIONS]:
+        raise AlmaError(f"{text} has no option {unknown[0]!r}. Leave it out.")
     elif names_a_factory(text):
         used += files_run_by(text)
         if named_by:
             _announce(text, named_by, run_code)
         model = _from_factory(text, weights)
     else:
-        model = adapters.load_pretrained(text)
+        model = adapters.load_pretrained(text, **options)
     call = {"source": _absolute(text), "weights": weights and _absolute(weights), **options}
     model.described(source=call, files=used, loaded=weights_digest(model.module.state_dict()))
-    return (model.changed(**hints) if hints else model).eval()
+    return _with_hints(model, hints).eval()
+
+
+def _from_checkpoint(path: Path, options: dict[str, Any]) -> Autoencoder:
+    try:
+        return wrap(read_model(path, **options))
+    except UnknownWeights as error:
+        if (vae := adapters.read_vae(error.weights, path)) is None:
+            raise
+    if options:
+        raise AlmaError(f"{path} has no option {next(iter(options))!r}. Leave it out.")
+    return vae
+
+
+def _with_hints(model: Autoencoder, hints: dict[str, Any]) -> Autoencoder:
+    """Apply hints, which may name layers as the model does, without the prefix of its adapter."""
+    known = dict(model.module.named_modules())
+    prefixes = ["", *(f"{name}." for name, _ in list(model.module.named_children())[:1])]
+    if not type(model.module).__module__.startswith(adapters.__name__):
+        prefixes = [""]
+    elif model.hints.output is None and isinstance(hints.get("output"), str | int):
+        del hints["output"]  # this adapter returns the reconstruction alone
+
+    def full(name: str) -> str:
+        return next((p + name for p in prefixes if p + name.partition("#")[0] in known), name)
+
+    for hint in ("latent", "layers"):
+        if names := plain_names(hints.get(hint)):
+            hints[hint] = list(map(full, names))
+    if hints.get("surrogates"):
+        hints["surrogates"] = {full(name): f for name, f in hints["surrogates"].items()}
+    # A range is given in place of a normalisation that was only guessed.
+    if "value_range" in hints and model.about.units == "guessed":
+        hints = {"mean": None, "std": None} | hints
+    return model.changed(**hints) if hints else model
 
 
 def _announce(factory: str, folders: tuple[Path, ...], run_code: bool) -> None:
@@ -131,14 +169,17 @@ def _absolute(source: str | os.PathLike[str]) -> str:
 
 
 def _is_foreign_folder(path: Path) -> bool:
-    described = (path / CONFIG_FILE).exists() or (path / "model_index.json").exists()
+    marks = (CONFIG_FILE, "model_index.json", f"vae/{CONFIG_FILE}")
+    described = any((path / mark).exists() for mark in marks)
     return described and not is_trained_folder(path) and not (path / RUN_FILE).exists()
 
 
 def _from_factory(text: str, weights: str | os.PathLike[str] | None) -> Autoencoder:
     built = build_from_factory(text)
-    if isinstance(built, tuple) and len(built) == 2:
+    if isinstance(built, tuple | list) and len(built) == 2:
         built = Autoencoder(*built)
+    if isinstance(built, torch.export.ExportedProgram):
+        built = built.module()
     if not isinstance(built, nn.Module):
         raise AlmaError(f"{text} gives a {type(built).__name__}. It must return a torch.nn.Module.")
     if weights is not None:

@@ -133,10 +133,13 @@ def find_layout(
     """Choose the taps from two passes, of two inputs and of three."""
     larger = {call.name: call.shape for call in with_one_more_row}
     taps = {}
+    # A module that is called more often for more inputs sees only some of them in each call.
+    counts, more = (Counter(call.module for call in each) for each in (calls, with_one_more_row))
     for call in calls:
         shape = call.shape
         grown = [i for i, size in enumerate(larger.get(call.name, ())) if shape[i:][:1] != (size,)]
-        if grown:  # otherwise this is a constant, such as a position embedding
+        # One that does not grow is a constant, such as a position embedding.
+        if grown and counts[call.module] == more[call.module]:
             single = larger[call.name][grown[0]] == 3 and shape[grown[0] :][:1] == (2,)
             taps[call.name] = Tap(
                 call.name, call.module, call.number, grown[0], len(shape), call.overwritten, single

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -21,6 +22,7 @@ from alma.model.hints import (
     plain_numbers,
     require_submodules,
 )
+from alma.model.integers import FloatGradients, gradient_note, is_quantised
 from alma.model.padding import cropped, padded
 from alma.model.state import evaluating, set_mode
 
@@ -83,7 +85,9 @@ class Autoencoder(nn.Module):
             dict(surrogates or {}), encoder_only, form, multiple, batch,
         )  # fmt: skip
         self.arguments = checked_arguments(arguments)
-        self.about = About(notes=(guess,) if guess else ())
+        self._quantised = is_quantised(self.module)
+        notes = (guess, self._quantised and gradient_note(self.module))
+        self.about = About(notes=tuple(note for note in notes if note))
         self._scale, self._shift = affine(self.hints)
         self._converts = bool((self._scale != 1).any() or (self._shift != 0).any())
         self.output_path: returns.Path | None = None
@@ -152,12 +156,21 @@ class Autoencoder(nn.Module):
             scale, shift = self._conversion(images)
             given = whole * scale + shift
         given = (form.apply(given) if form else given).to(device=device, dtype=dtype)
-        # A copy, because some models normalise their input in place.
-        returned = self.module(given.clone(), **arguments_for(self.arguments, indices, given))
+        returned = self._call(given, arguments_for(self.arguments, indices, given))
         output = self._pick(returned, given).reshape(given.shape)
         output = (form.undo(output) if form else output).reshape(whole.shape)
         output = cropped(output, images.shape).to(images)
         return (output - shift) / scale if self._converts else output, returned
+
+    def _call(self, given: Tensor, arguments: dict[str, Any]) -> Any:
+        try:
+            with FloatGradients() if self._quantised and given.requires_grad else nullcontext():
+                # A copy, because some models normalise their input in place.
+                return self.module(given.clone(), **arguments)
+        except SystemExit as error:  # with code 0, that would pass a gate
+            raise AlmaError(
+                f"The model tried to exit, with {error.code!r}. Remove that from its forward."
+            ) from error
 
     def _conversion(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if len(self._scale) not in (1, images.shape[1]):
@@ -182,10 +195,10 @@ class Autoencoder(nn.Module):
             output = returns.follow(returned, self.output_path)
         if not isinstance(output, Tensor) or not _can_reconstruct(output, given):
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            other = "" if returned is output else " Pick another return value, with output=..."
             raise AlmaError(
                 f"The model turns an input of shape {tuple(given.shape)} into {found}, which is "
-                "not a reconstruction. Use a size that it was built for (--size), or pick "
-                "another return value (output=...)."
+                f"not a reconstruction.{other}"
             )
         return output
 

@@ -1,17 +1,17 @@
 """Reading weight files without running anything that they contain."""
 
-import argparse
-import re
-import warnings
+import copy
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from alma.errors import AlmaError
+from alma.errors import AlmaError, tolerating
+from alma.model.nested import tensors_in
 from alma.store.files import read_tensors
+from alma.zoo.pickles import read_pickled
 
 _NESTING_KEYS = (
     "state_dict",
@@ -24,24 +24,10 @@ _NESTING_KEYS = (
 )
 _WRAPPER_PREFIXES = ("model.", "module.")
 _BATCH_COUNTER = "num_batches_tracked"
+_CODER_TABLES = ("._quantized_cdf", "._offset", "._cdf_length", ".scale_table")
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What building a model raises when a file's settings are missing or make no sense."""
-
-
-class _CheckpointCallback:
-    """Stands in for a class that old Lightning files use as a dictionary key."""
-
-
-class _StoppingCallback:
-    """Likewise. It is a class of its own so that the two keys stay distinct."""
-
-
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    (_CheckpointCallback, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
-    (_StoppingCallback, "pytorch_lightning.callbacks.early_stopping.EarlyStopping"),
-]
 
 
 def read_checkpoint(path: Path) -> Mapping[str, Any]:
@@ -54,32 +40,15 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
     # A safetensors file starts with eight bytes of length and then a JSON object.
     if start[8:] == b"{":
         return read_tensors(path)
-    content = _read_pickled(path, is_zip=start.startswith(b"PK"))
+    if start.startswith(b"version h"):
+        raise AlmaError(f"{path} is a pointer of Git LFS, not the weights. Run `git lfs pull`.")
+    content = read_pickled(path, is_zip=start.startswith(b"PK"))
     if not isinstance(content, Mapping):
         raise AlmaError(
             f"{path} holds a {type(content).__name__}, not a dictionary of weights. "
             "Save the model's state_dict() instead."
         )
     return content
-
-
-def _read_pickled(path: Path, *, is_zip: bool) -> object:
-    # Leaving safe_globals withdraws its entries, even those that the caller had allowed before.
-    allowed_before = torch.serialization.get_safe_globals()
-    harmless = [entry for entry in _HARMLESS if entry not in allowed_before]
-    try:
-        with torch.serialization.safe_globals(harmless), warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
-            raise AlmaError(
-                f"{path} holds a pickled {refused[1]}, and loading that could run code. "
-                "Where you trust the file, save its state_dict alone and give that."
-            ) from error
-        raise AlmaError(
-            f"{path} is truncated, damaged or not a file of weights. Copy it again, or save "
-            "the model's state_dict with torch.save or safetensors."
-        ) from error
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
@@ -125,7 +94,11 @@ def fill(module: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     """Copy weights into a module, or say how they differ from it and change nothing."""
     own = module.state_dict()
     # Batch counters play no part in the output, and older files lack them.
-    complete = {name: own[name] for name in own if name.endswith(_BATCH_COUNTER)} | dict(weights)
+    complete: Any = OrderedDict({name: own[name] for name in own if name.endswith(_BATCH_COUNTER)})
+    complete.update(weights)
+    if any(isinstance(value, Tensor) and value.is_quantized for value in tensors_in(complete)):
+        complete._metadata = getattr(own, "_metadata", None)  # or it is read in an older layout
+    tables = _tables(module, complete)
     differences = {
         "missing": [name for name in own if name not in complete],
         "unexpected": [name for name in complete if name not in own],
@@ -133,16 +106,46 @@ def fill(module: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
             f"{name} is {_shape(complete[name])} and should be {_shape(value)}"
             for name, value in own.items()
             if name in complete
+            and name not in tables
             and not nn.parameter.is_lazy(value)
             and _shape(complete[name]) != _shape(value)
         ],
     }
-    if found := [f"{kind}: {_some(names)}" for kind, names in differences.items() if names]:
+    found = [f"{kind}: {_some(names)}" for kind, names in differences.items() if names]
+    if found and not _converts(module, complete):
         raise AlmaError(
             f"The weights in {path} do not fit the model ({'; '.join(found)}). "
             "Check that both have the same architecture and settings."
         )
-    module.load_state_dict(complete)
+    _load(module, complete)
+
+
+def _load(module: nn.Module, weights: Mapping[str, Any]) -> Any:
+    for name, table in _tables(module, weights).items():
+        table.resize_(weights[name].shape)
+    # A model built on the meta device has nowhere to copy to.
+    options = {"assign": True} if any(p.is_meta for p in module.parameters()) else {}
+    return module.load_state_dict(copy.copy(weights), **options)  # some rename entries in place
+
+
+def _tables(module: nn.Module, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the buffers that are empty until they are computed, as an entropy coder's are."""
+    stored = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    return {
+        name: buffer
+        for name, buffer in module.named_buffers()
+        if name in stored
+        and not nn.parameter.is_lazy(buffer)
+        and (0 in (buffer.numel(), stored[name].numel()) or name.endswith(_CODER_TABLES))
+    }
+
+
+def _converts(module: nn.Module, weights: Mapping[str, Any]) -> bool:
+    """Whether the module's own way of loading takes the weights, as for names of an old release."""
+    with tolerating(Exception):
+        outcome = _load(copy.deepcopy(module), weights)
+        return outcome is not None and not (outcome.missing_keys or outcome.unexpected_keys)
+    return False
 
 
 def _shape(value: object) -> list[int] | None:

@@ -30,6 +30,14 @@ def is_trained_folder(path: Path) -> bool:
     return {"family", "config"} <= description.keys()
 
 
+class UnknownWeights(AlmaError):
+    """A file of weights that are not of any family here."""
+
+    def __init__(self, message: str, weights: Mapping[str, Any]) -> None:
+        super().__init__(message)
+        self.weights = weights
+
+
 def read_model(path: Path, **options: object) -> ZooModel:
     """Return the model in a trained folder or a published checkpoint, in evaluation mode."""
     # Constructors draw initial weights, which must not move the caller's generator.
@@ -73,8 +81,10 @@ def _read_by_family(
         return diffae.read(checkpoint, weights, path)
     if _is_authors_vae(weights):
         return _read_authors_vae(weights, path)
-    raise AlmaError(
-        f"{path} is not a checkpoint of NVAE, DiffAE or the paper's β-VAE or TC-VAE. {_OWN_MODEL}"
+    raise UnknownWeights(
+        f"{path} is not a checkpoint of NVAE, DiffAE, the paper's β-VAE or TC-VAE, or Stable "
+        f"Diffusion's VAE. {_OWN_MODEL}",
+        weights,
     )
 
 

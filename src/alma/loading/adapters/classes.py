@@ -13,6 +13,15 @@ def library_class(module: nn.Module, library: str, names: Collection[str]) -> ty
     return None
 
 
+def autoencoder_class(kind: type, library: str) -> type | None:
+    """Return the class of `library` that gives `kind` both `encode` and `decode`."""
+    for base in kind.__mro__:
+        is_whole = hasattr(base, "from_pretrained") and {"encode", "decode"} <= vars(base).keys()
+        if is_whole and base.__module__.partition(".")[0] == library:
+            return base
+    return None
+
+
 def outermost(model: nn.Module, classes: Collection[str]) -> list[str]:
     """Name the submodules that are of one of `classes`, and are not inside another such."""
     found: list[str] = []

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from alma.errors import AlmaError
 from alma.loading.adapters.classes import library_class, outermost
+from alma.loading.ranges import IMAGENET
 from alma.model import Autoencoder
 
 CLASSES = ("ViTMAEForPreTraining",)
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _BLOCKS = ("ViTMAEEmbeddings", "ViTMAELayer", "LayerNorm", "Linear")
 
 
@@ -97,7 +97,7 @@ def _normalisation(preprocessor: Mapping[str, Any], channels: int) -> tuple[Any,
         origin = "Unless given, its mean and std are those of its preprocessor config."
         return preprocessor["image_mean"], preprocessor["image_std"], origin
     if channels == 3:
-        return *_IMAGENET, "Unless given, its mean and std are assumed to be ImageNet's."
+        return *IMAGENET, "Unless given, its mean and std are assumed to be ImageNet's."
     return None, None, "Unless given, it is assumed to need no mean and std."
 
 

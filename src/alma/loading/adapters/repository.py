@@ -9,8 +9,13 @@ from typing import Any
 
 from alma.errors import AlmaError, first_line
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<name>\w[\w.-]+/\w[\w.-]*)(?P<before>(/\w[\w.-]*)*)"
+    r"(@(?P<revision>(refs/\w+/)?\w[\w.-]*)(?P<after>(/\w[\w.-]*)*))?/?",
+    re.ASCII,
+)
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".py", ".json", ".onnx", ".pkl")
+_REFUSALS = (401, 403)
 
 
 @dataclass
@@ -18,24 +23,32 @@ class Repository:
     name: str
     """A folder's path, or owner/model."""
     is_folder: bool
+    subfolder: str = ""
+    revision: str | None = None
     unreachable: bool = False
     """Whether the Hub has failed to answer, so that only its cache is worth asking."""
 
     @classmethod
-    def named(cls, name: str) -> "Repository":
-        path = Path(name).expanduser()
-        if name and path.is_dir():
+    def named(cls, text: str) -> "Repository":
+        """Read a folder's path, or owner/model with a /subfolder and an @revision in any order."""
+        path = Path(text).expanduser()
+        if text and path.is_dir():
             return cls(str(path), is_folder=True)
+        match = _HUB_NAME.fullmatch(text)
         # A mistyped path should neither wait for the network nor be sent over it.
-        if not _HUB_NAME.fullmatch(name) or path.suffix in _FILE_SUFFIXES or path.parent.is_dir():
+        if not match or path.suffix in _FILE_SUFFIXES or Path(path.parts[0]).is_dir():
             raise AlmaError(
-                f"The model {name} does not exist. Give file.py:factory, a checkpoint, a model's "
+                f"The model {text} does not exist. Give file.py:factory, a checkpoint, a model's "
                 "folder, or a Hugging Face name such as facebook/vit-mae-base."
             )
-        return cls(name, is_folder=False)
+        before, revision, after = match["before"], match["revision"], match["after"] or ""
+        if before and after:  # a branch with a slash in its name
+            revision, after = revision + after, ""
+        return cls(match["name"], False, (before or after).strip("/"), revision)
 
-    def read(self, file: str) -> dict[str, Any] | None:
+    def read(self, *parts: str) -> dict[str, Any] | None:
         """Return the object in a JSON file, or None where there is no such file."""
+        file = "/".join(filter(None, parts))
         path = Path(self.name, file) if self.is_folder else self._download(file)
         if path is None or not path.is_file():
             return None
@@ -56,15 +69,39 @@ class Repository:
                 f"{self.name} is not a path here, and a Hugging Face name needs its library. Run "
                 'pip install ".[diffusers]" or ".[transformers]" in a clone of alma.'
             ) from None
+        options = {"revision": self.revision, "local_files_only": self.unreachable}
         try:
-            return Path(hub.hf_hub_download(self.name, file, local_files_only=self.unreachable))
-        except errors.LocalEntryNotFoundError:
-            self.unreachable = True
-        except errors.EntryNotFoundError:
-            pass
+            return Path(hub.hf_hub_download(self.name, file, **options))
         except Exception as error:
-            raise AlmaError(
-                f"{self.name} is not a path here, and Hugging Face did not serve it "
-                f"({first_line(error)}). Check the name, and log in if the model is gated."
-            ) from error
+            self.raise_if_refused(error)
+            if isinstance(error, errors.LocalEntryNotFoundError) and not _statuses(error):
+                self.unreachable = True
+            elif isinstance(error, errors.LocalEntryNotFoundError | errors.RevisionNotFoundError):
+                raise self._not_served(error.__cause__ or error) from error
+            elif not isinstance(error, errors.EntryNotFoundError):
+                raise self._not_served(error) from error
         return None
+
+    def _not_served(self, error: BaseException) -> AlmaError:
+        what = "name and the revision" if self.revision else "name"
+        return AlmaError(
+            f"{self.name} is not a path here, and Hugging Face did not serve it "
+            f"({first_line(error)}). Check the {what}, or give a folder that holds the model."
+        )
+
+    def raise_if_refused(self, error: BaseException) -> None:
+        """The Hub's client reports a refusal as if there were no connection."""
+        if status := next((s for s in _statuses(error) if s in _REFUSALS), None):
+            raise AlmaError(
+                f"The Hub refused {self.name} (HTTP {status}). Check the name. If the model is "
+                "private or gated, log in as someone who may read it, with `hf auth login`."
+            ) from error
+
+
+def _statuses(error: BaseException | None) -> list[int]:
+    """Return the HTTP status of each answer behind an error."""
+    found = []
+    while error is not None:
+        found.append(getattr(getattr(error, "response", None), "status_code", 0))
+        error = error.__cause__ or error.__context__
+    return list(filter(None, found))
