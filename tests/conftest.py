@@ -1,3 +1,6 @@
+import functools
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -9,6 +12,44 @@ from tests.support import save_pictures
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    default = os.environ.get("ALMA_DEVICE", "cpu")
+    parser.addoption("--device", default=default, help="Where models run: cpu, cuda or cuda:1.")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cpu":  # or the commands would pick a GPU by themselves
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.device(request.config.getoption("device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def models_on_the_device(device):
+    """Move each model to the device for the call. Data and results stay where the test has them."""
+
+    def moving(function):
+        @functools.wraps(function)
+        def call(model, *arguments, **options):
+            weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
+            if {weight.device.type for weight in weights} != {"cpu"}:
+                return function(model, *arguments, **options)
+            try:
+                return function(model.to(device), *arguments, **options)
+            finally:
+                model.cpu()
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("attack", "audit", "conditioning") if device != torch.device("cpu") else ():
+            patch.setattr(alma, name, moving(getattr(alma, name)))
+        yield
 
 
 @pytest.fixture(autouse=True)

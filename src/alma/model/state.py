@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from alma.errors import AlmaError
 from alma.model.plainly import running_plainly
+from alma.model.precision import full_precision
 
 
 @contextmanager
@@ -93,6 +94,7 @@ def borrowed(
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autocast(device.type, enabled=False))
+        undo.enter_context(full_precision(device))
         undo.enter_context(private_randomness(device))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))  # seeding reaches only that device

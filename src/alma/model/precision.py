@@ -1,0 +1,61 @@
+"""Make float32 mean float32.
+
+By default CUDA convolves in TF32, with 10 bits of mantissa, and a program may ask the same of
+matrix products. That rounding can move a score across its threshold, or a latent across a step.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import backends
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 and its like, and restore the settings afterwards.
+
+    PyTorch has two sets of switches, and reading an old one raises where a new one contradicts
+    it. Models do read them, through `cudnn.flags` for one, so both sets are kept in agreement.
+    """
+    cuda = device.type == "cuda"
+    with ExitStack() as undo:
+        switches = _new_switches(cuda)
+        for switch in switches:
+            undo.callback(_restore, switch, switch.fp32_precision)
+        if (products := _read(torch.get_float32_matmul_precision)) not in (None, "highest"):
+            undo.callback(torch.set_float32_matmul_precision, products)
+            torch.set_float32_matmul_precision("highest")
+        if cuda and _read(partial(getattr, backends.cudnn, "allow_tf32")):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+            backends.cudnn.allow_tf32 = False
+        for switch in switches:
+            if switch.fp32_precision not in ("none", "ieee"):
+                switch.fp32_precision = "ieee"
+        yield
+
+
+def _new_switches(cuda: bool) -> list[Any]:
+    """Return the switches that PyTorch has had since 2.9, one for each kind of operation."""
+    if not hasattr(backends, "fp32_precision"):
+        return []
+    cpu: Any = backends.mkldnn
+    cudnn: Any = backends.cudnn
+    convolutions = (cudnn.conv, cudnn.rnn) if cuda else ()
+    return [cpu.matmul, cpu.conv, cpu.rnn, backends.cuda.matmul, *convolutions]
+
+
+def _read(old_switch: Callable[[], Any]) -> Any:
+    try:
+        return old_switch()
+    except RuntimeError:  # the program uses the new switches
+        return None
+
+
+def _restore(switch: Any, precision: str) -> None:
+    # A switch at "none" shows its parent's value, and should go on following that.
+    for value in ("none", precision):
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = value
