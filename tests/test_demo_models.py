@@ -37,7 +37,16 @@ def test_a_plain_attack_hides_some_faults_and_not_all():
     assert 0.1 < hidden.float().mean() < 0.9
 
 
+def test_the_shown_model_is_small_and_reconstructs_unseen_pictures_well():
+    crops, model = demo.shown_crops(), demo.shown_model()
+    pictures = crops.take(range(len(crops)))
+    assert -10 * (model(pictures) - pictures).square().mean().log10() > 29
+    assert 6 * model.encoder(pictures).numel() == pictures.numel()
+    assert (demo.MODEL / "pictures.safetensors").stat().st_size <= 2e6
+    assert not set(demo.TRAINING_PHOTOGRAPHS) & set(demo.AUDITED_PHOTOGRAPHS)
+
+
 def test_loading_draws_no_random_numbers():
     before = torch.get_rng_state()
-    demo.detector()
+    demo.detector(), demo.shown_model()
     assert torch.equal(torch.get_rng_state(), before)

@@ -15,7 +15,7 @@ from alma import __version__
 from alma.errors import AlmaError, first_line, is_out_of_memory
 
 COMMANDS = {
-    "demo": ("auditing", "Audit a bundled VAE. Needs no network."),
+    "demo": ("auditing", "Audit a bundled autoencoder. Needs no network."),
     "audit": ("auditing", "Attack a model, check the verdict, and write a report."),
     "attack": ("auditing", "Audit, and also write the attacked pictures."),
     "compare": ("comparing", "Compare the paper's objectives and distances."),

@@ -14,7 +14,6 @@ from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
 from alma.loading.goals import Question
-from alma.loading.models import load
 from alma.results import Summary, wording
 from alma.results.gate import exit_code
 from alma.results.wording import number
@@ -29,13 +28,13 @@ from alma.threats import Threat
 
 @takes(o.Running, "device", "overwrite")
 def demo(context: Context, out: o.Out = Path("alma-demo"), **options: Any) -> None:
-    """Audit a small bundled VAE on bundled photographs. Needs no network.
+    """Audit a small bundled autoencoder on bundled photographs. Needs no network.
 
     Example: alma demo --out alma-demo
     """
-    model = load(bundled.MODEL).to(o.parse_device(options["device"]))
-    labels = Labels("the demo VAE", "scikit-image’s photographs", o.command_line(context))
-    job = job_for(model, bundled.crops(), "2/255,4/255,8/255", {"steps": 150})
+    model = bundled.shown_model().to(o.parse_device(options["device"]))
+    labels = Labels("the demo autoencoder", "scikit-image’s photographs", o.command_line(context))
+    job = job_for(model, bundled.shown_crops(), "2/255,4/255,8/255", {"steps": 150})
     with working("Auditing") as progress:
         done = run_audit(replace(job, labels=labels), out, options["overwrite"], progress)
     _show(done.summary, out)

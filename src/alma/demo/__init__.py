@@ -8,7 +8,7 @@ from torch import device, nn
 
 from alma.data import Reading, Samples
 from alma.data.pictures import open_pictures
-from alma.demo.networks import Detector
+from alma.demo.networks import Detector, PictureAutoencoder
 from alma.progress import silent
 
 MODEL = Path(__file__).parent / "model"
@@ -30,9 +30,18 @@ def photograph_folder() -> Path:
 
 
 def crops(count: int = 32) -> Samples:
-    folder = photograph_folder()
-    paths = [folder / name for name in AUDITED_PHOTOGRAPHS]
-    return open_pictures(paths, folder, Reading(size=(32, 32), crops=count), silent)
+    """Return 32×32 pictures for `MODEL`, a blurry β-VAE that is quick enough for tests."""
+    return _unseen_squares(32, count)
+
+
+def shown_model() -> nn.Module:
+    """Return the picture model of `alma demo`. It reads sides that are multiples of 8."""
+    return _trained(PictureAutoencoder, "pictures.safetensors")
+
+
+def shown_crops(count: int = 12) -> Samples:
+    """Return 64×64 pictures for `shown_model`."""
+    return _unseen_squares(64, count)
 
 
 def detector() -> nn.Module:
@@ -45,3 +54,9 @@ def _trained(network: type[nn.Module], weights: str) -> nn.Module:
         model = network()
     model.load_state_dict(load_file(MODEL / weights), assign=True)
     return model.eval()
+
+
+def _unseen_squares(side: int, count: int) -> Samples:
+    folder = photograph_folder()
+    paths = [folder / name for name in AUDITED_PHOTOGRAPHS]
+    return open_pictures(paths, folder, Reading(size=(side, side), crops=count), silent)
