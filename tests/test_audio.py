@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import soundfile
+import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import alma
@@ -104,3 +106,31 @@ def test_a_users_own_model_is_attacked_below_zero_too(cli, tmp_path):
     summary = summary_of(tmp_path / "run")
     assert summary["sample_rate"] == 4000
     assert summary["results"][0]["mean_damage"] == pytest.approx(0.01 * 400**0.5, rel=1e-3)
+
+
+def test_a_folder_is_audited_through_encodec_with_one_command(cli, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.EncodecConfig(
+        sampling_rate=8000, hidden_size=8, num_filters=2, upsampling_ratios=[4, 2],
+        codebook_size=16, num_lstm_layers=1, target_bandwidths=[8.0],
+    )  # fmt: skip
+    model = transformers.EncodecModel(config).eval()
+    clean = torch.tensor(tone(8000, 0.02), dtype=torch.float32)[None, None]
+    for layer in model.quantizer.layers:  # a new codebook is all zeros
+        layer.codebook.embed.copy_(model.encoder(clean)[0].T[:16].detach())
+    model.save_pretrained(tmp_path / "encodec")
+    (tmp_path / "clips").mkdir()
+    soundfile.write(tmp_path / "clips" / "a.wav", tone(8000, 0.02), 8000)
+    soundfile.write(tmp_path / "clips" / "b.wav", np.stack([tone(44100)] * 2, 1), 44100)
+    options = ("--eps", 0.05, "--steps", 10, "--out", tmp_path / "run")
+    code, said, _ = cli("audit", tmp_path / "encodec", tmp_path / "clips", *options)
+    assert code == 0 and "left out of: b.wav" in said
+    summary = summary_of(tmp_path / "run")
+    assert summary["sample_rate"] == 8000 and summary["input_shape"] == [1, 160]
+    examples = load_file(tmp_path / "run" / "examples.safetensors")
+    assert (examples["attacked"] - examples["original"]).abs().max() <= 0.05 + 1e-7
+    with torch.no_grad():
+        before, after = (model(examples[side]).audio_values for side in ("original", "attacked"))
+    damage = (after - before).flatten(1).norm(dim=1)
+    assert damage.min() > 0
+    assert summary["results"][0]["mean_damage"] == pytest.approx(float(damage.mean()), rel=1e-3)
