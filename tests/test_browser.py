@@ -4,13 +4,15 @@ import os
 import shutil
 from collections import OrderedDict
 
+import numpy as np
 import pytest
+import soundfile
 from playwright.sync_api import sync_playwright
 from torch import nn
 
 import alma
 from alma.report import write_report
-from tests.support import ROOT, save_pictures
+from tests.support import ROOT, save_pictures, table_of
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -44,8 +46,9 @@ def test_the_demos_report_shows_the_verdict_and_every_picture(browser, cli, tmp_
     for width in (1200, 360):
         page = opened(browser, tmp_path / "report.html", width)
         verdict = page.locator("#verdict").inner_text()
-        assert verdict.startswith("A change of 8/255 moves the output") and verdict in out
+        assert verdict.startswith("A change of 8/255 takes the output from") and verdict in out
         assert page.locator("img:visible").count() == 3 + 4 * 6
+        assert page.locator("#next pre").bounding_box()["y"] < 760
         assert page.locator("#doubt").count() == 0
 
 
@@ -58,6 +61,31 @@ def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
     page = opened(browser, report)
     assert all(name in page.locator("body").text_content() for name in [*names, layer])
     assert page.locator("script, img[src=x]").count() == 0
+
+
+def test_the_detectors_report_leads_with_the_alarms_that_can_be_hidden(browser, cli, tmp_path):
+    assert cli("demo", "--kind", "detector", "--out", tmp_path)[0] == 0
+    rows = table_of(tmp_path)
+    hidden, alarms = (
+        sum(r[k] == v for r in rows) for k, v in [("succeeded", "1"), ("already", "0")]
+    )
+    for width in (1200, 360):
+        page = opened(browser, tmp_path / "report.html", width)
+        assert f"{hidden} of {alarms} alarms can be hidden" in page.locator("#verdict").inner_text()
+        assert "flow_m3_h" in page.locator("#columns").inner_text()
+
+
+def test_the_browser_can_play_each_sound(browser, tmp_path):
+    (tmp_path / "sounds").mkdir()
+    soundfile.write(tmp_path / "sounds/a.wav", 0.5 * np.sin(np.arange(2000) / 5), 8000)
+    audit = alma.audit(nn.Conv1d(1, 1, 1), tmp_path / "sounds", 0.01, steps=2)
+    page = opened(browser, audit.save(tmp_path / "run"), 360)
+    lengths = "() => [...document.querySelectorAll('audio')].map(sound => sound.duration)"
+    for _ in range(100):
+        if not np.isnan(page.evaluate(lengths)).any():
+            break
+        page.wait_for_timeout(100)
+    assert page.evaluate(lengths) == [0.25] * 4
 
 
 @pytest.mark.parametrize("kind", ["compare", "defend"])

@@ -13,7 +13,7 @@ from alma.loading.fitting import fitted, for_any_size, require_arguments
 from alma.loading.goals import Question
 from alma.loading.models import wrap
 from alma.loading.samples import samples_for
-from alma.loading.threats import threat_for, with_files_read
+from alma.loading.threats import threat_for, window_axis, with_files_read
 from alma.progress import Progress, silent
 from alma.runs.job import Job
 from alma.runs.options import pick
@@ -54,7 +54,8 @@ def job_for(
         with job.traced() as tracer:
             goal = goal.fitted(tracer, samples)
     files = (*samples.files, *masks, *goal.files)
-    return replace(job, goal=goal, samples=replace(samples, files=files))
+    axis = window_axis(threats[0], wrapped, samples, reading.layout)
+    return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
 
 
 def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:

@@ -12,17 +12,18 @@ from typing import Annotated
 import typer
 
 from alma import __version__
+from alma.cli.encoding import spell_out_what_cannot_be_encoded
 from alma.errors import AlmaError, first_line, is_out_of_memory
 
 COMMANDS = {
-    "demo": ("auditing", "Audit a bundled autoencoder. Needs no network."),
+    "demo": ("auditing", "Audit a bundled model. Needs no network."),
     "audit": ("auditing", "Attack a model, check the verdict, and write a report."),
     "attack": ("auditing", "Audit, and also write the attacked pictures."),
     "compare": ("comparing", "Compare the paper's objectives and distances."),
     "conditioning": ("inspecting", "List each layer's condition number."),
     "defend": ("defending", "Toughen a model, and test it against a fresh attack."),
     "train": ("training", "Train one of the paper's models."),
-    "report": ("inspecting", "Build a run's report again."),
+    "report": ("inspecting", "Build a run's report again, or rank several runs."),
 }
 """For each command: its module in this package, and its line in `alma --help`."""
 INTERRUPTED = 128 + signal.SIGINT
@@ -70,6 +71,7 @@ def _common(version: Annotated[bool, _VERSION] = False) -> None:
 
 def main(argv: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
+    spell_out_what_cannot_be_encoded()
     try:
         named = [word for word in argv if not word.startswith("-")][:1]
         app_with(named)(list(argv), prog_name="alma", obj=list(argv))

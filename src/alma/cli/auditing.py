@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import torch
 import typer
 from typer import Context
 
@@ -11,15 +12,16 @@ from alma import demo as bundled
 from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli import terminal
+from alma.cli.findings import show_audit
 from alma.cli.inputs import open_job
-from alma.cli.terminal import say, working
+from alma.cli.terminal import working
+from alma.errors import choose
+from alma.goals import Hide
 from alma.loading.goals import Question
-from alma.results import Summary, wording
 from alma.results.gate import exit_code
-from alma.results.wording import number
 from alma.runs.audit import run_audit
 from alma.runs.gate import Gate
-from alma.runs.job import Labels
+from alma.runs.job import Job, Labels
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
 from alma.search.workers import launched_workers
@@ -27,17 +29,35 @@ from alma.threats import Threat
 
 
 @takes(o.Running, "device", "overwrite")
-def demo(context: Context, out: o.Out = Path("alma-demo"), **options: Any) -> None:
-    """Audit a small bundled autoencoder on bundled photographs. Needs no network.
+def demo(
+    context: Context,
+    kind: Annotated[str, "pictures, or detector for an anomaly detector on a table."] = "pictures",
+    out: o.Out = Path("alma-demo"),
+    **options: Any,
+) -> None:
+    """Audit a small bundled model on bundled data. Needs no network.
 
     Example: alma demo --out alma-demo
     """
-    model = bundled.shown_model().to(o.parse_device(options["device"]))
-    labels = Labels("the demo autoencoder", "scikit-image’s photographs", o.command_line(context))
-    job = job_for(model, bundled.shown_crops(), "2/255,4/255,8/255", {"steps": 150})
+    choose("kind", kind, ("pictures", "detector"))
+    device, command = o.parse_device(options["device"]), o.command_line(context)
+    job = _detector_demo(device, command) if kind == "detector" else _picture_demo(device, command)
     with working("Auditing") as progress:
-        done = run_audit(replace(job, labels=labels), out, options["overwrite"], progress)
-    _show(done.summary, out)
+        done = run_audit(job, out, options["overwrite"], progress)
+    show_audit(done.summary, out)
+
+
+def _detector_demo(device: torch.device, command: str) -> Job:
+    asked = {"goal": Hide(bundled.DETECTOR_THRESHOLD), "columns": bundled.COLUMNS, "smallest": True}
+    job = job_for(bundled.detector().to(device), bundled.READINGS, 0.2, asked)
+    return replace(job, labels=Labels("the demo detector", "a simulated pumping station", command))
+
+
+def _picture_demo(device: torch.device, command: str) -> Job:
+    model = bundled.shown_model().to(device)
+    labels = Labels("the demo autoencoder", "scikit-image’s photographs", command)
+    job = job_for(model, bundled.shown_crops(), "2/255,4/255,8/255", {"steps": 150})
+    return replace(job, labels=labels)
 
 
 @takes(Gate)
@@ -69,7 +89,7 @@ def audit(
     if options["json"]:
         terminal.print_json(done.summary)
     else:
-        _show(done.summary, out)
+        show_audit(done.summary, out)
     for ruling in done.summary.gate:
         if ruling.code:
             terminal.complain(ruling.detail, "Failed: ")
@@ -80,20 +100,3 @@ ATTACK_HELP = """Audit a model, and also write the attacked pictures as PNG file
 
 Example: alma attack model.py:make_model photos/ --size 64 --eps 8/255 --out attacked
 """
-
-
-def _show(summary: Summary, out: Path) -> None:
-    say(wording.verdict(summary), "bold")
-    rows = []
-    for r in summary.results:
-        figures = map(number, (r.mean_damage, r.max_damage, r.mean_noise_damage, r.psnr))
-        rows.append([wording.budget(summary, r.eps), str(r.images), *figures])
-    terminal.show_table(["eps", "inputs", "mean damage", "worst", "noise", "PSNR, dB"], rows)
-    for blocker in summary.headline.blockers[:5]:
-        say(f"{'Handled' if blocker.repaired else 'Not repaired'}: {blocker}.")
-    terminal.show_doubts(wording.doubts(summary))
-    for warning in (*summary.warnings, *(n for n in summary.origin.data_notes if "left out" in n)):
-        say(warning, "yellow")
-    if summary.headline.mean_png_damage is not None:
-        say(f"The PNG files in {out / 'png'} do {number(summary.headline.mean_png_damage)} damage.")
-    terminal.show_report(out)

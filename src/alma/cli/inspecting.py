@@ -10,9 +10,11 @@ from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
 from alma.data import Reading
+from alma.errors import AlmaError
 from alma.results import LayerConditioning, Spectrum
-from alma.results.wording import number
+from alma.results.wording import LOWER_BOUND, number
 from alma.runs.options import takes
+from alma.runs.ranking import rank
 from alma.search.settings import Settings
 
 
@@ -48,11 +50,28 @@ def _figures(of: LayerConditioning | Spectrum) -> list[str]:
     ]
 
 
-def report(run: Annotated[Path, Argument(help="The --out folder of an earlier command.")]) -> None:
-    """Build a run's report again. Needs neither the model nor the data.
+def report(
+    context: Context,
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="The --out folders of earlier commands.")
+    ],
+    out: Annotated[Path | None, "For several runs: the page to write, if not ranking.html."] = None,
+) -> None:
+    """Build a run's report again, or rank several audits. Needs neither the model nor the data.
 
     Example: alma report run
     """
     from alma.report import write_report  # Matplotlib is slow to import
+    from alma.report.ranking import write_ranking
 
-    say(f"Report: {write_report(run)}")
+    if len(runs) == 1 and out is not None:
+        raise AlmaError("One run's report is written in its own folder. Omit --out.")
+    if len(runs) == 1:
+        say(f"Report: {write_report(runs[0])}")
+        return
+    ranking, page = rank(runs), out or Path("ranking.html")
+    write_ranking(ranking, o.command_line(context), page)
+    say(ranking.verdict(), "bold")
+    terminal.show_table(*ranking.table(), text_columns=3)
+    say(LOWER_BOUND, "dim")
+    say(f"Report: {page}")

@@ -59,9 +59,8 @@ def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str
             raise AlmaError(f"--columns gives each column's {name} already. Give it only there.")
     threat = replace(threat, **samples.limits)
     threat.check((len(samples), *samples.shape))
-    is_window = len(samples.shape) == 2 and not samples.sample_rate
-    if threat.max_changed and threat.column_axis is None and is_window:
-        threat = replace(threat, column_axis=_column_axis(threat, model, samples, layout))
+    if threat.max_changed:
+        threat = replace(threat, column_axis=window_axis(threat, model, samples, layout))
     if threat.eps > 0 and not threat.is_ball and not _can_move(threat, samples):
         raise AlmaError(
             f"No value can move at eps {threat.eps:g}: each has a tolerance of 0, bounds that hold "
@@ -79,8 +78,12 @@ def _can_move(threat: Threat, samples: Samples) -> bool:
     return False
 
 
-def _column_axis(threat: Threat, model: Autoencoder, samples: Samples, layout: str | None) -> int:
+def window_axis(
+    threat: Threat, model: Autoencoder, samples: Samples, layout: str | None
+) -> int | None:
     """Tell a window's columns from its time: by the layout, the first layer, or the limits."""
+    if threat.column_axis is not None or len(samples.shape) != 2 or samples.sample_rate:
+        return threat.column_axis
     if samples.table:
         return samples.table.column_axis
     if layout in ("ntc", "nct"):

@@ -1,24 +1,17 @@
-"""Single inputs and outputs, as pictures or as line plots."""
+"""Single inputs and their outputs, side by side."""
 
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from alma.report import charts
-from alma.report.page import data_uri
+from alma.report import signals
+from alma.report.page import Panel, data_uri
+from alma.results import Summary
 
 _LONGEST_SIDE = 320
-_MOST_POINTS = 1000
-
-
-@dataclass(frozen=True)
-class Panel:
-    caption: str
-    source: str
 
 
 def as_picture(image: Tensor) -> Image.Image:
@@ -42,39 +35,28 @@ def magnified(caption: str, difference: Tensor) -> Panel:
     return Panel(f"{caption} ×{factor}", picture(0.5 + factor * difference))
 
 
-def panels(examples: Mapping[str, Tensor], row: int, pictures: bool) -> list[Panel]:
+def panels(
+    examples: Mapping[str, Tensor], row: int, pictures: bool, summary: Summary | None = None
+) -> list[Panel]:
     """Show one case: its two inputs, their two reconstructions, and both differences."""
-    parts = ("original", "attacked", "original_output", "attacked_output")
-    original, attacked, before, after = (examples[part][row] for part in parts)
     if not pictures:
-        return [
-            _lines("Input", original, attacked),
-            _lines("Reconstruction", before, after),
-            _lines("Change to the input", torch.zeros_like(original), attacked - original),
-        ]
+        return signals.plots(examples, row, summary)
+    original, attacked, before, after = (examples[part][row] for part in signals.PARTS)
+    last = magnified("Output difference", after - before)
+    if "target" in examples:
+        last = Panel("Target", picture(examples["target"][row]))
+    if "flipped" in examples:
+        last = Panel("Flipped tokens, in red", picture(_marked(original, examples["flipped"][row])))
     return [
         Panel("Original", picture(original)),
         Panel("Attacked", picture(attacked)),
         magnified("Input difference", attacked - original),
         Panel("Original’s output", picture(before)),
         Panel("Attacked output", picture(after)),
-        magnified("Output difference", after - before),
+        last,
     ]
 
 
-def _lines(caption: str, clean: Tensor, attacked: Tensor) -> Panel:
-    """Plot along the longest axis, in the channel that changed most."""
-    longest = max(range(clean.ndim), key=lambda axis: clean.shape[axis])
-    clean, attacked = (
-        t.movedim(longest, -1).reshape(-1, t.shape[longest]) for t in (clean, attacked)
-    )
-    channel = int((attacked - clean).nan_to_num(0).norm(dim=1).argmax())
-    stride = -(-clean.shape[1] // _MOST_POINTS)
-    positions = range(0, clean.shape[1], stride)
-    figure, axes = charts.new_chart(3.6, 2.3)
-    axes.plot(positions, clean[channel, ::stride], color=charts.NOISE, label="original", lw=1.2)
-    axes.plot(positions, attacked[channel, ::stride], color=charts.ATTACK, label="attacked", lw=1.2)
-    figure.legend(frameon=False, fontsize=9, ncols=2, loc="outside upper right")
-    return Panel(
-        caption + (f", channel {channel}" if len(clean) > 1 else ""), charts.embedded(figure)
-    )
+def _marked(image: Tensor, places: Tensor) -> Tensor:
+    grey = image.mean(0, keepdim=True).expand(3, -1, -1)
+    return grey.lerp(torch.tensor([0.9, 0.1, 0.1]).view(3, 1, 1).to(grey), 0.7 * places.to(grey))

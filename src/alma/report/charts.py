@@ -14,11 +14,10 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from alma.report.page import data_uri
-from alma.results import LayerConditioning
+from alma.results import GoalWords, Summary, verdict
 from alma.results.wording import Findings, budget, printable
 
 ATTACK, NOISE, ENCODER, DECODER, INK = "#c2410c", "#64748b", "#1d4ed8", "#0f9488", "#1e293b"
-_NAMED_LAYERS = 36
 
 
 @dataclass(frozen=True)
@@ -56,62 +55,44 @@ def embedded(figure: Figure) -> str:
 def against_eps(summary: Findings, lines: Sequence[Line], clean: float | None = 0.0) -> Figure:
     figure, axes = new_chart()
     origin = {} if clean is None else {0.0: clean}
-    for line in lines:
-        sizes, damage = zip(*sorted((origin | dict(line.points)).items()), strict=True)
-        axes.plot(sizes, damage, line.style, color=line.colour, label=line.label, markersize=5)
     budgets = sorted({*origin, *(eps for line in lines for eps in line.points)})
+    place = {eps: at if math.isinf(budgets[-1]) else eps for at, eps in enumerate(budgets)}
+    for line in lines:
+        sizes, values = zip(*sorted((origin | dict(line.points)).items()), strict=True)
+        at = [place[eps] for eps in sizes]
+        axes.plot(at, values, line.style, color=line.colour, label=line.label, markersize=5)
     ticks = budgets[:1]
     for eps in budgets:
-        if eps - ticks[-1] >= 0.12 * (budgets[-1] - budgets[0]) > 0:
+        if place[eps] - place[ticks[-1]] >= 0.12 * (place[budgets[-1]] - place[budgets[0]]) > 0:
             ticks.append(eps)
-    axes.set_xticks(ticks, [budget(summary, eps) for eps in ticks])
-    axes.set(xlabel="size of the change (eps)", ylabel=f"mean {summary.origin.goal.quantity}")
+    axes.set_xticks([place[eps] for eps in ticks], [budget(summary, eps) for eps in ticks])
+    axes.set_xlabel("size of the change (eps)")
+    axes.set_ylabel(f"mean {axis_title(summary.origin.goal)}", parse_math=False)
     axes.legend(frameon=False, fontsize=9)
     return figure
 
 
-def spread(damage: Tensor, noise: Tensor, quantity: str, unit: str) -> Figure:
+def axis_title(goal: GoalWords) -> str:
+    return printable(f"{goal.quantity}, {goal.unit}" if goal.unit else goal.quantity)
+
+
+def spread(summary: Summary, scores: Mapping[str, Tensor]) -> Figure:
     figure, axes = new_chart()
-    series = [values[values.isfinite()].numpy() for values in (damage, noise)]
-    edges = np.histogram_bin_edges(np.concatenate([*series, [0]]), 40)
-    for values, colour, label in zip(
-        series, (ATTACK, NOISE), ("attack", "random noise"), strict=True
-    ):
-        axes.hist(values, edges.tolist(), color=colour, alpha=0.85, label=label)
+    named = {"noise_score": ("random noise", NOISE), "score": ("attack", ATTACK)}
+    series = {name: scores[name][scores[name].isfinite()].numpy() for name in named}
+    start = [] if summary.headline.mean_clean_score else [0]
+    edges = np.histogram_bin_edges(np.concatenate([*series.values(), start]), 40)
+    for name, (label, colour) in named.items():
+        axes.stairs(
+            np.histogram(series[name], edges)[0],
+            edges,
+            fill=True,
+            color=colour,
+            alpha=0.8,
+            label=label,
+        )
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel=quantity, ylabel=unit)
+    axes.set_xlabel(axis_title(summary.origin.goal), parse_math=False)
+    axes.set_ylabel(verdict.inputs(summary))
     axes.legend(frameon=False, fontsize=9)
     return figure
-
-
-def kappa_per_layer(layers: Sequence[LayerConditioning]) -> Figure:
-    """Draw the layers that have a κ other than 1, in execution order."""
-    shown = [layer for layer in layers if layer.kappa != 1] or list(layers)
-    named = len(shown) <= _NAMED_LAYERS
-    figure, axes = new_chart(5.4, 1.1 + 0.2 * len(shown) if named else 5)
-    finite = [layer.kappa for layer in shown if math.isfinite(layer.kappa)]
-    edge = 3 * max([3.0, *finite])
-    for part, colour in (("encoder", ENCODER), ("decoder", DECODER)):
-        rows = [row for row, layer in enumerate(shown) if layer.part == part]
-        lengths = [min(shown[row].kappa, edge) - 1 for row in rows]
-        axes.barh(
-            rows, np.nan_to_num(lengths), 0.7 if named else 1, left=1, color=colour, label=part
-        )
-    for row, layer in enumerate(shown):
-        if math.isinf(layer.kappa):
-            axes.text(edge, row, " ∞", va="center", fontsize=9)
-    if named:
-        labels = [_shortened(printable(layer.name)) for layer in shown]
-        axes.set_yticks(range(len(shown)), labels, fontsize=8.5, parse_math=False)
-    else:
-        axes.set_ylabel("layer, in order")
-    axes.set(xscale="log", xlim=(1, edge * 1.5), ylim=(len(shown) - 0.4, -0.6))
-    axes.set_xlabel("condition number κ")
-    axes.grid(axis="y", visible=False)
-    axes.grid(axis="x", color="#e2e8f0")
-    figure.legend(frameon=False, fontsize=9, ncols=2, loc="outside upper right")
-    return figure
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 28 else "…" + name[-27:]

@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from alma.report import cases, charts
-from alma.report.page import render
+from alma.report.layers import kappa_per_layer
+from alma.report.page import Panel, render
 from alma.results import Cell, Comparison
 from alma.store import files
 from alma.store.run_store import RunStore
@@ -53,7 +54,7 @@ def comparison_page(store: RunStore, summary: Comparison) -> str:
         summary,
         budgets=budgets,
         sections=sections,
-        kappas=published(charts.kappa_per_layer(layers), "00-kappa") if layers else "",
+        kappas=published(kappa_per_layer(layers), "00-kappa") if layers else "",
     )
 
 
@@ -122,5 +123,5 @@ def _grid(folder: Path, cells: Sequence[Cell]) -> Figure:
     return figure
 
 
-def _line_plots(folder: Path, cell: Cell) -> list[cases.Panel]:
+def _line_plots(folder: Path, cell: Cell) -> list[Panel]:
     return cases.panels(files.read_tensors(folder / cell.file), 0, pictures=False)

@@ -1,6 +1,7 @@
 """Fill a template. Everything is escaped, and every picture is embedded."""
 
 import base64
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from alma.results import wording
+
+
+@dataclass(frozen=True)
+class Panel:
+    caption: str
+    source: str
 
 
 def render(template: str, summary: wording.Findings, **values: Any) -> str:
@@ -28,5 +35,5 @@ def render(template: str, summary: wording.Findings, **values: Any) -> str:
     return environment.get_template(template).render(wording=wording, **shared, **values)
 
 
-def data_uri(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def data_uri(content: bytes, kind: str, medium: str = "image") -> str:
+    return f"data:{medium}/{kind};base64,{base64.b64encode(content).decode()}"

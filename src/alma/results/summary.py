@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from alma.results.blame import Blame
 from alma.results.core import Blocker, Conditioning
 from alma.results.gate import LEAST_EXPLAINED, Baseline, Ruling
@@ -25,6 +27,29 @@ class Point:
     noise_damage: float
     score: float = field(metadata={"was": "damage"})
     noise_score: float = field(metadata={"was": "noise_damage"})
+
+
+@dataclass(frozen=True)
+class Case:
+    """One input's figures, under attack and with none."""
+
+    score: float
+    clean_score: float
+    psnr: float | None = None
+    """Of the output, against the original input."""
+    clean_psnr: float | None = None
+    real_score: float | None = None
+    """For the goal rate: from the length of the stream that the codec really writes."""
+    real_clean_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    """A table's column. The model gets (value − mean) / std."""
+
+    name: str
+    mean: float = 0.0
+    std: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,11 @@ class BudgetResult:
     """The columns that the attacks changed, the most used first."""
     steps: int | None = None
     """The most steps that the search took for one input."""
+    by_noise: int | None = None
+    """With a threshold: how many inputs random noise took across it."""
+    least_radius: float | None = None
+    """With `smallest`, over the inputs that crossed, like `median_radius`."""
+    median_radius: float | None = None
 
     @property
     def candidates(self) -> int:
@@ -119,6 +149,11 @@ class GoalWords:
     unit: str = ""
     higher_is_worse: bool = True
     threshold: float | None = None
+
+    def met(self, score: Tensor) -> Tensor:
+        """Tell which stored scores lie on the attacker's side of the threshold."""
+        assert self.threshold is not None
+        return ((score > self.threshold) == self.higher_is_worse) | score.isnan()
 
 
 @dataclass(frozen=True)
@@ -156,7 +191,9 @@ class Summary:
     """The share of the inputs' variance that the clean reconstructions explain."""
     column_axis: int | None = None
     """The axis of one input that holds its columns, where it has them."""
-    column_names: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+    worst: tuple[Case, ...] = ()
+    """The figures of `worst_cases`."""
     baseline: Baseline | None = None
     gate: tuple[Ruling, ...] = ()
 

@@ -11,16 +11,17 @@ from alma.results.summary import Summary
 Findings = Summary | Comparison | DefenceSummary
 
 LOWER_BOUND = (
-    "Damage found is a lower bound, never a proof of robustness: a stronger attack may find more."
+    "What we found is a lower bound, never a proof of robustness: a stronger attack may do more."
 )
-DOUBTED = "This figure cannot be trusted: the damage is probably understated."
+SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
+DOUBTED = "This measurement cannot be trusted: the model may be weaker than it looks."
 CHECK_TITLES = {
-    "finite": "The outputs are finite",
-    "reconstructs": "The model reconstructs the data",
+    "finite": "The outputs could be measured",
+    "reconstructs": "The model is loaded and fed correctly",
     "has_inputs": "There are inputs to attack",
     "gradient": "The attack has a working gradient",
     "beats_noise": "The attack beats random noise",
-    "grows_with_eps": "Damage grows with eps",
+    "grows_with_eps": "A larger eps does more",
     "gradient_free": "A gradient-free search does no better",
     "converged": "The attack had stopped improving",
     "default_attack": "The default attack does no better",
@@ -57,14 +58,28 @@ def percent(share: float) -> str:
 
 def against_baseline(summary: Summary, change: Change) -> str:
     where = "With no attack" if change.eps is None else f"At {budget(summary, change.eps)}"
-    before, now = (f"{number(v)} {change.unit}".strip() for v in (change.before, change.now))
+    before, now = (
+        f"{figure_of(change, v)} {change.unit}".strip() for v in (change.before, change.now)
+    )
     return f"{where}, the {change.figure} went from {before} to {now}: {how_much_worse(change)}"
+
+
+def figure_of(change: Change, value: float) -> str:
+    return f"{value:,.0f}" if change.figure.startswith("count") else number(value)
 
 
 def how_much_worse(change: Change) -> str:
     if not math.isfinite(change.worse):
         return "not comparable" if math.isnan(change.worse) else _way(change.worse)
     return f"{percent(abs(change.worse))} {_way(change.worse)}" if change.worse else "no change"
+
+
+def its_interval(change: Change) -> str:
+    """Write the interval in the direction that the change has."""
+    if not math.isfinite(change.low + change.high) or change.low == change.high:
+        return ""
+    ends = sorted(end if change.worse >= 0 else -end for end in (change.low, change.high))
+    return " (95 % interval {} to {})".format(*(percent(end).replace("-", "−") for end in ends))
 
 
 def _way(worse: float) -> str:
@@ -79,37 +94,7 @@ def budget(summary: Findings, eps: float) -> str:
     )
     if in_levels and 0.9 < quarters < math.inf and abs(quarters - round(quarters)) < 1e-4:
         return f"{round(quarters) / 4:g}/255"
-    return f"{eps:.3g}"
-
-
-def verdict(summary: Summary) -> str:
-    result, settings = summary.headline, summary.origin.settings
-    size = budget(summary, result.eps)
-    size = f"L2 length {size}" if settings["norm"] == "l2" else size
-    change = f"one fixed change of {size}" if settings["universal"] else f"a change of {size}"
-    goal, opening = summary.origin.goal, change[0].upper() + change[1:]
-    if result.non_finite:
-        return (
-            f"With {change}, the model returns NaN or infinity for {result.non_finite} of "
-            f"{result.images} inputs."
-        )
-    if result.eps == 0:
-        return "A change of 0 moves nothing. Give a larger eps for a verdict."
-    if result.succeeded is not None:
-        return f"{opening} takes {result.succeeded} of {result.candidates} past the threshold."
-    if goal.name != "damage":
-        clean, attacked = (
-            f"{number(v)} {goal.unit}".strip() for v in (result.mean_clean_score, result.mean_score)
-        )
-        return f"{opening} takes the mean {goal.quantity} from {clean} to {attacked}."
-    if result.mean_damage == 0:
-        return f"The attack did not find {change} that moves the output."
-    if not math.isfinite(result.times_noise):
-        return (
-            f"{opening} moves the output by {number(result.mean_damage)}; random noise by nothing."
-        )
-    ratio = f"{result.times_noise:.0f}" if result.times_noise >= 10 else f"{result.times_noise:.1f}"
-    return f"{opening} moves the output {ratio} times as far as random noise does."
+    return f"{eps:.3g}" if eps < math.inf else "∞"
 
 
 def doubts(summary: Summary | DefenceSummary) -> list[str]:
@@ -119,9 +104,24 @@ def doubts(summary: Summary | DefenceSummary) -> list[str]:
         for check in result.checks:
             if not check.passed:
                 reasons.setdefault(check.detail, []).append(budget(summary, result.eps))
-    if len(summary.results) == 1:
-        return list(reasons)
-    return [f"At {', '.join(sizes)}: {detail}" for detail, sizes in reasons.items()]
+    said = [
+        detail if len(sizes) == len(summary.results) else f"At {', '.join(sizes)}: {detail}"
+        for detail, sizes in reasons.items()
+    ]
+    if isinstance(summary, Summary) and summary.explains_too_little:
+        said.append(too_little_explained(summary))
+    return said
+
+
+def too_little_explained(summary: Summary) -> str:
+    return (
+        f"The model explains {percent(max(summary.explained or 0, 0))} of its inputs’ variance, "
+        "which is under a fifth. An output that shows so little has little to damage."
+    )
+
+
+def warnings(summary: Summary) -> list[str]:
+    return [*summary.warnings, *(note for note in summary.origin.data_notes if "left out" in note)]
 
 
 def change(ratio: float) -> str:

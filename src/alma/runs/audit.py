@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from alma.analysis.checks import unexplained
-from alma.analysis.columns import column_axis
 from alma.errors import AlmaError
 from alma.model import Tracer
 from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, Summary, quality
+from alma.results.summary import Case, Column
 from alma.runs import baseline, png
 from alma.runs.gate import Gate
 from alma.runs.job import Job
@@ -136,9 +136,27 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         origin=replace(origin, settings=origin.settings | {"steps": steps}),
         sample_rate=job.samples.sample_rate,
         explained=1 - unexplained(attack, scores, least_variance=255**-2),
-        column_axis=column_axis(attack),
-        column_names=job.samples.table.names if job.samples.table else (),
+        column_axis=job.column_axis,
+        columns=_columns(job),
+        worst=_figures_of(job, {name: v[order] for name, v in scores.items()}, examples),
     )
+
+
+def _columns(job: Job) -> tuple[Column, ...]:
+    table = job.samples.table
+    return tuple(map(Column, table.names, table.mean.tolist(), table.std.tolist())) if table else ()
+
+
+def _figures_of(
+    job: Job, scores: dict[str, Tensor], examples: dict[str, Tensor]
+) -> tuple[Case, ...]:
+    names = ("score", "clean_score", "real_score", "real_clean_score")
+    figures = {name: examples[name].tolist() for name in names if name in examples}
+    if job.samples.bounded:
+        for name, error in (("psnr", "error_to_original"), ("clean_psnr", "clean_error")):
+            figures[name] = [*map(quality.psnr, squared_errors(job, scores, error).tolist())]
+    rows = range(len(scores["index"]))
+    return tuple(Case(**{name: values[row] for name, values in figures.items()}) for row in rows)
 
 
 def _of_one_size(cases: list[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

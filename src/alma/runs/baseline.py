@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ from alma.errors import AlmaError
 from alma.results import Summary, quality
 from alma.results.gate import Baseline, Change
 from alma.results.plain import to_plain
+from alma.results.verdict import counted
 from alma.runs.job import DEFAULTS, Job
 from alma.runs.listing import squared_errors
 from alma.runs.statistics import paired_change
 from alma.search.settings import EFFORTS
-from alma.store import contents, files
+from alma.store import contents
 from alma.store.run_store import RunStore
 from alma.store.shards import Shards
+from alma.store.summaries import read_summary
 
 Scores = dict[str, Tensor]
 
@@ -47,8 +49,7 @@ class Finished:
             raise AlmaError(
                 f"The run in {folder} is unfinished. Repeat its command to continue it."
             )
-        summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
-        return cls(store, summary, record["identity"])
+        return cls(store, read_summary(store), record["identity"])
 
     def number_of(self, eps: float) -> int | None:
         alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
@@ -116,14 +117,19 @@ def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
 def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) -> Iterator[Change]:
     goal = job.goal
     if goal.threshold is not None:
-        goals = earlier.summary.origin.goal, goal
+        goals = (
+            earlier.summary.origin.goal,
+            replace(earlier.summary.origin.goal, threshold=goal.threshold),
+        )
         sides = list(zip(goals, pair, strict=True))
-        open_to = [~on_attackers_side(words, s["clean_score"]) for words, s in sides]
-        past = [on_attackers_side(words, s["score"]) for words, s in sides]
+        open_to = [~words.met(s["clean_score"]) for words, s in sides]
+        past = [words.met(s["score"]) for words, s in sides]
         won = [could & did for could, did in zip(open_to, past, strict=True)]
-        yield _change("inputs taken past the threshold", "", eps, _counted(won), 1)
+        yield _change("count that crosses the threshold", "", eps, _counted(won), 1)
         if goal.stops_at_threshold:  # a detector's quality is its verdicts, not a small error
-            yield _change("inputs on the right side of it", "", None, _counted(open_to), -1)
+            yield _change(
+                f"count of {counted(earlier.summary).candidates}", "", None, _counted(open_to), -1
+            )
             return
     if not job.threats[0].smallest:  # which stops each input at the threshold
         scores = [side["score"] for side in pair]
@@ -133,10 +139,6 @@ def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) 
         yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)
     else:
         yield _change("clean mean squared error", "", None, errors, 1)
-
-
-def on_attackers_side(goal: Any, score: Tensor) -> Tensor:
-    return ((score > goal.threshold) == goal.higher_is_worse) | score.isnan()
 
 
 def _counted(flags: list[Tensor]) -> list[Tensor]:

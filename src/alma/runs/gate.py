@@ -9,7 +9,7 @@ from typing import Annotated
 from alma.errors import AlmaError
 from alma.results import BudgetResult, Summary, wording
 from alma.results.gate import OVER_THE_LIMIT, UNTRUSTED, Ruling
-from alma.results.wording import budget, percent
+from alma.results.wording import budget
 from alma.runs.job import Job
 
 
@@ -105,9 +105,6 @@ def _on_score(summary: Summary, result: BudgetResult, most: float) -> Ruling:
 
 def _on_the_measurement(summary: Summary) -> Iterator[Ruling]:
     if not summary.trusted:
-        yield Ruling(UNTRUSTED, "The measurement did not pass its own checks. The report says why.")
+        yield Ruling(UNTRUSTED, "The measurement did not pass its own checks.")
     if summary.explains_too_little:
-        share = percent(max(summary.explained or 0, 0))
-        yield Ruling(
-            UNTRUSTED, f"The model explains {share} of its inputs’ variance, under a fifth."
-        )
+        yield Ruling(UNTRUSTED, wording.too_little_explained(summary))

@@ -50,6 +50,8 @@ class Job:
     export_png: bool = False
     labels: Labels = field(default_factory=Labels)
     workers: Workers = field(default_factory=Workers)
+    column_axis: int | None = None
+    """Of a window, for the report: the axis that is not time."""
 
     @property
     def budgets(self) -> list[float]:

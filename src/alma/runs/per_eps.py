@@ -158,8 +158,17 @@ def conclude(
         already=None if already is None else int(already.sum()),
         columns=column_uses(attack, used, shards.perturbations(used)) if listed else (),
         **means,
+        **_crossings(job, scores),
         **blamed(attack, scores, shards.perturbations),
     )
+
+
+def _crossings(job: Job, scores: dict[str, Tensor]) -> dict[str, Any]:
+    by_noise = job.goal.succeeded(scores["noise_score"], scores["clean_score"])
+    found: dict[str, Any] = {"by_noise": None if by_noise is None else int(by_noise.sum())}
+    if "radius" in scores and len(radii := scores["radius"][scores["radius"].isfinite()]):
+        found |= {"least_radius": float(radii.min()), "median_radius": float(radii.median())}
+    return found
 
 
 def _some(indices: Tensor, most: int) -> list[int]:

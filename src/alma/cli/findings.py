@@ -1,0 +1,63 @@
+"""An audit's first screen, on the terminal."""
+
+from pathlib import Path
+
+from alma.cli import terminal
+from alma.cli.terminal import say
+from alma.results import Summary, verdict, wording
+from alma.results.next_step import next_step
+from alma.results.wording import number
+
+_WRITTEN = {
+    "tables/{:02}/attacked.csv": "The attacked table",
+    "copies/{:02}": "The attacked copies",
+    "png/{:02}-attacked": "The attacked pictures",
+}
+
+
+def show_audit(summary: Summary, out: Path) -> None:
+    say(verdict.sentence(summary), "bold")
+    figures = verdict.figures(summary)
+    width = max((len(figure.value) for figure in figures), default=0)
+    for figure in figures:
+        say(f"  {figure.value:>{width}}  {figure.meaning}")
+    if len(summary.results) > 1:
+        terminal.show_table(*verdict.by_eps(summary))
+    _show_causes(summary)
+    if summary.baseline:
+        say(f"Against the baseline {summary.baseline.folder}:", "bold")
+        for change in summary.baseline.changes:
+            say(f"  {wording.against_baseline(summary, change)}{wording.its_interval(change)}.")
+        for note in summary.baseline.notes:
+            say(f"  {note}", "yellow")
+    if not (doubts := wording.doubts(summary)):
+        say(wording.SOUND)
+    terminal.show_doubts(doubts)
+    for warning in wording.warnings(summary):
+        say(warning, "yellow")
+    if summary.gate and not any(ruling.code for ruling in summary.gate):
+        say("Gate passed. " + " ".join(ruling.detail for ruling in summary.gate), "green")
+    _show_files(summary, out)
+    step = next_step(summary)
+    say(f"Next: {step.reason}")
+    say(f"  {step.command}", "bold")
+    terminal.show_report(out)
+
+
+def _show_causes(summary: Summary) -> None:
+    result = summary.headline
+    if summary.worst[0].real_score is not None:
+        say(f"Worst case: {verdict.of_case(summary, summary.worst[0])}.")
+    if result.blame and result.blame[0].confirmed:
+        say(verdict.blame(result))
+    for blocker in result.blockers[:5]:
+        say(f"{'Handled' if blocker.repaired else 'Not repaired'}: {blocker}.")
+
+
+def _show_files(summary: Summary, out: Path) -> None:
+    for position, result in enumerate(summary.results):
+        for pattern, what in _WRITTEN.items():
+            if (path := out / pattern.format(position)).exists():
+                damage = result.mean_png_damage
+                measured = "" if damage is None else f" (damage {number(damage)} as saved)"
+                say(f"{what} at {wording.budget(summary, result.eps)}: {path}{measured}")

@@ -1,0 +1,127 @@
+"""What to do after an audit, as a command that can be pasted."""
+
+import math
+import shlex
+from dataclasses import replace
+from pathlib import PurePath
+from typing import NamedTuple
+
+from alma.results.calls import Call
+from alma.results.summary import Summary
+from alma.results.wording import budget
+
+_GATE = ("fail_above", "min_psnr", "baseline", "fail_worse")
+_METHOD = ("objective", "distance", "optimizer", "repairs", "encoder_only")
+_FOR_DEFEND = (
+    *("weights", "base", "run_code", "value_range", "mean", "std", "latent", "output", "option"),
+    *("size", "channels", "layout", "skip_unreadable", "columns", "window", "pixel_range"),
+    *("sample_rate", "norm", "tolerance", "bounds", "increment", "max_changed", "column_axis"),
+    *("through", "goal", "threshold", "crops", "device"),
+)
+_STANDARD, _THOROUGH = 300, 1200
+"""The fewest steps that these efforts take."""
+_FEWEST_TO_DEFEND = 64
+
+
+class Step(NamedTuple):
+    reason: str
+    command: str
+
+
+def next_step(summary: Summary) -> Step:
+    call = Call.of(summary.origin)
+    if call.function == "demo":
+        return Step("Audit a model of your own. This shows how:", "alma audit --help")
+    if call.function == "defend":  # one of a defence's own audits
+        reason = "This audit is one side of a defence’s test. Its report sets both side by side:"
+        return Step(reason, shlex.join(["alma", "report", call.value("out") or "defended"]))
+    step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
+    return step or _to_act(summary, call.without("overwrite", "json"))
+
+
+def _step(reason: str, call: Call, suffix: str) -> Step:
+    """Give the new run a folder of its own, beside this one's."""
+    out = PurePath(call.value("out") or "run")
+    named = out.name not in ("", "..")
+    beside = out.with_name(f"{out.name}-{suffix}") if named else PurePath(f"run-{suffix}")
+    return Step(reason, str(call.given(out=beside.as_posix())))
+
+
+def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
+    result, goal = summary.headline, summary.origin.goal
+    failed = {c.name for each in summary.results for c in each.checks if not c.passed}
+    ungated = call.without(*_GATE)
+    if result.eps == 0:
+        eps = "8/255" if summary.clean_psnr is not None else "0.1"
+        return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
+    if failed & {"finite", "reconstructs"} or summary.explains_too_little:
+        reason = (
+            "Check the model’s weights, value range and normalisation. This measures it with no "
+            "attack, which is quick:"
+        )
+        return _step(reason, ungated.without("smallest").given(eps=0), "clean")
+    if "has_inputs" in failed and goal.name in ("hide", "false-alarm"):
+        other = "false-alarm" if goal.name == "hide" else "hide"
+        asked = ungated.without("threshold").given(goal=f"{other}:{goal.threshold}")
+        return _step("Check the threshold, or ask the opposite question:", asked, other)
+    if "has_inputs" in failed:
+        reason = "Measure the scores with no threshold, and then choose one:"
+        return _step(reason, ungated.without("threshold", "smallest"), "scores")
+    if failed and call.only(_METHOD).options:
+        return _step("Repeat it with the default attack:", ungated.without(*_METHOD), "default")
+    if "gradient" in failed:
+        reason = "More steps will not help. Give the search a gradient, as said above, and repeat:"
+        return _step(reason, call, "again")
+    return (
+        _harder("Do not decide on this figure. Search harder:", summary, call) if failed else None
+    )
+
+
+def _harder(reason: str, summary: Summary, call: Call) -> Step:
+    steps, call = summary.origin.settings["steps"], call.without("baseline", "fail_worse")
+    if steps >= _THOROUGH:
+        return _step(reason, call.without("effort").given(steps=4 * steps), "longer")
+    effort = "standard" if _was_short(summary) else "thorough"
+    return _step(reason, call.without("steps").given(effort=effort), effort)
+
+
+def _was_short(summary: Summary) -> bool:
+    return bool(summary.origin.settings["steps"] < _STANDARD)
+
+
+def _to_act(summary: Summary, call: Call) -> Step:
+    result, goal = summary.headline, summary.origin.goal
+    found = result.mean_amplification > 1 if result.succeeded is None else result.succeeded > 0
+    if goal.name != "damage" and result.succeeded is None:
+        gain = abs(result.mean_score - result.mean_clean_score)
+        found = gain > 0.05 * abs(result.mean_clean_score)
+    if not found and _was_short(summary):
+        return _harder("A short search found little. Confirm that with a full one:", summary, call)
+    if goal.name.startswith("target") and call.function == "audit" and summary.pictures:
+        written = (
+            call.given(export_png=True) if call.in_python else replace(call, function="attack")
+        )
+        return _step("Write the changed pictures to files:", written.without(*_GATE), "files")
+    if found and (defence := _defence(summary, call)):
+        return _step("Train a defence, and see what it gains and costs:", defence, "defended")
+    if call.in_python:
+        return _harder("To be surer of the figure, search harder:", summary, call)
+    reason = "Keep this run. When the model changes, this fails if it has got worse:"
+    return _step(reason, call.given(baseline=call.value("out") or "run", fail_worse=0.05), "next")
+
+
+def _defence(summary: Summary, call: Call) -> Call | None:
+    """Return the call that defends against this attack, if there is data to train on."""
+    eps = summary.headline.eps
+    has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
+    if math.isinf(eps) or not has_weights or summary.origin.goal.name.startswith("target"):
+        return None
+    size = budget(summary, eps)
+    defence = replace(call.only([*_FOR_DEFEND, "out"]), function="defend")
+    defence = defence.given(eps=size if "/" in size else eps)
+    from_files = summary.pictures and not summary.worst_cases[0].endswith("]")
+    if from_files and not call.in_python and not call.only(["tolerance"]).options:
+        height, width = summary.input_shape[1:]
+        size = call.value("size") or (f"{width}x{height}" if width != height else str(width))
+        return defence.given(size=128 if size == "own" else size, crops=4000)
+    return defence if summary.headline.images >= _FEWEST_TO_DEFEND else None

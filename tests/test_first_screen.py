@@ -1,0 +1,209 @@
+"""What a reader is told, and whether the next step works."""
+
+import io
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import typer
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import alma
+from alma import demo
+from alma.cli import COMMANDS, app_with, main
+from alma.report import charts, crossings, signals
+from alma.results import Origin
+from alma.results.calls import SWITCHES, Call
+from alma.results.next_step import next_step
+from alma.search.settings import EFFORTS
+from alma.store.run_store import RunStore
+from alma.store.summaries import read_summary
+from tests.support import ROOT, save_pictures, summary_of
+from tests.test_gate import DETECTOR, HIDE
+from tests.test_gate import MODELS as SCALED
+
+MORE = """
+def loud():
+    layer = nn.Conv2d(3, 3, 1)
+    layer.weight.data = torch.eye(3)[..., None, None] * 0.1 + 0.4
+    layer.bias.data.fill_(-0.15)
+    return nn.Sequential(layer)
+
+def rounds():
+    model = faithful()
+    model.register_forward_hook(lambda _, x, y: (32 * y).round() / 32)
+    return model
+"""
+
+
+@pytest.fixture(autouse=True)
+def pixels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(charts, "embedded", lambda figure: "")  # the browser's tests draw them
+    monkeypatch.setitem(EFFORTS, "standard", 6)
+    (tmp_path / "scaled.py").write_text(SCALED + MORE)
+    levels = np.random.default_rng(0).integers(40, 216, (6, 1, 8, 8)).repeat(3, 1) / 255
+    save_pictures(torch.tensor(levels), tmp_path / "my photos")
+    return levels
+
+
+def test_the_sentence_gives_the_psnr_against_the_original_before_and_after(cli, pixels, tmp_path):
+    out = cli("attack", "scaled.py:faithful", "my photos", "--eps", "2/255,8/255")[1]
+    before, after = map(float, re.match(r"A change of 8/255 .* (\S+) dB to (\S+) dB", out).groups())
+    attacked = alma.attack(nn.Conv2d(3, 3, 1), "run/png/01-attacked", 0).adversarial.numpy()
+    for found, inputs in ((before, pixels), (after, attacked)):
+        error = np.mean((0.5 + 0.9 * (inputs.mean(1, keepdims=True) - 0.5) - pixels) ** 2)
+        assert found == pytest.approx(-10 * np.log10(error), abs=0.06)
+    assert out.splitlines()[0] in (tmp_path / "run/report.html").read_text()
+    assert "01-attacked" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (("scaled.py:loud", "my photos", "--limit", 2), "alma defend scaled.py:loud 'my photos'"),
+        (
+            ("--no-repairs", "scaled.py:rounds", "my photos", "--size=8"),
+            "--size=8 --out run-default",
+        ),
+        (("scaled.py:mush", "my photos", "--min-psnr", 1, "--out", "a b"), "0 --out 'a b-clean'"),
+        (("scaled.py:faithful", "my photos", "--overwrite"), "--effort standard"),
+        (("scaled.py:faithful", "my photos", "--steps", 400), "--baseline run --fail-worse"),
+        (
+            (
+                "scaled.py:faithful",
+                "my photos",
+                "--goal",
+                "target:my photos/000.png",
+                "--steps",
+                300,
+            ),
+            "alma attack",
+        ),
+        ((*DETECTOR, "--goal", "hide:9", "--eps", 0.01, "--limit", 8), "--goal false-alarm:9"),
+        ((*DETECTOR, *HIDE, "--steps", 40), "alma defend"),
+    ],
+)
+def test_the_next_step_can_be_pasted(cli, arguments, expected):
+    out = cli("audit", *arguments)[1]
+    command = re.search(r"^Next: .*\n  (.*)", out, re.MULTILINE)[1]
+    assert expected in command
+    words = shlex.split(command)[1:]
+    shorter = ["--steps", "2"] if words[0] == "defend" else []
+    code, _, errors = cli(*(word.replace("4000", "16") for word in words), *shorter)
+    assert code == 0, errors
+
+
+def test_the_next_step_of_a_python_call_is_python(vae, images):
+    def darker(model, attacked, clean):
+        return -model(attacked).flatten(1).mean(1)
+
+    tolerance = torch.ones(1, 32, 32)
+    audit = alma.audit(vae, images, goal=darker, tolerance=tolerance, objective="output", steps=2)
+    names = {"alma": alma, "model": vae, "data": images, "goal": darker, "tolerance": tolerance}
+    assert eval(next_step(audit.summary).command, names).results[0].goal == "darker"
+
+
+FLAGS = [["--json"], ["--no-repairs"], ["--out", "m"], ["--value-range=-1,1"], ["--size", "d 'x"]]
+
+
+@given(st.permutations([*FLAGS, ["m"], ["d"]]).filter(lambda p: p.index(["m"]) < p.index(["d"])))
+def test_a_command_is_read_back_in_any_order(parts):
+    command = shlex.join(["alma", "audit", *(word for part in parts for word in part)])
+    call = Call.of(Origin("m", "d", command, {}, "cpu", {}, (), ()))
+    flags = [word for part in parts if part in FLAGS for word in part]
+    assert shlex.split(str(call)) == ["alma", "audit", "m", "d", *flags]
+
+
+def test_every_flag_that_takes_no_value_is_known_as_such():
+    options = typer.main.get_command(app_with(["audit"])).commands["audit"].params
+    assert {option.name for option in options if getattr(option, "is_flag", False)} <= SWITCHES
+
+
+def test_the_summary_gives_the_steps_that_were_taken(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "standard", 400)
+    passes = []
+    model = nn.Sequential(nn.Linear(6, 3), nn.Linear(3, 6))
+    model[0].register_forward_hook(lambda _, x, y: passes.append(y.requires_grad))
+    raw, rows = alma.Autoencoder(model, value_range=None), torch.randn(2, 6)
+    alma.attack(raw, rows, 0.1)
+    taken = sum(passes)
+    said = alma.audit(raw, rows, 0.1).summary.origin.settings["steps"]
+    assert said < 400 and abs(taken - said) <= 20  # the diagnosis takes a few passes too
+
+
+def test_a_folder_of_the_first_release_gets_the_same_first_screen(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/samples/released-1/audit-finished", "old")
+    assert cli("report", "old")[0] == 0
+    page = (tmp_path / "old/report.html").read_text()
+    assert "takes the output from 15.4 dB to" in page and "alma attack model inputs.npy" in page
+
+
+def test_models_are_ranked_by_attacked_quality_so_mush_cannot_win(cli, tmp_path):
+    for name in ("mush", "duller", "faithful"):
+        cli("audit", f"scaled.py:{name}", "my photos", "--eps", "1/255", "--out", name)
+    damages = [summary_of(tmp_path / n)["results"][0]["mean_damage"] for n in ("mush", "faithful")]
+    code, out, _ = cli("report", "mush", "duller", "faithful")
+    assert code == 0 and damages[0] < damages[1] and "faithful holds up best" in out
+    assert re.findall(r"(1|2|in doubt) +(\w+) +scaled", out) == [
+        ("1", "faithful"), ("2", "duller"), ("in doubt", "mush"),
+    ]  # fmt: skip
+    shutil.copytree("faithful", "twin")
+    assert "cannot be told apart" in cli("report", "faithful", "twin")[1]
+    assert cli("report", "mush", "twin", "--out", "scaled.py")[0] == 2
+    assert "class Scaled" in (tmp_path / "scaled.py").read_text()
+    cli("audit", "scaled.py:faithful", "my photos", "--limit", 2, "--out", "fewer")
+    assert "inputs differ" in cli("report", "faithful", "fewer")[2]
+
+
+@pytest.mark.parametrize("layout", ["ntc", "nct"])
+def test_every_panel_plots_the_attacked_channel_against_time(monkeypatch, tmp_path, layout):
+    windows, tolerance = torch.randn(2, 5, 9), torch.eye(9)[7:8]  # more channels than moments
+    if layout == "nct":
+        windows, tolerance = windows.mT, tolerance.T
+    model = alma.Autoencoder(nn.Sequential(nn.Identity(), nn.Tanh()), value_range=None)
+    drawn = []
+    monkeypatch.setattr(signals, "_draw", lambda axes, values, *_: drawn.append(values))
+    monkeypatch.setattr("matplotlib.figure.Figure.legend", lambda *_, **__: None)
+    alma.audit(model, windows[:1], 0.1, tolerance=tolerance, layout=layout, out="run")
+    channel = windows[0, :, 7] if layout == "ntc" else windows[0, 7]
+    assert torch.allclose(drawn[0].float(), channel)
+    assert torch.allclose(drawn[2].float(), channel.tanh())
+
+
+def test_a_million_rows_draw_the_exact_curve_with_few_points(cli, tmp_path):
+    cli("audit", *DETECTOR, *HIDE, "--smallest")
+    summary, count = read_summary(RunStore(tmp_path / "run")), 10**6
+    summary = replace(summary, results=(replace(summary.headline, images=count, already=0),))
+    radius, before = torch.rand(count).double() * 0.4, torch.rand(count) + 1
+    radius[radius > 0.2] = torch.inf
+    after = before.where(radius.isinf(), demo.DETECTOR_THRESHOLD / 2)
+    scores = {"index": torch.arange(count), "radius": radius, "clean_score": before, "score": after}
+    sizes, counts = crossings.count_against_eps(summary, scores).axes[0].lines[0].get_data()
+    assert len(sizes) < 500
+    assert all(counts[at] == (radius <= sizes[at]).sum() for at in (1, 200, -1))
+    assert (
+        sum(len(line.get_xdata()) for line in crossings.each(summary, scores).axes[0].lines) < 3000
+    )
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_nothing_crashes_where_the_encoding_lacks_a_character(monkeypatch, encoding):
+    shutil.copytree("my photos", "写真")
+    streams = {name: io.TextIOWrapper(io.BytesIO(), encoding) for name in ("stdout", "stderr")}
+    for name, stream in streams.items():
+        monkeypatch.setattr(sys, name, stream)
+    model = ["scaled.py:faithful", "写真"]
+    commands = [["--help"], *([name, "--help"] for name in COMMANDS)]
+    commands += [["audit", *model, "--out", "結果"], ["conditioning", *model], ["report", "結果"]]
+    assert [main(command) for command in commands] == [0] * len(commands)
+    assert main(["report", "無"]) == 2
+    streams["stdout"].flush()
+    assert b"sigma max" in streams["stdout"].buffer.getvalue()
