@@ -123,7 +123,8 @@ def test_names_stay_text_in_the_table_and_the_terminal(cli, images, tmp_path):
     names = ["<img src=x onerror=alert(1)>.png", "=1+1.png", "@a\x1b[31m.png", "[bold]b.png"]
     save_pictures(images, tmp_path / "odd", names)
     assert cli("audit", demo.MODEL, "odd", *QUICK)[0] == 0
-    assert [row["name"].lstrip("'") for row in table_of(tmp_path / "run")] == names
+    escaped = [name.replace("\x1b", "\\x1b") for name in names]
+    assert [row["name"].lstrip("'") for row in table_of(tmp_path / "run")] == escaped
     assert not any(row["name"][0] in "=@" for row in table_of(tmp_path / "run"))
     for name in names:
         (tmp_path / "odd" / name).write_bytes(b"broken")
