@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from alma.analysis.columns import column_axis
-from alma.analysis.random_search import random_search
 from alma.goals import Damage
 from alma.problem import Outcome
 from alma.progress import Progress
 from alma.results import Check, Point
 from alma.rows import evenly_spaced
 from alma.search.attack import Attack, Deltas, joined
+from alma.search.random_search import random_search
 from alma.search.search import Found
 from alma.search.settings import Settings
 
@@ -151,7 +151,8 @@ class _Trials:
     def gradient_free(self) -> Check:
         seed = self._attack.settings.seed
         found = self._short.try_out(
-            self._sample, lambda batch, _: Found(random_search(batch, self._queries, seed), [""])
+            self._sample,
+            lambda batch, _: Found(random_search(batch, self._queries, seed).delta, [""]),
         )
         search = f"A search of {self._queries} tries with no gradient"
         return self.matches("gradient_free", search, _scores(found), self.own)

@@ -56,9 +56,11 @@ class Diagnosis:
         return repaired_trace(tracer, images, wanted, seeds, sites, watcher)
 
 
-def diagnose(tracer: Tracer, reference: Trace, noisy: Tensor, wanted: Wanted) -> Diagnosis:
+def diagnose(
+    tracer: Tracer, reference: Trace, noisy: Tensor, wanted: Wanted, seeds: Sequence[int] = ()
+) -> Diagnosis:
     """Compare the model's own gradient, and a repaired one, with what noise really does."""
-    clean, seeds = reference.input, range(len(noisy))
+    clean, seeds = reference.input, seeds or range(len(noisy))
     survey = Survey(tracer.model.module, is_irregular(tracer, clean, wanted.output))
 
     def clean_pass(sites: Sites) -> Trace:

@@ -54,6 +54,8 @@ class Repair(TorchFunctionMode):
         self._sites, self._watcher, self._border = sites, watcher, Border(self.twins)
         self._calls: Counter[tuple[str, Hashable]] = Counter()
         self._curves: Notes[Curve] = Notes()
+        self._derived: Notes[bool] = Notes()
+        """The masks and indices that depend on the input, with a twin or without."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -64,17 +66,30 @@ class Repair(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
         self._border.arrive(inputs)
-        if not any(map(self.twins.is_live, inputs)):
+        live = any(map(self.twins.is_live, inputs))
+        if not (live or any(map(self._derived.get, inputs))):
             return func(*args, **kwargs)
         site = self._site(name)
         op = Operation(name, func, args, kwargs, site)
         if _decides(op):
             self._sites.decides()
-        if name == "truth":
-            return func(*args, **kwargs)
+        plain = name == "truth" or not live
+        result = func(*args, **kwargs) if plain else self._repaired(op, inputs, in_place)
+        for tensor in tensors_in(result):
+            if not tensor.is_floating_point():
+                self._derived.put(tensor, True)
+        return result
+
+    def _repaired(self, op: Operation, inputs: list[Tensor], in_place: bool) -> Any:
+        name, func, args, site = op.name, op.func, op.args, op.site
         if name in _EXPORTS or name == "item":
             return self._export(op)
-        if _is_foreign(func) and inputs[0] is args[0] and not inputs[0].is_floating_point():
+        if (
+            _is_foreign(func)
+            and args
+            and inputs[0] is args[0]
+            and not inputs[0].is_floating_point()
+        ):
             return self._export(op)
         tracked = torch.is_grad_enabled() and name not in ("detach", "data")
         native = any(tensor.requires_grad for tensor in inputs)

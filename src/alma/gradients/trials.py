@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma.errors import AlmaError, is_out_of_memory
 from alma.model import Trace
-from alma.rows import generator_for
+from alma.rows import generator_for, row_sum
 
 T = TypeVar("T")
 
@@ -24,6 +24,8 @@ class Trial:
     gradient: Tensor
     predicted: float
     """The share of the output's change under noise that the gradient accounts for."""
+    by_row: Tensor
+    """The same for each input, or NaN where noise changed nothing."""
 
     @property
     def flows(self) -> bool:
@@ -53,13 +55,23 @@ def _trial(run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, referen
     ends = trace.ends + trace.readings, reference.ends + reference.readings
     pairs = list(zip(*ends, strict=True))
     changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
-    energy = sum(float(change.square().sum()) for change in changes)
+    energies = torch.stack([_by_row(change.square(), len(clean)) for change in changes]).sum(0)
+    energy = float(energies.sum())
     if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows
         draws = generator_for("direction")
         changes = [torch.randn(c.shape, generator=draws).to(c) for c in changes]
     along = torch.stack([(now * c).sum() for (now, _), c in zip(pairs, changes, strict=True)])
     gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
-    return Trial(gradient, float((gradient * (noisy - clean)).sum()) / energy if energy else BLIND)
+    promised = row_sum(gradient * (noisy - clean))
+    by_row = (promised / energies).where(energies > 0, torch.nan)
+    return Trial(gradient, float(promised.sum()) / energy if energy else BLIND, by_row)
+
+
+def _by_row(values: Tensor, rows: int) -> Tensor:
+    """Sum each input's share. A tensor that has no row for each is shared out evenly."""
+    if values.numel() % rows or not values.numel():
+        return values.sum().expand(rows) / rows
+    return values.reshape(rows, -1).sum(1)
 
 
 def input_gradient(loss: Tensor, images: Tensor) -> Tensor:

@@ -11,9 +11,11 @@ from torch import Tensor
 from alma.data import Samples
 from alma.problem import Outcome, Problem
 from alma.progress import Progress, part_of, silent
-from alma.results import AttackResult
+from alma.results import AttackResult, Blocker
+from alma.rows import evenly_spaced
 from alma.search.batch import Batch
 from alma.search.batch_size import BatchSize
+from alma.search.exploring import Explorer
 from alma.search.search import Found, Search
 from alma.search.settings import Settings
 from alma.search.smallest import shrunk
@@ -24,10 +26,22 @@ Deltas = Callable[[Sequence[int]], Tensor]
 Find = Callable[[Batch, Sequence[int]], Found]
 """From a batch, and the numbers of its rows, to their perturbations."""
 
+_WORTH_EXPLORING = 100
+"""The fewest `steps` that leave room for more than the search itself."""
+_PILOTED = 3
+"""The pilot's sample has so many times as many inputs as the diagnosis has."""
+
 
 class Attack:
-    def __init__(self, problem: Problem, samples: Samples, settings: Settings) -> None:
+    """With `thorough`, the default method explores even where the user has counted its steps."""
+
+    def __init__(
+        self, problem: Problem, samples: Samples, settings: Settings, thorough: bool = False
+    ) -> None:
         self.problem, self.samples, self.settings = problem, samples, settings
+        self.can_explore = problem.threat.eps > 0 and not problem.tracer.encoder_only
+        room = thorough or (settings.steps or _WORTH_EXPLORING) >= _WORTH_EXPLORING
+        self.explores = self.can_explore and settings.is_default_method and room
         self.device = problem.tracer.device
         size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
         self.batches = BatchSize.suited_to(samples.shape, self.device, size)
@@ -42,11 +56,31 @@ class Attack:
     def search(self) -> Search:
         return Search(self.problem, self.settings, self.samples, len(self.samples))
 
+    @cached_property
+    def explorer(self) -> Explorer:
+        def sample() -> tuple[Tensor, list[int]]:
+            among: Sequence[int] = self.fitted or range(len(self.samples))
+            count = 1 if self.samples.mixed else _PILOTED * self.search.at_once
+            indices = [among[place] for place in evenly_spaced(len(among), count)]
+            return self.inputs(indices), indices
+
+        return Explorer(self.search, sample)
+
+    @property
+    def blockers(self) -> tuple[Blocker, ...]:
+        """Those of the diagnosis, and those that the inputs have met so far."""
+        return tuple(
+            dict.fromkeys((*self.search.diagnosis.blockers, *sorted(self.explorer.met, key=str)))
+        )
+
+    def find(self, batch: Batch, progress: Progress = silent) -> Found:
+        return (self.explorer if self.explores else self.search).run(batch, progress)
+
     def inputs(self, indices: Sequence[int]) -> Tensor:
         return self.samples.take(indices).to(self.device)
 
     def fit_shared(self, workers: Workers, progress: Progress) -> Found:
-        self.shared = self._universal(workers, lambda batch, _: self.search.run(batch, progress))
+        self.shared = self._universal(workers, lambda batch, _: self.find(batch, progress))
         return self.shared
 
     def run(self, indices: Sequence[int], progress: Progress = silent) -> Iterator[Outcome]:
@@ -57,10 +91,7 @@ class Attack:
 
         def find(batch: Batch, rows: Sequence[int]) -> Found:
             part = part_of(progress, done / len(indices), len(rows) / len(indices))
-            found = self.shared or self.search.run(batch, part)
-            if not self.problem.threat.smallest:
-                return found
-            return shrunk(self.search, batch, found, partial(self._succeeds, rows))
+            return self._smallest(batch, rows, self.shared or self.find(batch, part))
 
         for outcome in self._each(indices, find):
             done += len(outcome.indices)
@@ -73,6 +104,15 @@ class Attack:
             return self._each(indices, find)
         found = self._universal(Workers(), find)
         return self.replay(indices, lambda _: found.delta)
+
+    def carry_on(self, indices: Sequence[int], delta: Deltas) -> Iterator[Outcome]:
+        """Search on from perturbations that something else has found."""
+
+        def find(batch: Batch, rows: Sequence[int]) -> Found:
+            start = batch.region.legal(delta(rows).to(self.device))
+            return self._smallest(batch, rows, self.explorer.carried_on(batch, start))
+
+        return self._each(indices, find)
 
     def replay(
         self, indices: Sequence[int], delta: Deltas, detailed: bool = False
@@ -104,7 +144,7 @@ class Attack:
             found["perturbation"] = self.problem.threat.apply(torch.zeros_like(delta), None, delta)
         held_out = torch.ones_like(found.pop("clean_damage"), dtype=torch.bool)
         held_out[self.fitted] = False
-        goal, blockers = self.problem.goal, self.search.diagnosis.blockers
+        goal, blockers = self.problem.goal, self.blockers
         return AttackResult(
             **found,
             held_out=held_out,
@@ -113,6 +153,11 @@ class Attack:
             succeeded=goal.succeeded(found["score"], found["clean_score"]),
             already=None if goal.threshold is None else goal.met(found["clean_score"]),
         )
+
+    def _smallest(self, batch: Batch, rows: Sequence[int], found: Found) -> Found:
+        if not self.problem.threat.smallest:
+            return found
+        return shrunk(self.search, batch, found, partial(self._succeeds, rows))
 
     def _succeeds(self, indices: Sequence[int], rows: Tensor, delta: Tensor) -> Tensor:
         chosen = [indices[row] for row in rows.tolist()]

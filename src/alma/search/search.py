@@ -1,5 +1,6 @@
 """A search that is ready for one Problem, and takes batch after batch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 from alma.data import Samples
 from alma.errors import AlmaError, tolerating
-from alma.gradients import Relaxation, diagnose
+from alma.goals.goal import Clean
+from alma.gradients import Diagnosis, Relaxation, diagnose
+from alma.model import Wanted
 from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for, spread
@@ -43,12 +46,9 @@ class Search:
     def __init__(self, problem: Problem, settings: Settings, samples: Samples, count: int) -> None:
         self.problem, self.settings, tracer = problem, settings, problem.tracer
         sample, indices = samples.probe().to(tracer.device), samples.probed
-        noisy = sample + problem.threat.around(sample, indices).random(generator_for("diagnosis"))
-        wanted = problem.goal.wanted
-        wanted = replace(wanted, output=wanted.output and tracer.searched.output)
-        direct = tracer.direct()  # `through` brings its own gradient
-        clean = problem.goal.clean(direct, sample, indices, range(len(sample)), wanted)
-        diagnosis = diagnose(clean.tracer, clean, noisy, problem.reading(wanted, clean))
+        self.at_once = len(indices)
+        """How many inputs a pass may have, whatever the batch size."""
+        diagnosis = self.diagnosed(sample, indices)
         self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
         if not self.diagnosis.own_gradient_runs and not self.diagnosis.has_repairs:
             raise AlmaError(
@@ -59,6 +59,29 @@ class Search:
         self.losses = losses_for(problem, self.diagnosis, settings, sample, varies)
         self.execution = Execution()
         self.execution = self._fastest(sample[:2], indices[:2], count)
+
+    def trial_at(self, points: Tensor, indices: Sequence[int]) -> tuple[Clean, Tensor, Wanted]:
+        """Return a pass at `points`, those with noise added, and the parts to compare."""
+        problem, tracer, wanted = self.problem, self.problem.tracer, self.problem.goal.wanted
+        noisy = points + problem.threat.around(points, indices).random(generator_for("diagnosis"))
+        wanted = replace(wanted, output=wanted.output and tracer.searched.output)
+        # `through` brings its own gradient.
+        clean = problem.goal.clean(tracer.direct(), points, indices, indices, wanted)
+        return clean, noisy, problem.reading(wanted, clean)
+
+    def diagnosed(self, points: Tensor, indices: Sequence[int]) -> Diagnosis:
+        clean, noisy, wanted = self.trial_at(points, indices)
+        return diagnose(clean.tracer, clean, noisy, wanted, clean.seeds)
+
+    def repairing(self, diagnosis: Diagnosis, sample: Tensor) -> "Search":
+        """Return this search for inputs that have another diagnosis."""
+        other, noisy = copy.copy(self), self.problem.tracer.random
+        other.diagnosis, other.execution = diagnosis, replace(self.execution, bfloat16=False)
+        other.losses = losses_for(self.problem, diagnosis, self.settings, sample, noisy)
+        return other
+
+    def taking(self, batch: PerInput) -> PerInput:
+        return replace(batch, diagnosis=self.diagnosis, execution=self.execution)
 
     def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
         seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
@@ -73,6 +96,9 @@ class Search:
         # Short steps, since long ones would first undo what they are to improve on.
         optimizer = self.losses[0].steps.refine.scaled(0.4)
         return self._finished(batch, lambda b: self._from(b, start, optimizer, self.budget))
+
+    def briefly(self, batch: Batch, steps: int) -> Found:
+        return self._finished(batch, lambda batch: self._restarts(batch, steps, silent))
 
     def carried_on(self, batch: Batch, start: Tensor) -> Found:
         """Search briefly from a point that was found for a larger region."""

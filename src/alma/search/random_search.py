@@ -8,18 +8,21 @@ from alma.search.batch import Batch
 from alma.search.optimizers import Best
 
 
-def random_search(batch: Batch, queries: int, seed: int) -> Tensor:
-    """Redraw one block of the perturbation at a time, and keep what gains more."""
+def random_search(batch: Batch, queries: int, seed: int, start: Tensor | None = None) -> Best:
+    """Redraw one block of the perturbation at a time, and keep what gains more.
+
+    From a `start` the blocks are small, since a large one would undo more than it could gain.
+    """
     region, draws = batch.region, generator_for(seed, "random search")
-    delta = region.random(draws)
+    delta, first = (region.random(draws), 0.5) if start is None else (start, 0.02)
     best = Best(delta, batch.judge(delta))
     for query in range(1, queries):
-        share = 0.5 * (0.02 / 0.5) ** (query / queries)
+        share = first * 0.04 ** (query / queries)
         mask, fill = _block(delta.shape[1:], share, draws)
         candidate = torch.where(mask.to(delta.device), region.at_full_budget(fill), best.delta)
         candidate = region.legal(candidate)
         best = best.keep(candidate, batch.judge(candidate))
-    return best.delta
+    return best
 
 
 def _block(shape: torch.Size, share: float, draws: torch.Generator) -> tuple[Tensor, Tensor]:

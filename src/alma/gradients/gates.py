@@ -1,0 +1,199 @@
+"""Read, differentiate and force the margins of a model's operations.
+
+A *gate* is one way in which one operation can switch. Its margins are arranged as inputs × units ×
+positions, where a unit is a channel, a feature or an option.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alma.gradients import places
+from alma.gradients.diagnosis import Diagnosis
+from alma.gradients.margins import Kind, Margin, margins_of
+from alma.gradients.repair import Watcher
+from alma.gradients.sites import Key, Relaxation
+from alma.gradients.trials import input_gradient
+from alma.gradients.twins import Operation
+from alma.model import Trace, Tracer, Wanted
+from alma.rows import derive_seed, generator_for
+
+
+class Address(NamedTuple):
+    key: Key
+    visit: int
+    way: int
+
+
+@dataclass(frozen=True)
+class Gate:
+    address: Address
+    name: str
+    """The operation and its place, in words."""
+    kind: Kind
+    depth: float
+    levels_off: bool
+    axis: int | None
+    units: int
+
+    def arranged(self, values: Tensor, rows: int) -> Tensor | None:
+        """Return the margins as rows × units × positions, if they still have that many units."""
+        if self.axis is None:
+            return values.reshape(rows, 1, -1)
+        if values.shape[self.axis :][:1] != (self.units,):
+            return None
+        return values.movedim(self.axis, -1).reshape(rows, -1, self.units).transpose(1, 2)
+
+    def scattered(self, per_unit: Tensor, like: Tensor) -> Tensor:
+        """Undo `arranged`, for one value per row and unit."""
+        moved = like[..., None] if self.axis is None else like.movedim(self.axis, -1)
+        each = like.numel() // per_unit.numel()
+        whole = per_unit[:, None].expand(-1, each, -1).reshape(moved.shape)
+        return whole[..., 0] if self.axis is None else whole.movedim(-1, self.axis)
+
+
+@dataclass
+class Reading:
+    """One gate in one pass. Tensors are rows × units."""
+
+    shape: torch.Size
+    positions: int
+    top: Tensor
+    """The largest margin over the positions."""
+    bottom: Tensor
+    influence: Tensor
+    """How strongly the output follows the operation's result."""
+
+
+class _Found(BaseException):
+    """Ends a pass at the gate. Not an Exception, so that the model cannot swallow it."""
+
+
+@dataclass
+class _Visitor:
+    """Calls `visit` with the margins of every operation, or only of the one at `only`."""
+
+    rows: int
+    visit: Callable[[Address, Margin], Tensor | None]
+    """Returns what to add to the operation's first argument, if anything."""
+    only: Address | None = None
+    on_result: Callable[[Any], None] = lambda _: None
+    _visits: Counter[Key] = field(default_factory=Counter)
+
+    def before(self, op: Operation, args: Any, kwargs: Any) -> Any:
+        key = op.site.key
+        self._visits[key] += 1
+        if self.only and (key, self._visits[key]) != self.only[:2]:
+            return args
+        for way, margin in enumerate(margins_of(op.name, args, kwargs, self.rows)):
+            if not self.only or way == self.only.way:
+                shift = self.visit(Address(key, self._visits[key], way), margin)
+                args = args if shift is None else (args[0] + shift, *args[1:])
+        return args
+
+    def after(self, op: Operation, result: Any) -> None:
+        self.on_result(result)
+
+
+class Gates:
+    """The gates of one model. Where its tensors' rows are not the inputs', each runs `alone`."""
+
+    def __init__(self, tracer: Tracer, diagnosis: Diagnosis, whole: bool, alone: bool) -> None:
+        self.known: dict[Address, Gate] = {}
+        self.alone = alone
+        self._tracer, self._diagnosis, self._wanted = tracer, diagnosis, Wanted(output=whole)
+
+    def parts(self, count: int, most: int | None = None) -> Iterator[slice]:
+        size = 1 if self.alone else most or count
+        return (slice(first, first + size) for first in range(0, count, size))
+
+    def seeds(self, indices: Sequence[int]) -> list[int]:
+        return [derive_seed("gates", index) for index in indices]
+
+    def read(self, points: Tensor, indices: Sequence[int], weigh: bool) -> dict[Address, Reading]:
+        """Read every gate in one pass. With `weigh`, find each unit's influence too."""
+        rows, found = len(points), dict[Address, Reading]()
+        waiting: list[tuple[Gate, Reading]] = []
+
+        def visit(address: Address, margin: Margin) -> None:
+            values = margin.values.detach()
+            apart = rows == 1 or (values.ndim and len(values) % rows == 0 and margin.axis != 0)
+            if apart and address not in self.known:
+                self.known[address] = self._gate(address, margin)
+            arranged = self.known[address].arranged(values, rows) if apart else None
+            if arranged is not None:
+                low, top = arranged.aminmax(dim=2)
+                found[address] = Reading(values.shape, arranged.shape[2], top, low, 0 * top)
+                waiting.append((self.known[address], found[address]))
+
+        def on_result(result: Any) -> None:
+            for gate, reading in waiting if weigh and isinstance(result, Tensor) else ():
+                if result.requires_grad and result.shape == reading.shape:
+                    result.register_hook(_weigher(gate, reading))
+            waiting.clear()
+
+        points = points.clone().requires_grad_()
+        trace = self._run(points, indices, _Visitor(rows, visit, on_result=on_result))
+        if weigh:
+            draws = generator_for("influence")
+            probes = [end * torch.randn(end.shape, generator=draws).to(end) for end in trace.ends]
+            input_gradient(torch.stack([probe.sum() for probe in probes]).sum(), points)
+        return found
+
+    def margins(self, gate: Gate, points: Tensor, indices: Sequence[int]) -> Tensor | None:
+        """Run the model as far as `gate`. None if these points do not come that way."""
+        found: list[Tensor | None] = [None]
+
+        def visit(_: Address, margin: Margin) -> None:
+            found[0] = gate.arranged(margin.values, len(points))
+            raise _Found
+
+        with suppress(_Found):
+            self._run(points, indices, _Visitor(len(points), visit, gate.address))
+        return found[0]
+
+    def forcing(self, gate: Gate, shifts: Tensor) -> Watcher:
+        """Return a watcher that raises the margins of each row's units by `shifts`."""
+
+        def visit(_: Address, margin: Margin) -> Tensor:
+            return margin.sign * gate.scattered(shifts, margin.values).to(margin.values.dtype)
+
+        return _Visitor(len(shifts), visit, gate.address)
+
+    def _run(self, points: Tensor, indices: Sequence[int], watcher: Watcher) -> Trace:
+        tracer, exact = self._tracer.on(indices), Relaxation(points.new_full((len(points),), 2))
+        return self._diagnosis.trace(
+            tracer, points, self._wanted, self.seeds(indices), exact, watcher
+        )
+
+    def _gate(self, address: Address, margin: Margin) -> Gate:
+        axis = _unit_axis(margin.values, self.alone) if margin.axis is None else margin.axis
+        module, source = places.in_words(self._tracer.model.module)
+        name = f"{address.key[0]} in {module or 'the model’s forward'}"
+        units = 1 if axis is None else margin.values.shape[axis]
+        name += f" ({source})" if source else ""
+        return Gate(address, name, margin.kind, margin.depth, margin.levels_off, axis, units)
+
+
+def _weigher(gate: Gate, reading: Reading) -> Callable[[Tensor | None], None]:
+    def weigh(gradient: Tensor | None) -> None:
+        arranged = None if gradient is None else gate.arranged(gradient, len(reading.top))
+        if arranged is not None:
+            reading.influence = arranged.norm(dim=2)
+
+    return weigh
+
+
+def _unit_axis(values: Tensor, alone: bool) -> int | None:
+    if values.ndim < 2:
+        return 0 if values.ndim and alone else None
+    if values.ndim != 3 or values.shape[1] == 1:
+        return 1
+    # Channels may come before or after time. They have biases of their own, and times do not.
+    spreads = [values.mean((0, other)).var(correction=0) for other in (2, 1)]
+    return 1 if values.shape[2] > 1 and spreads[0] > spreads[1] else 2

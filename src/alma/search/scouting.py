@@ -1,0 +1,188 @@
+"""Find the switches that matter, on a fixed sample of the inputs.
+
+A switch matters if a legal change could reach it, and forcing it over moves the goal's score by a
+fair share of what a short search does. Most dead units fail one test or the other.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from alma.gradients import Diagnosis, Relaxation
+from alma.gradients.gates import Address, Gate, Gates, Reading
+from alma.gradients.switches import Switch, lead_of
+from alma.gradients.trials import failures_as_none
+from alma.problem import Problem
+from alma.rows import generator_for, row_sum
+
+_RIVALS = 0.25
+"""The share of a short search's gain from which a switch matters."""
+_NARROW = 4
+"""A gate with so few units is a decision, and not a layer. Any input may lie at its threshold."""
+_MOST_OPTIONS = 32
+"""A repaired choice among more options than this is a code, which the surrogates search."""
+_FEW_POSITIONS = 64
+_KINKS_TRIED = 4
+_MOST_LAYERS = 24
+_OPTIMISM = 1.25
+"""A climb takes a margin somewhat further than its first gradient promises."""
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """Possible switches at one gate. Tensors have one entry for each, and the best come first."""
+
+    gate: Gate
+    units: Tensor
+    rows: Tensor
+    """The row of the sample to try each on."""
+    distance: Tensor
+    luck: Tensor
+    """How much nearer than that row another input may be."""
+    bound: float
+    positions: int
+    promise: float
+
+
+class Scout:
+    """No pass has more than `at_once` rows."""
+
+    def __init__(self, problem: Problem, diagnosis: Diagnosis, at_once: int, gain: float) -> None:
+        self._problem, self._diagnosis, self._at_once = problem, diagnosis, at_once
+        self._gain, self._whole = gain, problem.goal.wanted.output
+        self.gates = Gates(problem.tracer, diagnosis, self._whole, diagnosis.measured.irregular)
+        self._taken: set[Address] = set()
+
+    def settle_rows(self, points: Tensor, indices: Sequence[int]) -> None:
+        """Run inputs one at a time, unless every gate keeps the rows of a batch apart."""
+        if self.gates.alone:
+            return
+        one = Gates(self._problem.tracer, self._diagnosis, self._whole, False)
+        single = one.read(points[:1], indices[:1], False)
+        double = self.gates.read(points[[0, -1]], [indices[0], indices[-1]], False)
+        doubled = {at: (*(2 * n for n in r.shape[:1]), *r.shape[1:]) for at, r in single.items()}
+        if doubled != {at: tuple(reading.shape) for at, reading in double.items()}:
+            self.gates = Gates(self._problem.tracer, self._diagnosis, self._whole, True)
+
+    def switches(self, points: Tensor, indices: Sequence[int]) -> list[tuple[float, Switch]]:
+        """Return the effect of each switch that matters, at gates where none was found before."""
+        region = self._problem.threat.around(points, indices)
+        noise = torch.randn(points.shape, generator=generator_for("scouting"))
+        clean = self._read(points, indices, True)
+        noisy = self._read(points + region.at_full_budget(noise), indices, False)
+        new = [at for at in clean if at not in self._taken and at in noisy]
+        root = math.sqrt(points[0].numel())
+        found = [self._candidates(self.gates.known[at], clean[at], noisy[at], root) for at in new]
+        ranked = sorted(filter(None, found), key=lambda candidates: -candidates.promise)
+        layers = [candidates for candidates in ranked if candidates.promise < math.inf]
+        tried = ranked[: len(ranked) - len(layers)] + layers[:_MOST_LAYERS]
+        switches = [switch for each in tried for switch in self._tried(each, points, indices)]
+        self._taken.update(switch.gate.address for _, switch in switches)
+        return switches
+
+    def _read(self, points: Tensor, indices: Sequence[int], weigh: bool) -> dict[Address, Reading]:
+        """Read the whole sample. A row that misses a gate has NaN there."""
+        whole: dict[Address, Reading] = {}
+        for rows in self.gates.parts(len(points), self._at_once):
+            found = failures_as_none(self.gates.read, points[rows], indices[rows], weigh)
+            for at, part in (found or {}).items():
+                if at not in whole:
+                    blank = part.top.new_full((3, len(points), part.top.shape[1]), math.nan)
+                    whole[at] = Reading(part.shape, part.positions, *blank)
+                own = whole[at]
+                own.top[rows], own.bottom[rows] = part.top, part.bottom
+                own.influence[rows] = part.influence
+        return whole
+
+    def _candidates(
+        self, gate: Gate, clean: Reading, noisy: Reading, root: float
+    ) -> _Candidates | None:
+        off = self._off(gate, clean)
+        if not off.any():
+            return None
+        top = clean.top.nan_to_num(-math.inf, None, -math.inf)
+        distance = -(clean.bottom if gate.kind == "jump" else top).nan_to_num(-math.inf)
+        if gate.kind == "jump":
+            distance = distance.where(top > 0, -top)
+        if gate.kind == "number":  # from the furthest row, a shift passes any threshold there is
+            distance = top
+        distance, rows = distance.where(off, math.inf).min(0)
+        varies = (clean.top - clean.top.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
+        # A step along a margin's gradient moves it at most √n times as far as noise does.
+        bound = root * (noisy.top - clean.top).square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
+        luck = 2 * varies
+        if gate.kind == "number":
+            distance = torch.maximum(3 * varies, 0.9 * distance.abs())
+        decides = gate.units <= _NARROW or gate.kind != "kink"
+        luck = distance if gate.units <= _NARROW else luck.minimum(distance)
+        beyond = (1.5 * bound + luck - distance).where(off.any(0) & (bound > 0), 0).clamp(min=0)
+        influence = clean.influence.square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
+        promise = beyond * (influence + 1e-3 * influence.mean() + 1e-12)
+        most = min(int((beyond > 0).sum()), _MOST_OPTIONS if decides else _KINKS_TRIED)
+        if not most:
+            return None
+        order = promise.argsort(descending=True, stable=True)[:most]
+        units = order[:, None] == torch.arange(gate.units, device=order.device)
+        if gate.kind == "kink" and gate.units > 1 and off.all():  # a whole branch is asleep
+            order, units = torch.cat([order[:1], order]), torch.cat([off[:1], units])
+        best = math.inf if decides or off.all() else float(promise.max())
+        parts = rows[order], distance[order], luck[order]
+        return _Candidates(gate, units, *parts, float(bound[order].max()), clean.positions, best)
+
+    def _off(self, gate: Gate, clean: Reading) -> Tensor:
+        """Mark the rows and units whose gradient says nothing of the far side."""
+        seen, asleep = ~clean.top.isnan(), clean.top < -gate.depth
+        dormant = asleep & (asleep == seen).all(0)
+        if gate.kind == "number":
+            return seen
+        if gate.levels_off:
+            return asleep & (gate.units * clean.positions <= _NARROW)
+        if gate.kind == "kink":
+            return asleep if gate.units <= _NARROW else dormant
+        if gate.units > _MOST_OPTIONS:
+            return dormant & (gate.address.key not in self._diagnosis.repaired)
+        return clean.bottom < 0 if clean.positions <= _FEW_POSITIONS else dormant
+
+    def _tried(
+        self, found: _Candidates, points: Tensor, indices: Sequence[int]
+    ) -> Iterator[tuple[float, Switch]]:
+        gate = found.gate
+        for part in self.gates.parts(len(found.rows), self._at_once):
+            rows, units = found.rows[part], found.units[part]
+            own = points[rows], [indices[row] for row in rows.tolist()]
+            gradient = lead_of(self.gates, gate, units, found.bound, *own).gradient
+            step = self._problem.threat.around(*own).at_full_budget(gradient)
+            reach = row_sum(gradient * step)
+            shifts = _OPTIMISM * reach + found.luck[part]
+            reached = (reach > 0) & (shifts > found.distance[part])
+            if not reached.any():
+                continue
+            # A model that refuses the far side, as an assertion does, has no switch here.
+            effects = failures_as_none(self._effects, gate, units * shifts[:, None], *own)
+            for row in range(0 if effects is None else len(rows)):
+                if reached[row] and effects is not None and effects[row] > _RIVALS * self._gain:
+                    exact = gate.kind != "number" and found.positions * int(units[row].sum()) == 1
+                    yield float(effects[row]), Switch(gate, units[row], float(reach[row]), exact)
+
+    def _effects(self, gate: Gate, shifts: Tensor, points: Tensor, indices: list[int]) -> Tensor:
+        problem, goal = self._problem, self._problem.goal
+        clean = problem.clean(points, indices, self.gates.seeds(indices), goal.wanted)
+        wanted, exact = (
+            problem.reading(goal.wanted, clean),
+            Relaxation(points.new_ones(len(points))),
+        )
+        live, forcing = points.clone().requires_grad_(), self.gates.forcing(gate, shifts)
+        trace = self._diagnosis.trace(clean.tracer, live, wanted, clean.seeds, exact, forcing)
+        with torch.no_grad():
+            return goal.gain(goal.score(trace, clean), clean.score).abs()
+
+
+def pairs_of(switches: Sequence[Switch]) -> Iterator[tuple[Switch, Switch]]:
+    """Yield the pairs of exact switches that one input could flip together."""
+    for first, second in itertools.combinations(switches, 2):
+        if first.exact and second.exact and first.gate.address[:2] != second.gate.address[:2]:
+            yield first, second
