@@ -2,27 +2,30 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from alma.analysis.columns import column_axis
+from alma.analysis.switch_check import switch_check
 from alma.goals import Damage
 from alma.problem import Outcome
 from alma.progress import Progress
 from alma.results import Check, Point
 from alma.rows import evenly_spaced
-from alma.search.attack import Attack, Deltas, joined
+from alma.search.attack import Attack, Deltas, Find, joined
+from alma.search.batch import Batch
 from alma.search.random_search import random_search
 from alma.search.search import Found
 from alma.search.settings import Settings
 
 Scores = dict[str, Tensor]
 
-_MARGIN = 0.03
+MARGIN = 0.03
 """How much more another search may gain before ours counts as understated."""
 _NONE_TO_ATTACK = (
     "Every input starts on the attacker's side of the threshold, so nothing was tested. Check the "
@@ -30,32 +33,59 @@ _NONE_TO_ATTACK = (
 )
 
 
+@dataclass(frozen=True)
+class Rival:
+    """Another search, and what it found on the checked inputs."""
+
+    check: str
+    method: str
+    """What results call it. `{}` stands for the method that it carried on from."""
+    won: bool
+    """Whether it did so much better than the attack that the check failed."""
+    outcomes: list[Outcome]
+    shared: Tensor | None
+    """Its universal perturbation, if the attack is one."""
+    run: Callable[[Sequence[int]], Iterator[Outcome]]
+
+
+@dataclass(frozen=True)
+class Examination:
+    checks: tuple[Check, ...]
+    ladder: tuple[Point, ...] = ()
+    """The checked inputs' scores at smaller budgets, and last at this one."""
+    rivals: Sequence[Rival] = ()
+
+
 def examine(
     attack: Attack,
     scores: Scores,
+    methods: Sequence[str],
     sample: Sequence[int],
-    deltas: Deltas,
+    holding: Callable[[Sequence[int]], Deltas],
     smaller: Scores | None,
     progress: Progress,
-) -> tuple[tuple[Check, ...], tuple[Point, ...]]:
-    """Return the checks, and the `sample`'s scores at this and at smaller budgets.
+    turn: int = 0,
+) -> Examination:
+    """Set rival searches against the attack on the `sample`. Each `turn` has other random starts.
 
     `scores` are all inputs', and `smaller` the same at the audit's next smaller eps, if any.
     """
     eps, finite = attack.problem.threat.eps, _finite(scores["damage"] + scores["score"])
     if eps == 0 or not finite.passed:
-        return (finite,), ()
+        return Examination((finite,))
     if not sample:
-        return (finite, Check("has_inputs", False, _NONE_TO_ATTACK)), ()
-    trials = _Trials(attack, sample, deltas)
+        return Examination((finite, Check("has_inputs", False, _NONE_TO_ATTACK)))
+    trials = _Trials(attack, sample, holding(sample), turn)
     halves = (eps / 4, eps / 2)[smaller is not None :] if eps < math.inf else ()
     ladder = {size: trials.at(size) for size in halves}
     progress(0.4)
     noise = scores | {"score": scores["noise_score"]}
+    switches = switch_check(attack, holding, methods)
     checks = [
         finite,
         _reconstructs(attack, scores),
         _gradient(attack),
+        switches,
         trials.beats("beats_noise", "Random noise", noise, scores),
     ]
     growth = [
@@ -68,9 +98,13 @@ def examine(
     checks.append(trials.converged())
     if not attack.settings.is_default_method:
         checks.append(trials.default_attack())
+    points = (point_at(*step) for step in (ladder | {eps: trials.own}).items())
+    return Examination(tuple(checks), tuple(points), trials.rivals)
+
+
+def point_at(eps: float, scores: Scores) -> Point:
     names = ("damage", "noise_damage", "score", "noise_score")
-    points = (ladder | {eps: trials.own}).items()
-    return tuple(checks), tuple(Point(e, *(float(s[n].mean()) for n in names)) for e, s in points)
+    return Point(eps, *(float(scores[name].mean()) for name in names))
 
 
 def _finite(damage: Tensor) -> Check:
@@ -115,8 +149,9 @@ def _reconstructs(attack: Attack, scores: Scores) -> Check:
 
 
 def _gradient(attack: Attack) -> Check:
-    blockers = [b for b in attack.search.diagnosis.blockers if b.kind != "random"]
-    left = [blocker for blocker in blockers if not blocker.repaired]
+    blockers = [b for b in attack.blockers if b.kind != "random"]
+    left = [b for b in blockers if not b.repaired and b.kind != "opaque"]
+    opaque = [blocker for blocker in blockers if blocker.kind == "opaque"]
     if not attack.problem.tracer.repeatable:
         detail = (
             "The model has a source of noise that cannot be seeded, so the damage mixes the "
@@ -126,6 +161,9 @@ def _gradient(attack: Attack) -> Check:
     if left:
         remedy = "Turn repairs on." if not attack.settings.repairs else "Supply a surrogate for it."
         return Check("gradient", False, f"The search was blind: {left[0]}. {remedy}")
+    if opaque:
+        detail = f"The worst case may hide in an opaque part of the model: {opaque[0]}."
+        return Check("gradient", False, f"{detail} Supply a surrogate for it.")
     if blockers:
         places = "one place" if len(blockers) == 1 else f"{len(blockers)} places"
         return Check("gradient", True, f"The gradient dies in {places}, and was repaired there.")
@@ -135,7 +173,9 @@ def _gradient(attack: Attack) -> Check:
 class _Trials:
     """Short rival searches, whose cost follows the main search's."""
 
-    def __init__(self, attack: Attack, sample: Sequence[int], deltas: Deltas) -> None:
+    def __init__(self, attack: Attack, sample: Sequence[int], deltas: Deltas, turn: int) -> None:
+        self.rivals: list[Rival] = []
+        self._seed = attack.settings.seed + turn
         self._attack, self._sample, self._deltas_of = attack, sample, deltas
         self._eps, budget = attack.problem.threat.eps, attack.settings.budget
         self._steps = min(max(budget // 10, 10), 33)
@@ -144,37 +184,54 @@ class _Trials:
         self._short = self._rival(self._eps, attack.settings)
         self.own = _scores(self._short.replay(sample, self._deltas_of))
 
-    def at(self, eps: float, settings: Settings | None = None) -> Scores:
-        rival = self._rival(eps, settings or self._attack.settings)
-        return _scores(rival.try_out(self._sample, lambda batch, _: rival.search.run(batch)))
+    def at(self, eps: float) -> Scores:
+        rival = self._rival(eps, self._attack.settings)
+        return self._run("grows_with_eps", "a smaller eps", rival, lambda b, _: rival.find(b))
 
     def gradient_free(self) -> Check:
-        seed = self._attack.settings.seed
-        found = self._short.try_out(
-            self._sample,
-            lambda batch, _: Found(random_search(batch, self._queries, seed).delta, [""]),
-        )
+        def find(batch: Batch, _: Sequence[int]) -> Found:
+            return Found(random_search(batch, self._queries, self._seed).delta, [""])
+
+        found = self._run("gradient_free", "no gradient", self._short, find)
         search = f"A search of {self._queries} tries with no gradient"
-        return self.matches("gradient_free", search, _scores(found), self.own)
+        return self.matches("gradient_free", search, found, self.own)
 
     def converged(self) -> Check:
         rival, device = self._short, self._attack.problem.tracer.device
-        found = rival.try_out(
-            self._sample,
-            lambda batch, rows: rival.search.run(batch, start=self._deltas_of(rows).to(device)),
-        )
+
+        def find(batch: Batch, rows: Sequence[int]) -> Found:
+            return rival.search.run(batch, start=self._deltas_of(rows).to(device))
+
+        found = self._run("converged", "{}", rival, find)
         search = f"Carrying on for {self._steps} more steps"
         remedy = " Raise --steps." if self._attack.settings.steps else " Raise --effort."
-        return self.matches("converged", search, _scores(found), self.own, remedy)
+        return self.matches("converged", search, found, self.own, remedy)
 
     def default_attack(self) -> Check:
         chosen = self._attack.settings
-        found = self.at(self._eps, Settings(universal=chosen.universal, seed=chosen.seed))
+        rival = self._rival(self._eps, Settings(universal=chosen.universal, seed=chosen.seed), True)
+        found = self._run("default_attack", "", rival, lambda batch, _: rival.find(batch))
         remedy = " Use the default settings for a verdict."
         return self.matches("default_attack", "A short default attack", found, self.own, remedy)
 
+    def _run(self, check: str, method: str, rival: Attack, find: Find) -> Scores:
+        """Run a rival on the sample, and keep what it found."""
+        deltas: list[Tensor] = []
+
+        def noted(batch: Batch, rows: Sequence[int]) -> Found:
+            found = find(batch, rows)
+            deltas[:] = [found.delta]
+            return found
+
+        outcomes = list(rival.try_out(self._sample, noted))
+        scores, shared = _scores(outcomes), deltas[0] if rival.settings.universal else None
+        won = not self.matches(check, "", scores, self.own).passed
+        again = partial(rival.try_out, find=find)
+        self.rivals.append(Rival(check, method, won, outcomes, shared, again))
+        return scores
+
     def matches(self, name: str, what: str, rival: Scores, own: Scores, remedy: str = "") -> Check:
-        passed = self._gain(rival) <= self._gain(own) + _MARGIN * abs(self._gain(own))
+        passed = self._gain(rival) <= self._gain(own) + MARGIN * abs(self._gain(own))
         return Check(name, passed, self._worded(what, rival, own) + ("" if passed else remedy))
 
     def beats(self, name: str, what: str, rival: Scores, own: Scores) -> Check:
@@ -190,13 +247,13 @@ class _Trials:
         gains = problem.gain(scores["score"], clean)
         return float((gains[~problem.goal.met(clean)] if problem.stops else gains).mean())
 
-    def _rival(self, eps: float, settings: Settings) -> Attack:
+    def _rival(self, eps: float, settings: Settings, thorough: bool = False) -> Attack:
         main, size = self._attack.problem, self._attack.batches.size
         tracer = copy.copy(main.tracer)
         tracer.encoder_only = settings.encoder_only or tracer.model.hints.encoder_only
         problem = replace(main, tracer=tracer, threat=replace(main.threat, eps=eps))
         short = replace(settings, steps=self._steps, precision="float32", batch_size=size)
-        return Attack(problem, self._attack.samples, short)
+        return Attack(problem, self._attack.samples, short, thorough)
 
     def _worded(self, what: str, rival: Scores, own: Scores) -> str:
         goal = self._attack.problem.goal

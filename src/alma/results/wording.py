@@ -20,6 +20,7 @@ CHECK_TITLES = {
     "reconstructs": "The model is loaded and fed correctly",
     "has_inputs": "There are inputs to attack",
     "gradient": "The attack has a working gradient",
+    "switches": "The attack looked across the switches",
     "beats_noise": "The attack beats random noise",
     "grows_with_eps": "A larger eps does more",
     "gradient_free": "A gradient-free search does no better",

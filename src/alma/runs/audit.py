@@ -92,7 +92,7 @@ def finish(store: RunStore, summary: object) -> None:
 
 def _all_budgets(job: Job, tracer: Tracer, store: RunStore, progress: Progress) -> list[Any]:
     numbers, leads = sorted(range(len(job.threats)), key=job.budgets.__getitem__), job.workers.leads
-    parts = [(job.attack(tracer, number), Shards(store, number)) for number in numbers]
+    parts = [(job.attack(tracer, n, thorough=True), Shards(store, n)) for n in numbers]
     if leads and not all(still_holds(job, *part) for part in parts):
         store.clear()
     searching = len(job.samples) / (len(job.samples) + 0.7 * checked_count(job))

@@ -67,8 +67,9 @@ class Job:
         with traced(self.model, self.samples.probe(), *how) as tracer:
             yield tracer
 
-    def attack(self, tracer: Tracer, number: int = 0) -> Attack:
-        return Attack(Problem(tracer, self.goal, self.threats[number]), self.samples, self.settings)
+    def attack(self, tracer: Tracer, number: int = 0, thorough: bool = False) -> Attack:
+        problem = Problem(tracer, self.goal, self.threats[number])
+        return Attack(problem, self.samples, self.settings, thorough)
 
     def conditioning(self, tracer: Tracer, progress: Progress = silent) -> Conditioning:
         estimator, cap = self.settings.estimator, self.settings.kappa_cap

@@ -2,23 +2,25 @@
 
 import math
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alma.analysis.checks import examine
+from alma.analysis.checks import Examination, examine, point_at
 from alma.analysis.columns import column_axis, column_uses
 from alma.goals import Quality
 from alma.problem import Outcome
-from alma.progress import Progress, part_of
+from alma.progress import Progress, part_of, silent
 from alma.results import BudgetResult, quality
 from alma.rows import evenly_spaced, row_norm
 from alma.runs import png
 from alma.runs.blaming import blamed
 from alma.runs.job import Job
+from alma.runs.keeping import Keeper
 from alma.runs.listing import squared_errors
 from alma.search.attack import Attack, joined
 from alma.search.search import Found
@@ -74,11 +76,15 @@ def attack_remaining(job: Job, attack: Attack, shards: Shards, progress: Progres
     before = len(done) / len(attack.scored)
     own = [index for batch in batches for index in batch]
     for outcome in attack.run(own, part_of(progress, before, 1 - before)):
-        tensors = _measured(job, outcome)
-        if job.export_png and png.can_hold(attack.problem.threat.eps):
-            tensors["png_damage"] = png.export(job, attack, outcome, shards)
-        shards.write(tensors, outcome.methods)
+        _store(job, attack, shards, outcome)
     job.workers.wait()
+
+
+def _store(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
+    tensors = _measured(job, outcome)
+    if job.export_png and png.can_hold(attack.problem.threat.eps):
+        tensors["png_damage"] = png.export(job, attack, outcome, shards)
+    shards.write(tensors, outcome.methods)
 
 
 def _restore_or_fit(job: Job, attack: Attack, shards: Shards, progress: Progress) -> None:
@@ -115,17 +121,57 @@ def _measured(job: Job, outcome: Outcome) -> dict[str, Tensor]:
     return tensors
 
 
+def _examined(
+    job: Job,
+    attack: Attack,
+    shards: Shards,
+    smaller: Shards | None,
+    sample: list[int],
+    progress: Progress,
+) -> Examination:
+    """Run the checks. The default attack keeps whatever they, or a smaller eps, have found."""
+
+    def examination(progress: Progress, turn: int) -> Examination:
+        below = smaller.scores()[0] if smaller else None
+        return examine(attack, *shards.scores(), sample, shards.holding, below, progress, turn)
+
+    if not job.settings.is_default_method:
+        return examination(progress, 0)
+    keeper = Keeper(attack, shards, partial(_store, job, attack, shards))
+    if smaller:
+        keeper.from_smaller(smaller)
+    last = first = examination(progress, 0)
+    for rival in first.rivals:
+        keeper.from_rival(rival)
+    # What beat the attack on the checked inputs is owed to the others too, and to a new check.
+    # Not so more steps: that check is there to say that the effort is too low.
+    winners = [rival for rival in first.rivals if rival.won and rival.check != "converged"]
+    others = sorted(set(attack.scored) - set(sample))
+    for rival in winners if others and not job.settings.universal else ():
+        keeper.from_rival(rival, rival.run(others))
+    if winners:
+        last = examination(silent, 1)
+        for rival in last.rivals:
+            keeper.from_rival(rival)
+    if not last.ladder:
+        return last
+    short = {c.name: c for c in first.checks if c.name == "converged" and not c.passed}
+    now = joined(outcome.scores for outcome in attack.replay(sample, shards.holding(sample)))
+    ladder = (*last.ladder[:-1], point_at(attack.problem.threat.eps, now))
+    return replace(last, checks=tuple(short.get(c.name, c) for c in last.checks), ladder=ladder)
+
+
 def conclude(
     job: Job, attack: Attack, shards: Shards, smaller: Shards | None, progress: Progress
 ) -> BudgetResult:
-    scores, methods = shards.scores()
-    succeeded = job.goal.succeeded(scores["score"], scores["clean_score"])
-    already = None if succeeded is None else job.goal.met(scores["clean_score"])
+    scores, _ = shards.scores()
+    already = None if job.goal.threshold is None else job.goal.met(scores["clean_score"])
     sample = _some(
         scores["index"] if already is None else scores["index"][~already], checked_count(job)
     )
-    below = smaller.scores()[0] if smaller else None
-    checks, ladder = examine(attack, scores, sample, shards.holding(sample), below, progress)
+    examination = _examined(job, attack, shards, smaller, sample, progress)
+    scores, methods = shards.scores()
+    succeeded = job.goal.succeeded(scores["score"], scores["clean_score"])
     used = _some(
         scores["index"] if succeeded is None else scores["index"][succeeded], _MOST_EXAMINED
     )
@@ -148,10 +194,10 @@ def conclude(
         attacked_psnr=psnr("error_to_original"),
         non_finite=int((~(damage + scores["score"]).isfinite()).sum()),
         methods=dict(Counter(methods).most_common()),
-        blockers=attack.search.diagnosis.blockers,
-        checks=checks,
+        blockers=attack.blockers,
+        checks=examination.checks,
         checked_images=len(sample),
-        ladder=ladder,
+        ladder=examination.ladder,
         goal=job.goal.name,
         steps=attack.search.budget,
         succeeded=None if succeeded is None else int(succeeded.sum()),

@@ -49,6 +49,9 @@ class Shards:
         for path in sorted(self.store.folder.glob(pattern)):
             yield f"perturbations/{path.name}", read_scored(path)
 
+    def methods(self, name: str) -> list[str]:
+        return json.loads(files.read_metadata(self.store.folder / name)["methods"])
+
     def scores(self) -> tuple[dict[str, Tensor], list[str]]:
         """Return everything but the perturbations, in the order of the data."""
         parts: dict[str, list[Tensor]] = {"index": [torch.zeros(0)]}
@@ -56,7 +59,7 @@ class Shards:
         for name, tensors in self:
             for key in tensors.keys() - {"perturbation"}:
                 parts.setdefault(key, []).append(tensors[key].to(torch.float64, copy=True))
-            methods += json.loads(files.read_metadata(self.store.folder / name)["methods"])
+            methods += self.methods(name)
         index, order = torch.cat(parts.pop("index")).long().sort()
         scores = {name: torch.cat(values)[order] for name, values in parts.items()}
         return scores | {"index": index}, [methods[row] for row in order.tolist()]

@@ -1,0 +1,156 @@
+"""No false "robust": switches, opaque steps and misleading gradients, against attacks by hand."""
+
+import pytest
+import torch
+from torch import nn
+
+import alma
+from alma import demo
+from benchmarks.bottlenecks import FAMILIES, Bottlenecked
+from tests import traps
+from tests.support import Wrapped, damage_of, damages_in, table_of
+from tests.traps import DIRECTION, EPS, TRAPS, Trap, by_hand, column, reading
+
+CROPS = demo.crops(24).take(range(24))
+
+
+def with_means(*means):
+    images = CROPS[:: len(CROPS) // len(means)][: len(means)]
+    centred = (images - images.mean((1, 2, 3), keepdim=True)) / 2
+    return (centred + column(torch.tensor(means))).clamp(0, 1)
+
+
+IMAGES = with_means(0.42, 0.385, 0.5)
+"""The first two can be tipped over `traps.DARK`, one each way."""
+
+
+def checks_of(audit, number=0):
+    return {check.name: check for check in audit.results[number].checks}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_the_default_attack_comes_within_5_percent_of_one_by_hand(vae, name):
+    model = Wrapped(vae, TRAPS[name].forward)
+    result = alma.attack(model, IMAGES, EPS, effort="quick")
+    assert result.mean_damage >= 0.95 * by_hand(vae, TRAPS[name], IMAGES).mean()
+    torch.testing.assert_close(result.damage, damage_of(model, IMAGES, result.adversarial))
+    if TRAPS[name].switch:
+        assert any(f"across {TRAPS[name].switch} in" in method for method in result.methods)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_switch_inside_torchscript_is_crossed(vae):
+    side = torch.jit.trace(traps.asleep_in_script, IMAGES)
+    trap = Trap(lambda vae, x: vae(x) + column(side(x)), DIRECTION)
+    result = alma.attack(Wrapped(vae, trap.forward), IMAGES, EPS, effort="quick")
+    assert result.mean_damage >= 0.95 * by_hand(vae, trap, IMAGES).mean()
+
+
+def test_the_report_names_the_switch_and_counts_who_can_reach_it(vae):
+    audit = alma.audit(Wrapped(vae, traps.gain_by_if), IMAGES, EPS, effort="quick")
+    check = checks_of(audit)["switches"]
+    assert check.passed
+    assert "2 of 3 inputs can be pushed over the switch at lt in the model" in check.detail
+    assert "(traps.py:" in check.detail
+
+
+def test_a_chosen_method_keeps_its_result_and_is_not_trusted(vae):
+    model, options = Wrapped(vae, traps.routed_by_mask), {"objective": "output", "steps": 10}
+    audit = alma.audit(model, IMAGES, EPS, **options)
+    own = alma.attack(model, IMAGES, EPS, **options).mean_damage
+    assert audit.results[0].mean_damage == pytest.approx(own, rel=1e-4)
+    assert not checks_of(audit)["default_attack"].passed
+    assert not checks_of(audit)["switches"].passed
+    assert "unexplored" in checks_of(audit)["switches"].detail
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        lambda x: 0.3 * (reading(x) - 3).relu(),  # out of reach
+        lambda x: 1e-3 * (reading(x) - 0.5).relu(),  # of no weight
+    ],
+)
+def test_a_switch_that_cannot_matter_is_not_counted(vae, side):
+    audit = alma.audit(Wrapped(vae, lambda vae, x: vae(x) + column(side(x))), IMAGES, EPS, steps=8)
+    assert checks_of(audit)["switches"].detail.startswith("No switch")
+
+
+def test_a_blocker_that_only_one_input_reaches_is_repaired_for_it(vae):
+    images = with_means(0.5, 0.15, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5)  # the diagnosis sees every second
+    result = alma.attack(Wrapped(vae, traps.rounded_if_dark), images, EPS, effort="quick")
+    soft = traps.coded(lambda z: FAMILIES["rounding"].expert(z, 0.15))
+    expected = by_hand(vae, Trap(traps.rounded_if_dark, DIRECTION, stand_in=soft), images[1:2])
+    assert result.damage[1] >= 0.95 * expected
+    assert "round" in [blocker.operation for blocker in result.blockers]
+
+
+def test_a_jpeg_encoder_is_attacked_through_and_named_as_opaque(vae):
+    audit = alma.audit(Wrapped(vae, traps.behind_jpeg), IMAGES, EPS, effort="quick")
+    expected = by_hand(vae, Trap(traps.behind_jpeg, DIRECTION, stand_in=traps.plain), IMAGES)
+    assert audit.results[0].mean_damage >= 0.95 * expected.mean()
+    check = checks_of(audit)["gradient"]
+    assert not check.passed and "opaque" in check.detail and "numpy" in check.detail
+
+
+def test_a_decision_made_in_numpy_is_opaque(vae):
+    def forward(vae, x):
+        dark = torch.from_numpy(x.detach().numpy().mean((1, 2, 3)) < traps.DARK)
+        return vae(torch.where(column(dark), traps.brighter(x), x))
+
+    result = alma.attack(Wrapped(vae, forward), IMAGES, EPS, effort="quick")
+    assert result.mean_damage >= 0.95 * by_hand(vae, Trap(forward, traps.DARKER), IMAGES).mean()
+    assert ("opaque", "numpy") in [(b.kind, b.operation) for b in result.blockers]
+
+
+def test_a_ripple_that_no_operation_gives_away_is_averaged_and_reported(vae):
+    model = Wrapped(vae, traps.unseen_ripple)
+    result = alma.attack(model, IMAGES, EPS, effort="quick")
+    assert result.mean_damage > 1.3 * alma.attack(model, IMAGES, EPS, steps=40).mean_damage
+    assert [(b.kind, b.repaired) for b in result.blockers] == [("misleading", False)]
+
+
+@pytest.mark.parametrize("forward", [traps.routed_by_mask, traps.gain_by_where])
+def test_crossing_does_not_depend_on_the_batch_size(vae, forward):
+    model, images = Wrapped(vae.double(), forward), IMAGES.double()
+    one, all_ = (alma.attack(model, images, EPS, effort="quick", batch_size=n) for n in (1, 3))
+    torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
+
+
+class Bypass(nn.Module):
+    """Reconstructs a row by half, or exactly once its last value passes 1."""
+
+    def forward(self, rows):
+        return torch.where(rows[:, -1:] > 1, rows, rows / 2)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"norm": "l2"}, {"max_changed": 1}, {"increment": 0.25}, {"smallest": True}],
+)
+def test_a_switch_is_crossed_for_another_goal_under_each_threat(limits):
+    rows = torch.tensor([[3.0, 3, 3, 3, 3, 0.6], [3, -3, 3, 3, 3, 0.7], [3, 3, 3, 3, 3, 0.2]])
+    model, goal = alma.Autoencoder(Bypass(), value_range=None), alma.goals.Hide(0.01)
+    result = alma.attack(model, rows, 0.5, goal=goal, effort="quick", **limits)
+    assert result.succeeded.tolist() == [True, True, False]
+
+
+def test_what_a_check_finds_is_kept_for_every_input(tmp_path):
+    """No gradient leaves this model, and it has more inputs than the checks run on."""
+
+    def forward(_, rows):
+        with torch._C.DisableTorchFunction():
+            return (rows * torch.tensor([1.0, -1, -1, 1, -1, 1])).detach().cumsum(1)
+
+    model = alma.Autoencoder(Wrapped(nn.Identity(), forward), value_range=None)
+    alma.audit(model, torch.randn(20, 6), 0.1, steps=2, out=tmp_path)
+    best = 0.1 * torch.arange(1.0, 7).norm()
+    torch.testing.assert_close(damages_in(tmp_path), best.expand(20), rtol=1e-4, atol=0)
+
+
+def test_no_input_does_worse_at_a_larger_eps(tmp_path):
+    model = Bottlenecked(FAMILIES["binary"].spellings["sign"])
+    alma.audit(model, CROPS[:6], [EPS, 7.9 / 255], steps=3, out=tmp_path)
+    larger, smaller = damages_in(tmp_path).reshape(2, -1)
+    assert (larger >= 0.998 * smaller).all()
+    assert "a smaller eps" in [row["method"] for row in table_of(tmp_path)]
