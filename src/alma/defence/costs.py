@@ -112,7 +112,7 @@ class Costs:
     def on(self, rows: Sequence[int]) -> Callable[[], dict[str, Cost]]:
         """Return a function that measures the costs on these inputs, with the latest weights."""
         wanted, device = replace(self.wanted, output=True), self.after.tracer.device
-        batches = BatchSize.suited_to(self.samples.shape, device, None)
+        batches = BatchSize.suited_to(self.after.tracer, self.samples)
         goal = self.after.goal
         tokens = goal if isinstance(goal, Tokens) else self._fitted(Tokens())
 

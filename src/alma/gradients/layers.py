@@ -1,6 +1,7 @@
 """Find a blocker that no operation gave away, by the layers that it affects."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from alma.gradients.trials import BLIND, Trial, attempt
 from alma.model import Trace, Tracer, Wanted
 from alma.model.layout import Tap
+from alma.model.memory import parts
 from alma.model.nested import map_tensors
 from alma.model.tracer import tapping
 
@@ -29,8 +31,7 @@ class Layers:
         self._tracer, self._clean, self._noisy, self._run = tracer, clean, noisy, run
         self._taps = tracer.layers(whole)
         self._wanted = Wanted(output=whole, layers=bool(self._taps))
-        with torch.no_grad():
-            self._reference = tracer.trace(clean, self._wanted, range(len(clean))).layers
+        self._kept: dict[int, Tensor] = {}
 
     def first_blind(self) -> str:
         """Name the first layer whose change the gradient does not predict, if any layer's."""
@@ -44,22 +45,15 @@ class Layers:
 
     def start_of_dead_branch(self) -> str | None:
         """Find a layer that noise moves but no gradient leaves, hidden by a skip connection."""
-        trace = self._run(self._noisy.clone().requires_grad_(), self._wanted)
-        live = [depth for depth, layer in enumerate(trace.layers) if layer.requires_grad]
-        unreached: set[int] = set()
-        if live and all(end.requires_grad for end in trace.ends):
-            total = torch.stack([end.square().sum() for end in trace.ends]).sum()
-            slopes = torch.autograd.grad(total, [trace.layers[d] for d in live], allow_unused=True)
-            unreached = {d for d, s in zip(live, slopes, strict=True) if s is None or not s.any()}
+        depths, count = range(len(self._taps)), parts()
+        found = [self._examined(depths[first::count]) for first in depths[:count]]
+        moved, live, unreached = ({d for part in found for d in part[i]} for i in range(3))
         # Such a layer has no graph, or follows one that the output's gradient does not reach.
         suspects = [
             depth
-            for depth, (now, before) in enumerate(zip(trace.layers, self._reference, strict=True))
-            if not torch.allclose(now, before, 1e-3, 1e-5, equal_nan=True)
-            and (
-                depth not in live
-                or (depth - 1 in unreached and not self._taps[depth - 1].overwritten)
-            )
+            for depth in sorted(moved)
+            if depth not in live
+            or (depth - 1 in unreached and not self._taps[depth - 1].overwritten)
         ]
         for depth in sorted(suspects, key=unreached.__contains__)[:_MOST_SUSPECTS]:
             if (
@@ -69,6 +63,32 @@ class Layers:
             ):
                 return self._taps[depth].name
         return None
+
+    def _examined(self, depths: range) -> tuple[list[int], list[int], list[int]]:
+        """Return those of these layers that noise moves, that have a graph, and no gradient."""
+        reference = self._reference(depths)
+        trace = self._run(
+            self._noisy.clone().requires_grad_(), replace(self._wanted, depths=depths)
+        )
+        layers = dict(zip(depths, trace.layers, strict=True))
+        moved = [d for d in depths if _differ(layers[d].detach(), reference[d])]
+        live = [d for d in depths if layers[d].requires_grad]
+        if not (live and all(end.requires_grad for end in trace.ends)):
+            return moved, live, []
+        total = torch.stack([end.square().sum() for end in trace.ends]).sum()
+        slopes = torch.autograd.grad(total, [layers[d] for d in live], allow_unused=True)
+        unreached = [d for d, s in zip(live, slopes, strict=True) if s is None or not s.any()]
+        return moved, live, unreached
+
+    @torch.no_grad()
+    def _reference(self, depths: range) -> dict[int, Tensor]:
+        """Return the clean values of at least these layers."""
+        if not all(depth in self._kept for depth in depths):
+            self._kept.clear()
+            wanted = replace(self._wanted, depths=depths)
+            layers = self._tracer.trace(self._clean, wanted, range(len(self._clean))).layers
+            self._kept = dict(zip(depths, layers, strict=True))
+        return self._kept
 
     def _matters(self, depth: int) -> bool:
         """Whether holding one layer at its clean value alters what noise does to the output."""
@@ -87,12 +107,16 @@ class Layers:
         return bool((frozen - noisy).norm() > 0.05 * (noisy - clean).norm())
 
     def _trial(self, depth: int) -> Trial | None:
-        def run(images: Tensor) -> Trace:
-            return Trace(images, images, (self._run(images, self._wanted).layers[depth],))
+        one = range(depth, depth + 1)
 
-        return attempt(
-            run,
-            self._clean,
-            self._noisy,
-            Trace(self._clean, self._clean, (self._reference[depth],)),
-        )
+        def run(images: Tensor) -> Trace:
+            return Trace(
+                images, images, self._run(images, replace(self._wanted, depths=one)).layers
+            )
+
+        reference = Trace(self._clean, self._clean, (self._reference(one)[depth],))
+        return attempt(run, self._clean, self._noisy, reference)
+
+
+def _differ(now: Tensor, before: Tensor) -> bool:
+    return not torch.allclose(now, before, 1e-3, 1e-5, equal_nan=True)

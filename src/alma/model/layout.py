@@ -47,6 +47,8 @@ class Layout:
     latents: tuple[Tap, ...]
     encoder_depth: int
     """How many of `layers` have run when the last latent is ready."""
+    values: int = 0
+    """How many values the innermost modules return for one input."""
 
 
 @dataclass
@@ -151,7 +153,10 @@ def find_layout(
     order = {call.name: position for position, call in enumerate(calls)}
     depth = sum(order[call.name] <= order[latents[-1].name] for call in layers) if latents else 0
     return Layout(
-        tuple(taps[call.name] for call in layers), tuple(taps[call.name] for call in latents), depth
+        tuple(taps[call.name] for call in layers),
+        tuple(taps[call.name] for call in latents),
+        depth,
+        sum(call.shape.numel() for call in innermost) // 2,
     )
 
 

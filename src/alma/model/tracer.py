@@ -60,6 +60,8 @@ class Wanted:
     watch: Callable[[nn.Module, list[Tensor], bool], AbstractContextManager[Any]] | None = None
     """Surrounds the model's call and fills the list. If told to, it ends the pass, in place of the
     last latent."""
+    depths: range | None = None
+    """Which of the layers to keep, if not all."""
 
 
 class Tracer:
@@ -132,6 +134,7 @@ class Tracer:
             )
         latents = layout.latents if wanted.latents or to_latent else ()
         layers = self.layers(wanted.output) if wanted.layers else ()
+        layers = layers if wanted.depths is None else tuple(layers[d] for d in wanted.depths)
         kept: dict[str, Tensor] = {}
 
         def keep(tap: Tap, returned: Any) -> None:

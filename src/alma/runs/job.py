@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from alma.problem import Problem
 from alma.progress import Progress, silent
 from alma.results import Conditioning, GoalWords, Origin
 from alma.search.attack import Attack
+from alma.search.batch_size import BatchSize
 from alma.search.settings import Settings
 from alma.search.workers import Workers
 from alma.store.contents import RUN_FILE
@@ -73,7 +74,8 @@ class Job:
 
     def conditioning(self, tracer: Tracer, progress: Progress = silent) -> Conditioning:
         estimator, cap = self.settings.estimator, self.settings.kappa_cap
-        return profile(tracer, self.samples.take([0]), estimator, cap, progress)
+        work = partial(profile, tracer, self.samples.take([0]), estimator, cap, progress)
+        return BatchSize.whole(tracer, self.samples, 1).retrying(work)
 
     @contextmanager
     def claimed(

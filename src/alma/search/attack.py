@@ -44,7 +44,7 @@ class Attack:
         self.explores = self.can_explore and settings.is_default_method and room
         self.device = problem.tracer.device
         size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
-        self.batches = BatchSize.suited_to(samples.shape, self.device, size)
+        self.batches = BatchSize.suited_to(problem.tracer, samples, size)
         self.fitted: list[int] = []
         self.scored: Sequence[int] = range(len(samples))
         if settings.universal:
@@ -54,7 +54,9 @@ class Attack:
 
     @cached_property
     def search(self) -> Search:
-        return Search(self.problem, self.settings, self.samples, len(self.samples))
+        problem, samples = self.problem, self.samples
+        probes = BatchSize.whole(problem.tracer, samples, len(samples.probed))
+        return probes.retrying(partial(Search, problem, self.settings, samples, len(samples)))
 
     @cached_property
     def explorer(self) -> Explorer:
@@ -174,9 +176,11 @@ class Attack:
         return self.batches.retrying(fit) if workers.count == 1 else fit()
 
     def _each(self, indices: Sequence[int], find: Find) -> Iterator[Outcome]:
+        search = self.search
+
         def work(rows: list[int]) -> Outcome:
             inputs = self.inputs(rows)
-            found = find(self.search.batch(inputs, rows), rows)
+            found = find(search.batch(inputs, rows), rows)
             methods = found.methods * (len(rows) // len(found.methods))
             return replace(self._scored(inputs, rows, found.delta), methods=methods)
 

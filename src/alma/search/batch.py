@@ -12,6 +12,7 @@ from alma.goals.goal import Clean
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.trials import input_gradient
 from alma.model import Trace, Wanted
+from alma.model.memory import recomputed
 from alma.problem import Problem
 from alma.rows import derive_seed
 from alma.search.execution import Execution
@@ -69,12 +70,16 @@ class PerInput:
         tracer, wanted = clean.tracer, self.problem.reading(loss.wanted, clean)
         attacked = (self.inputs + delta).requires_grad_()
         coarse = coarse and self.execution.bfloat16
-        with torch.autocast(attacked.device.type, torch.bfloat16, enabled=coarse):
-            if loss.repaired:
-                trace = self.diagnosis.trace(tracer, attacked, wanted, clean.seeds, relaxation)
-            else:
-                trace = tracer.trace(attacked, wanted, clean.seeds)
-        value = loss.value(trace, clean)
+
+        def forward() -> tuple[Trace, Tensor]:
+            with torch.autocast(attacked.device.type, torch.bfloat16, enabled=coarse):
+                if loss.repaired:
+                    trace = self.diagnosis.trace(tracer, attacked, wanted, clean.seeds, relaxation)
+                else:
+                    trace = tracer.trace(attacked, wanted, clean.seeds)
+            return replace(trace, layers=()), loss.value(trace, clean)
+
+        trace, value = recomputed(forward) if tracer.repeatable else forward()
         if self.shared and self.problem.stops:
             value = value * self._nearness(trace, clean)
         gradient = input_gradient(value.sum(), attacked)
