@@ -46,7 +46,8 @@ def test_a_new_goal_and_threat_reach_the_optimum_of_a_linear_model():
 
 
 @pytest.mark.parametrize("universal", [False, True])
-def test_they_get_the_repairs_the_checks_and_a_report(images, tmp_path, universal):
+def test_they_get_the_repairs_the_checks_and_a_report(crops, tmp_path, universal):
+    images = crops[:: 4 if universal else 16]  # on two held-out images, any change wins by luck
     options = {"goal": Darken(), "threat": Grey, "universal": universal}
     audit = alma.audit(models.codec(), images, EPS, steps=120, out=tmp_path, **options)
     (result,) = summary_of(tmp_path)["results"]

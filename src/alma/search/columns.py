@@ -40,13 +40,13 @@ class Columns:
         assert region.max_changed is not None
         self._count, self._steps = region.max_changed, min(_TRIAL_STEPS, max(self.budget // 24, 2))
         self._movable = region.by_column(region.box[1] - region.box[0]) > 0
-        best = self._pruned()
+        best = self._pruned(self._movable)
         grown = self._grown((self.budget - self.spent) // (2 if self._count > 1 else 1))
         best = best.keep(grown.delta, grown.score)
         return self._exchanged(best) if self._count > 1 else best
 
-    def _pruned(self) -> Best:
-        region, columns = self.batch.region, self._movable
+    def _pruned(self, columns: Tensor) -> Best:
+        region = self.batch.region
         total = columns[0].numel()
         delta = self._nudged(columns)
         for halving in range(_HALVINGS):
@@ -80,8 +80,11 @@ class Columns:
             if done < rounds - 1:
                 dropped &= ~region.leading(moved, (rounds - done - 1) * share)
             columns = region.leading(moved) & ~dropped
-            found, _ = self._with_more(columns, best.delta * columns, share, budget)
-            best = best.keep(found.delta, found.score)
+            rivals = [self._with_more(columns, best.delta * columns, share, budget // 2)[0]]
+            if budget // 2 > _HALVINGS * self._steps:  # their partners may have to go with them
+                rivals.append(self._pruned(self._movable & ~dropped))
+            for found in rivals:
+                best = best.keep(found.delta, found.score)
         return best
 
     def _with_more(
@@ -106,7 +109,7 @@ class Columns:
         self.progress(min(self.spent / self.budget, 1))
         self.spent += self._steps + 1
         restarts = Restarts(batch, [self.loss], self._steps, self.seed, silent)
-        run = restarts.single(replace(self.loss.steps.mirror), region.project(start))
+        run = restarts.single(replace(self.loss.steps.fresh), region.project(start))
         return Best(run.delta, run.score)
 
     def _gradient(self, delta: Tensor) -> Tensor:

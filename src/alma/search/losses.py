@@ -33,6 +33,8 @@ class Loss:
     repaired: bool = False
     relaxed: bool = False
     """Whether a run starts on the surrogates' smooth values, and hardens to the exact ones."""
+    is_proxy: bool = False
+    """Whether it only stands in for a goal whose own gradient is out of reach."""
     widths: tuple[float, ...] = (1.0,)
     """Factors on the surrogates' width to try. Each input keeps its best."""
 
@@ -49,6 +51,16 @@ def losses_for(
     problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor, noisy: bool
 ) -> list[Loss]:
     """Return the losses to try, with the one most likely to win first."""
+    first, *rest = _by_gradient(problem, diagnosis, settings, sample, noisy)
+    if problem.goal.rewards_distortion or first.steps is DIRECTED or settings.objective != "auto":
+        return [first, *rest]
+    # Whether such a goal peaks at a corner or inside is not known, so both ways compete.
+    return [first, replace(first, name=f"{first.name}, Adam", steps=DIRECTED, widths=(1.0,)), *rest]
+
+
+def _by_gradient(
+    problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor, noisy: bool
+) -> list[Loss]:
     steps = ROUGH if not diagnosis.own_gradient_leads else NOISY if noisy else SMOOTH
     directed = problem.goal.stops_at_threshold and not problem.goal.rewards_distortion
     steps, rough = (DIRECTED, DIRECTED) if directed else (steps, ROUGH)
@@ -77,7 +89,7 @@ def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Ten
 
     if settings.objective != "auto":
         return [paper(settings.objective, chosen, settings.weighting)]
-    direct = Loss("output" if goal.wanted.output else "latent", goal.loss, goal.wanted)
+    direct = Loss(_end_of(goal.wanted), goal.loss, goal.wanted)
     if not goal.rewards_distortion:
         if tracer.encoder_only and goal.wanted.output:
             raise AlmaError(
@@ -89,11 +101,15 @@ def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Ten
         # Each is only a proxy for the goal, and which is best differs from model to model.
         names = ("alma", "alma", "latent", "alma", "latent")
         proxies = zip(names, (chosen, "wasserstein", "cosine", "cosine", chosen), strict=True)
-        return [paper(*proxy) for proxy in dict.fromkeys(proxies)]
+        return [replace(paper(*proxy), is_proxy=True) for proxy in dict.fromkeys(proxies)]
     direct = direct if chosen == "l2" else paper("output")
     if not tracer.layout.layers or diagnosis.measured.irregular:  # its layers come and go
         return [direct]
     return [paper("alma"), paper("latent"), direct] if diagnosis.blind else [direct, paper("alma")]
+
+
+def _end_of(wanted: Wanted) -> str:
+    return "output" if wanted.output else "codes" if wanted.watch else "latent"
 
 
 def objective_for(tracer: Tracer, settings: Settings, sample: Tensor) -> Objective:

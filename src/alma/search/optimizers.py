@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,8 +73,8 @@ class SignSteps:
     """A power iteration for the first `power` of the run, then sign steps that decay by cosine.
 
     Near the clean input the damage is ‖Jδ‖, so replacing δ by its own gradient finds the leading
-    singular direction far sooner than adding to it. Sizes are multiples of eps. A negative
-    `power_momentum` extrapolates; a positive one averages a noisy gradient.
+    singular direction far sooner than adding to it. Sizes are multiples of eps.
+    `power_momentum` and `momentum` average a rough gradient in the two parts.
     """
 
     power: float = 0.0
@@ -102,40 +101,37 @@ class SignSteps:
 
     def _smoothed(self, gradient: Tensor, momentum: float) -> Tensor:
         mixed = gradient if self._memory is None else gradient.add(self._memory, alpha=momentum)
-        self._memory = mixed if momentum > 0 else gradient
+        self._memory = mixed
         return mixed
 
 
 @dataclass
-class Annealing:
-    """For short runs on a smooth model: δ ← keep·δ + size·eps·direction, by the table below.
+class PowerSteps:
+    """For a smooth model: a power iteration that blends into sign steps, with no break between.
 
-    It starts as an extrapolated power iteration and ends as sign steps with momentum, which take
-    even a faint entry to its corner. `stages` is the part of the table that this run covers. The
-    table is adapted from a CMA-ES fit to the damage after 18 steps, on two VAEs and a deep residual
-    autoencoder.
+    Replacing δ by its own gradient finds the leading direction of ‖Jδ‖ in a few steps. Later steps
+    add to δ and follow ever more only the gradient's sign, which takes faint entries to a corner.
     """
 
-    stages: tuple[float, float] = (0.0, 1.0)
+    size: float = 2.2
+    """Just over the width of the box, so that a typical entry can cross it in one step."""
     _last: Tensor | float = field(default=0.0, init=False)
 
-    _STAGES = (0.0, 0.15, 0.4, 0.7, 1.0)
-    _KEEP = (0.0, 0.0, -0.6, 0.8, 1.1)
-    _SIZE = (1.2, 2.2, 2.2, 1.35, 0.3)
-    _MOMENTUM = (-0.6, -0.5, -0.3, 0.0, 0.6)
-    _EXPONENT = (0.7, 0.4, 1.0, 0.6, 0.0)
-
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
-        stage = self.stages[0] + (self.stages[1] - self.stages[0]) * done
-        keep, size, momentum, exponent = (
-            float(np.interp(stage, self._STAGES, column))
-            for column in (self._KEEP, self._SIZE, self._MOMENTUM, self._EXPONENT)
-        )
+        kept, settled = _ramp(done, 0.4, 0.8), _ramp(done, 0.6, 1.0)
         gradient = region.norm.rescaled(gradient)
-        direction = region.norm.flattened(gradient + momentum * self._last, exponent)
-        self._last = gradient
-        alive = spread(row_max(gradient.abs()) > 0, delta)
-        return torch.where(alive, keep * delta + size * region.reach * direction, delta)
+        # Early on, extrapolating speeds the iteration up. At the end, averaging steadies the signs.
+        mixed, self._last = gradient + (done**2 - 0.5) * self._last, gradient
+        direction = region.norm.flattened(mixed, 0.7 * (1 - settled))
+        moved = kept * delta + self.size * (1 - 0.8 * settled) * region.reach * direction
+        return torch.where(spread(row_max(gradient.abs()) > 0, delta), moved, delta)
+
+    def scaled(self, factor: float) -> "PowerSteps":
+        return replace(self, size=factor * self.size)
+
+
+def _ramp(done: float, start: float, end: float) -> float:
+    return min(max((done - start) / (end - start), 0.0), 1.0)
 
 
 @dataclass

@@ -12,14 +12,13 @@ from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for
 from alma.search.batch import Batch
 from alma.search.losses import HARD, Loss, narrowing
-from alma.search.optimizers import Annealing, Best, Optimizer, climb
-from alma.search.step_sizes import DIRECTED, Steps
+from alma.search.optimizers import Best, Optimizer, climb
+from alma.search.step_sizes import DIRECTED
 
 _EXPLORING = 0.7
 """The share of the budget for runs from new starts. The rest refines their results."""
 _REFINED_RUNS = 3
-_WORTH_MIRRORING = 16
-_SHORTEST_RUN = 9
+"""Short runs rank their starts only roughly, so the best few get some more steps."""
 _CLEAR_WIN = 0.03
 """How far a loss must beat the first loss to take an input over. Less is luck of the start."""
 _SETTLED = 1e-4
@@ -53,30 +52,10 @@ class Restarts:
             return self._run(0, self._start(), 1.0, optimizer, self.budget)
         return self._run(0, start, 1.0, optimizer, self.budget, refining=True)
 
-    def with_one_mirror(self) -> Run:
-        """Spend a small budget on a smooth model: half a run, its mirror image, and the better."""
-        if self.budget < _WORTH_MIRRORING:
-            return self.single(Annealing((0, 1 + 1 / self.budget)))
-        first, second = round(0.4 * self.budget), round(0.3 * self.budget)
-        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, 0.6)), first)]
-        mirrored = self.batch.region.mirror(self.runs[0].delta)
-        self.runs.append(self._run(0, mirrored, 1.0, Annealing((0.15, 0.6)), second))
-        rest = self.budget - first - second
-        self.runs.append(self._run(0, self._ranked(0).delta, 1.0, Annealing((0.65, 1.05)), rest))
-        return self._ranked(0)
-
-    def each_loss_briefly(self) -> Run:
-        """Split a small budget between the losses. Each starts opposite the best point so far."""
-        turns = [0, *range(len(self.losses))][: max(1, self.budget // _SHORTEST_RUN)]
-        steps = self.budget // len(turns)
-        end = 1 + 1 / steps
-        self.runs = [self._run(0, self._start(), 1.0, Annealing((0, end)), steps)]
-        for number in turns[1:]:
-            mirrored = self.batch.region.mirror(self._ranked(0).delta)
-            self.runs.append(self._run(number, mirrored, 1.0, Annealing((0.15, end)), steps))
-        return self._ranked(0)
-
-    def in_full(self) -> Run:
+    def best(self) -> Run:
+        """Explore, then refine. A small budget has fewer and shorter runs, down to one."""
+        if _EXPLORING * self.budget < 2 * self.losses[0].steps.shortest:
+            return self.single(replace(self.losses[0].steps.fresh))
         self._try_each_loss()
         scores = torch.stack([run.score for run in self.runs])
         numbers = torch.stack([run.loss for run in self.runs])
@@ -95,22 +74,27 @@ class Restarts:
 
     def _try_each_loss(self) -> None:
         for number, loss in enumerate(self.losses):
-            sizes = loss.steps
             for width in loss.widths:
-                if self._affords(sizes.fresh_steps) or not self.runs:
-                    self._add_run(number, self._start(), width, sizes.fresh[0], sizes.fresh_steps)
+                self._explore(number, width)
             if number == 0:
-                self._mirror(number, self.runs[0])
+                self._explore(number, self.runs[0].width, opposite=self.runs[0])
+
+    def _explore(self, number: int, width: Tensor | float, opposite: Run | None = None) -> bool:
+        """Add a run from a new point, or from the mirror image of one, if the budget allows."""
+        sizes = self.losses[number].steps
+        # Each stand-in for the goal is owed a run, and so is the first mirror image.
+        owed = 2 + sum(loss.is_proxy for loss in self.losses[:-1])
+        steps = min(max(int(_EXPLORING * self.budget / owed), sizes.shortest), sizes.longest)
+        if self.runs and self.spent + steps > _EXPLORING * self.budget:
+            return False
+        start = self._start() if opposite is None else self.batch.region.mirror(opposite.delta)
+        self.runs.append(self._run(number, start, width, replace(sizes.fresh), steps - 1))
+        return True
 
     def _finish(self, number: int) -> Run:
         """Spend what is left on one loss: restarts, then refinement."""
-        sizes = self.losses[number].steps
-        while self._affords(sizes.fresh_steps):
-            optimizer = sizes.fresh[(1 + len(self.runs) // 2) % len(sizes.fresh)]
-            self._add_run(
-                number, self._start(), self._ranked(0).width, optimizer, sizes.fresh_steps
-            )
-            self._mirror(number, self.runs[-1])
+        while self._explore(number, self._ranked(0).width):
+            self._explore(number, self.runs[-1].width, opposite=self.runs[-1])
         places = min(_REFINED_RUNS, len(self.runs))
         steps = (self.budget - self.spent) // (2 * places)
         if places > 1 and steps >= 5:  # the order may still change
@@ -138,17 +122,6 @@ class Restarts:
         found = self._run(number, run.delta, run.width, optimizer, steps - 1, refining=True)
         best = Best(run.delta, run.score).keep(found.delta, found.score)
         return run._replace(delta=best.delta, score=best.score)
-
-    def _mirror(self, number: int, run: Run) -> None:
-        sizes = self.losses[number].steps
-        if self._affords(sizes.mirror_steps):
-            start = self.batch.region.mirror(run.delta)
-            self._add_run(number, start, run.width, sizes.mirror, sizes.mirror_steps)
-
-    def _add_run(
-        self, number: int, start: Tensor, width: Tensor | float, optimizer: Steps, steps: int
-    ) -> None:
-        self.runs.append(self._run(number, start, width, replace(optimizer), steps - 1))
 
     def _run(
         self,
@@ -197,9 +170,6 @@ class Restarts:
         start = self.batch.region.random(generator_for(self.seed, "start", len(self.runs)))
         # A goal with a direction is best tried from near the clean input first.
         return start if self.runs or self.losses[0].steps is not DIRECTED else 0.01 * start
-
-    def _affords(self, steps: int) -> bool:
-        return self.spent + steps <= _EXPLORING * self.budget
 
     def _spend(self, steps: int) -> None:
         self.spent += steps

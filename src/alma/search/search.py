@@ -29,8 +29,7 @@ from alma.search.until_won import AllWon, UntilWon
 
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
-_LONGEST_SHORT_SEARCH = 90
-_FOR_COLUMNS = 6
+_FOR_COLUMNS = 8
 """How many times longer a search is that must also pick its columns."""
 
 
@@ -102,7 +101,7 @@ class Search:
 
     def carried_on(self, batch: Batch, start: Tensor) -> Found:
         """Search briefly from a point that was found for a larger region."""
-        optimizer, steps = self.losses[0].steps.mirror.scaled(0.6), max(self.budget // 8, 20)
+        optimizer, steps = self.losses[0].steps.fresh.scaled(0.6), max(self.budget // 8, 20)
         return self._finished(batch, lambda b: self._from(b, start, replace(optimizer), steps))
 
     @property
@@ -112,7 +111,7 @@ class Search:
         if settings.steps:
             return budget
         # A random model's steps each need a clean pass, and a smooth model settles sooner.
-        smooth = self.losses[0].steps is SMOOTH and budget > _LONGEST_SHORT_SEARCH
+        smooth = self.losses[0].steps is SMOOTH and settings.effort != "quick"
         budget = budget * 3 // 4 if self.problem.tracer.random or smooth else budget
         return budget * (_FOR_COLUMNS if self.problem.threat.max_changed else 1)
 
@@ -154,17 +153,10 @@ class Search:
         return run._replace(delta=best.delta, score=best.score)
 
     def _restarts(self, batch: Batch, budget: int, progress: Progress) -> Run:
-        settings, sizes = self.settings, self.losses[0].steps
-        restarts = Restarts(batch, self.losses, budget, settings.seed, progress)
-        if settings.optimizer != "sign":
-            return restarts.single(OPTIMIZERS[settings.optimizer]())
-        if sizes is SMOOTH and budget <= _LONGEST_SHORT_SEARCH:
-            # Through the encoder alone, no one objective can be relied on.
-            several = self.problem.tracer.encoder_only and len(self.losses) > 1
-            return restarts.each_loss_briefly() if several else restarts.with_one_mirror()
-        if budget < 2 * sizes.fresh_steps:
-            return restarts.single(replace(sizes.fresh[0]))
-        return restarts.in_full()
+        restarts = Restarts(batch, self.losses, budget, self.settings.seed, progress)
+        if self.settings.optimizer != "sign":
+            return restarts.single(OPTIMIZERS[self.settings.optimizer]())
+        return restarts.best()
 
     def _fastest(self, sample: Tensor, indices: Sequence[int], count: int) -> Execution:
         """Take the fastest way of running the search that leaves its gradient intact."""

@@ -1,52 +1,45 @@
-"""The step sizes for smooth, rough and noisy gradients.
+"""How to step, for each kind of gradient that the diagnosis can find.
 
-They were tuned by damage per step on VAEs, a codec, a VQ-VAE and a binary code.
+Sizes are multiples of eps. They were tuned by gain per step, on small VAEs, a codec, a VQ-VAE, a
+binary code and a dense detector.
 """
 
 from dataclasses import dataclass
 
-from alma.search.optimizers import Adam, SignSteps
+from alma.search.optimizers import Adam, PowerSteps, SignSteps
 
-Steps = SignSteps | Adam
+Steps = PowerSteps | SignSteps | Adam
 
 
 @dataclass(frozen=True)
 class StepSizes:
-    """The optimisers for one kind of gradient. They are templates: `replace` makes a fresh one."""
+    """The optimisers are templates: `replace` makes a fresh one."""
 
-    fresh: tuple[Steps, ...]
-    """For runs from a random start, used in turn."""
-    fresh_steps: int
-    mirror: Steps
-    """For a run from the negative of another run's result."""
-    mirror_steps: int
+    fresh: Steps
+    """For a run from a new point, or from the mirror image of a result."""
     refine: Steps
+    """For carrying a result on."""
+    shortest: int
+    """A run of fewer steps does not get far enough to be judged."""
+    longest: int
+    """After this many steps, a new start gains more than carrying on."""
 
 
-SMOOTH = StepSizes(
-    fresh=(
-        SignSteps(power=0.4, gains=(2, 4), sizes=(2.5, 0.5), power_momentum=-0.5),
-        SignSteps(power=0.6, gains=(1, 2), sizes=(2.5, 0.5), power_momentum=-0.5),
-    ),
-    fresh_steps=17,
-    mirror=SignSteps(power=0.5, gains=(1.5, 3), sizes=(2.5, 0.5), power_momentum=-0.3),
-    mirror_steps=12,
-    refine=SignSteps(sizes=(1.2, 0.05), momentum=0.5),
+SMOOTH = StepSizes(PowerSteps(), SignSteps(sizes=(1.5, 0.1), momentum=0.4), 7, 15)
+"""An exact gradient can be followed across the whole box at once."""
+ROUGH = StepSizes(
+    SignSteps(power=0.3, sizes=(1, 0.05), power_momentum=0.6, momentum=0.6),
+    SignSteps(sizes=(0.9, 0.05), momentum=0.7),
+    46,
+    46,
 )
-_STEADY = SignSteps(power=0.3, gains=(2, 4), sizes=(1, 0.05), power_momentum=0.6, momentum=0.6)
-ROUGH = StepSizes((_STEADY,), 46, _STEADY, 46, SignSteps(sizes=(0.9, 0.05), momentum=0.7))
-DIRECTED = StepSizes(
-    fresh=(Adam(0.6, 0.7), SignSteps(sizes=(1.5, 0.02), momentum=0.5)),
-    fresh_steps=40,
-    mirror=Adam(0.6, 0.7),
-    mirror_steps=40,
-    refine=Adam(0.15, 0.8),
-)
-"""For goals that want the output somewhere, not just far away. Their best point may lie inside."""
+"""A surrogate's gradient holds only nearby and on average, and its relaxation hardens slowly."""
 NOISY = StepSizes(
-    fresh=(SignSteps(power=0.4, gains=(1, 3), sizes=(1, 0.05), power_momentum=0.6, momentum=0.8),),
-    fresh_steps=22,
-    mirror=SignSteps(power=0.3, gains=(1.5, 3), sizes=(1, 0.05), power_momentum=0.6, momentum=0.8),
-    mirror_steps=16,
-    refine=SignSteps(sizes=(0.6, 0.02), momentum=0.9),
+    SignSteps(power=0.4, gains=(1, 3), sizes=(1, 0.05), power_momentum=0.6, momentum=0.8),
+    SignSteps(sizes=(0.6, 0.02), momentum=0.9),
+    20,
+    20,
 )
+"""Each gradient is of another draw or other inputs, so five to ten of them are averaged."""
+DIRECTED = StepSizes(Adam(0.6, 0.7), Adam(0.15, 0.8), 40, 40)
+"""A goal that wants the output somewhere, and not just far away, may peak inside the box."""
