@@ -25,6 +25,21 @@ def make_model():
     encoder.weight.data, decoder.weight.data = blocks / 64, blocks
     return nn.Sequential(OrderedDict(encoder=encoder, quantiser=nn.Identity(), decoder=decoder))
 
+class Round(nn.Module):
+    def forward(self, latent):
+        return (16 * latent).round() / 16
+
+class Codec(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.quantiser, self.decoder = make_model()[0], Round(), make_model()[2]
+
+    def forward(self, images):
+        code = self.quantiser(self.encoder(images))
+        return {"x_hat": self.decoder(code), "likelihoods": {"y": (-1 - code.abs()).exp()}}
+
+make_codec = Codec
+
 def make_detector():
     return nn.Sequential(nn.Linear(20, 4), nn.Linear(4, 20))
 """
@@ -41,7 +56,11 @@ def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monk
     monkeypatch.delitem(sys.modules, "model", raising=False)
     monkeypatch.setitem(EFFORTS, "standard", 10)
     (tmp_path / "model.py").write_text(MODEL)
-    np.save("readings.npy", np.random.default_rng(0).normal(size=(6, 20)))
+    readings, names = np.random.default_rng(0).normal(size=(6, 20)), list(map(chr, range(97, 117)))
+    np.save("readings.npy", readings)
+    np.savetxt("readings.csv", readings, delimiter=",", header=",".join(names), comments="")
+    (tmp_path / "columns.csv").write_text("\n".join(["column", *names]))
+    save_pictures(images[:1].flip(1), tmp_path, ["target.png"])
     save_pictures(images, tmp_path / "photos")
     known = typer.main.get_command(app_with(COMMANDS)).commands
     for skipped, language, block in BLOCK.findall(page.read_text()):
