@@ -58,7 +58,8 @@ def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str
         if getattr(threat, name) is not None:
             raise AlmaError(f"--columns gives each column's {name} already. Give it only there.")
     threat = replace(threat, **samples.limits)
-    threat.check((len(samples), *samples.shape))
+    for shape in {(samples.shape[0], *size) for size in samples.sizes} or [samples.shape]:
+        threat.check((len(samples), *shape))
     if threat.max_changed:
         threat = replace(threat, column_axis=window_axis(threat, model, samples, layout))
     if threat.eps > 0 and not threat.is_ball and not _can_move(threat, samples):
