@@ -35,11 +35,15 @@ def random_places() -> list[str]:
     return random.Random(0).sample([layer.name for layer in layers if layer.kappa > 1], 4)
 
 
+TUNE = {"method": "tune"}
 CASES = {
     "photo_vae": Case("photo_vae"),
     "fashion_vae": Case("fashion_vae", "fashion", 18 / 255),
-    "deep": Case("deep"),
-    "codec": Case("codec"),
+    **{name: Case(name) for name in ("deep", "codec", "vq", "saturated")},
+    **{
+        f"tune_{n}": Case(n, options=TUNE)
+        for n in ("photo_vae", "deep", "codec", "vq", "saturated")
+    },
     "paper": Case("photo_vae", options={"method": "paper"}),
     "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
     "random_places": Case("photo_vae", options={"places": random_places}),
@@ -91,11 +95,14 @@ def run(name: str, case: Case) -> None:
     options = {key: value() if callable(value) else value for key, value in case.options.items()}
     if options.get("method") == "paper":
         options["perturbations"] = old
-    start = time.perf_counter()
+    start = time.process_time()
     defended = alma.defend(base, data, case.eps, **options)
-    minutes = (time.perf_counter() - start) / 60
-    before, after = (
-        alma.attack(m, images, case.eps, effort=case.effort).mean_damage for m in (base, defended)
+    minutes = (time.process_time() - start) / 60
+    before = alma.attack(base, images, case.eps, effort=case.effort).mean_damage
+    audit = alma.audit(defended, images, case.eps, effort=case.effort)
+    after, failed = (
+        audit.results[0].mean_damage,
+        [c for c in audit.results[0].checks if not c.passed],
     )
     (psnr, replayed), (psnr_after, replayed_after) = (
         measure(m, images, old) for m in (base, defended)
@@ -103,18 +110,49 @@ def run(name: str, case: Case) -> None:
     print(
         f"{name:14} fresh {before:.3f} to {after:.3f} ({after / before - 1:+.1%}), replayed "
         f"{replayed_after / replayed - 1:+.1%}, PSNR {psnr_after - psnr:+.2f} dB, "
-        f"{minutes:.1f} min, before {[place.layer for place in defended.places]}",
+        f"{minutes:.1f} min, failed checks {failed}, {defended.cost}",
         flush=True,
     )
     if name == "photo_vae":
-        trusted = alma.audit(defended, images, case.eps).summary.trusted
         thorough = alma.attack(defended, images, case.eps, effort="thorough").mean_damage
-        print(
-            f"{'':14} checks passed: {trusted}; thorough finds {thorough / after - 1:+.1%}",
-            flush=True,
-        )
+        print(f"{'':14} thorough finds {thorough / after - 1:+.1%}", flush=True)
+
+
+def plant() -> None:
+    """Tune the plant's detector on its normal rows and some incidents, and attack the others."""
+    sys.path.insert(0, str(SHARED / "plant"))
+    import score
+
+    listed = score.table(score.HERE / "incidents.csv")
+    normal = score.scaled(score.table(score.HERE / "normal.csv"))
+    numbers = sorted({row["INCIDENT"] for row in listed})
+    halves = [score.scaled([r for r in listed if r["INCIDENT"] in numbers[n::2]]) for n in (0, 1)]
+    base = alma.Autoencoder(score.detector(), value_range=None)
+    limits = {"eps": 0.05, "bounds": score.BOUNDS, "increment": score.INCREMENT}
+    allowed = int(score.flagged(normal).sum())
+
+    def show(label: str, model: alma.Autoencoder, unseen: torch.Tensor) -> None:
+        with torch.no_grad():
+            usual, errors = ((model(x) - x).square().mean(1) for x in (normal, unseen))
+        matched = max(score.THRESHOLD, float(usual.topk(allowed + 1).values[-1]))
+        alarms = unseen[score.flagged(unseen)]
+        for threshold in dict.fromkeys((score.THRESHOLD, matched)):
+            found = alma.attack(model, alarms, goal=alma.goals.Hide(threshold), **limits)
+            print(
+                f"{label:14} threshold {threshold:.5f}: {(usual > threshold).sum()} false alarms, "
+                f"{(errors > threshold).sum()} of {len(unseen)} incident rows flagged, "
+                f"{(found.score <= threshold).sum()} of the first {len(alarms)} alarms hidden",
+                flush=True,
+            )
+
+    for seen, unseen in (halves, halves[::-1]):
+        show("untuned", base, unseen)
+        rows, goal = torch.cat([normal, seen]), alma.goals.Hide(score.THRESHOLD)
+        tuned = alma.defend(base, rows, goal=goal, **TUNE, **limits)
+        show("tuned", tuned, unseen)
+        print(f"{'':14} {tuned.cost}")
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or CASES:
-        run(chosen, CASES[chosen])
+    for chosen in sys.argv[1:] or (*CASES, "plant"):
+        plant() if chosen == "plant" else run(chosen, CASES[chosen])

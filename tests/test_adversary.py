@@ -10,6 +10,8 @@ from torch import nn
 
 import alma
 from tests import models
+from tests.support import ROOT
+from tests.test_long_runs import TWO_WORKERS, run
 
 EPS = 8 / 255
 
@@ -104,3 +106,44 @@ def test_a_bad_batch_is_refused_with_its_cause(images):
     for cause, batch in batches.items():
         with pytest.raises(alma.AlmaError, match=cause):
             adversary.loss(batch)
+
+
+def test_the_manuals_training_loop_lowers_the_damage(vae, crops):
+    page = (ROOT / "docs/defence.md").read_text()
+    (loop,) = (block for block in page.split("```") if "adversary.loss(batch))" in block)
+    unseen = crops[1::16]
+    before = alma.attack(vae, unseen, EPS, steps=10).mean_damage
+    exec(loop.removeprefix("python"), {"model": vae, "loader": crops[::2].split(4)})
+    assert alma.attack(vae, unseen, EPS, steps=10).mean_damage < 0.95 * before
+
+
+PARALLEL = """
+import copy, torch, alma
+from torch import distributed, nn
+
+distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3), nn.Linear(3, 6))
+batches, alone = torch.rand(2, 4, 6), copy.deepcopy(model)
+parallel = nn.parallel.DistributedDataParallel(model)
+shared, single = alma.Adversary(parallel, 0.1), alma.Adversary(alone, 0.1)
+for with_task in (False, True):
+    def loss(adversary, module, batch):
+        return adversary.loss(batch) + (module(batch).square().mean() if with_task else 0)
+
+    model.zero_grad()
+    loss(shared, parallel, batches[distributed.get_rank()]).backward()
+    state, total = copy.deepcopy(alone.state_dict()), 0
+    for batch in batches:
+        alone.load_state_dict(state)
+        found = torch.autograd.grad(loss(single, alone, batch), alone[0].weight)
+        total = total + found[0] / 2
+    torch.testing.assert_close(model[0].weight.grad, total)
+distributed.destroy_process_group()
+"""
+
+
+def test_parallel_processes_get_the_mean_gradient_with_or_without_a_pass_of_their_own(tmp_path):
+    (tmp_path / "loop.py").write_text(PARALLEL)
+    done = run([*TWO_WORKERS[:-2], str(tmp_path / "loop.py")])
+    assert done.returncode == 0, done.stderr

@@ -77,7 +77,9 @@ class Adversary:
                 goal.wanted, output=goal.wanted.output and not problem.tracer.encoder_only
             )
             with attacker.learning():
-                first, second = attacker.passes(clean, attacked, rows, seed, wanted)
+                width = attacker.relaxation(0.5)[0]
+                first = attacker.clean_pass(clean, rows, seed, wanted, width)
+                second = attacker.attacked_pass(attacked, first, wanted, width)
                 value = attacker.loss(second, first).mean()
                 # Taken now, since the user's next pass may change what a graph would hold on to.
                 gradients = attacker.gradients(value)

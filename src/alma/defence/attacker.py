@@ -11,7 +11,8 @@ from alma.data import Samples
 from alma.defence.costs import flattened, squares
 from alma.goals.goal import Clean
 from alma.gradients import Diagnosis, Relaxation
-from alma.model import Trace, Wanted
+from alma.gradients.choices import PICKS
+from alma.model import Trace, Tracer, Wanted
 from alma.problem import Problem
 from alma.rows import derive_seed, generator_for
 from alma.search.losses import narrowing
@@ -19,8 +20,9 @@ from alma.search.optimizers import SignSteps, climb
 from alma.search.search import Search
 from alma.search.settings import Settings
 
-_LEARNING_WIDTH = 1.0
-"""Of the surrogates. One this narrow teaches the model to keep clear of its own boundaries."""
+_WIDTHS = (2.5, 0.7)
+"""Of the surrogates, as training goes on. Wide ones let a latent move from one code to another.
+Narrow ones teach it to keep clear of the boundaries between them."""
 _TO_PICK_COLUMNS = 12
 """How many times more steps an attack takes if it must also choose what to change."""
 
@@ -44,6 +46,10 @@ class Attacker:
             with self.learning():
                 self._repairs = Search(problem, self.search.settings, samples, 1).diagnosis
 
+    @property
+    def picks_codes(self) -> bool:
+        return any(blocker.operation in PICKS for blocker in self.search.diagnosis.blockers)
+
     def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
         """Return a change for each input. Only rounding may have it break a limit."""
         loss, batch = self.search.losses[0], replace(self.search.batch(clean, rows), seed=seed)
@@ -60,26 +66,44 @@ class Attacker:
         last_wins = clean.new_zeros(len(clean))
         return climb(slope, lambda _: last_wins, batch.region, start, optimizer, self.steps).delta
 
-    def passes(
-        self, clean: Tensor, attacked: Tensor, rows: Sequence[int], seed: int, wanted: Wanted
-    ) -> tuple[Clean, Trace]:
-        """Return the clean and the attacked pass, with exact values and repaired gradients."""
+    def relaxation(self, done: float) -> tuple[float, float]:
+        """Return the surrogates' width for learning, and the softness at which to take the gain."""
+        if self.picks_codes and self._repairs and not self.problem.goal.stops_at_threshold:
+            # Exact picks with a stand-in's gradient lead the weights astray. Soft picks do not.
+            return narrowing(0.5), 1.0
+        return _WIDTHS[0] ** (1 - done) * _WIDTHS[1] ** done, 0.0
+
+    def clean_pass(
+        self, inputs: Tensor, rows: Sequence[int], seed: int, wanted: Wanted, width: float,
+        softness: float = 0.0,
+    ) -> Clean:  # fmt: skip
+        """Return a pass with repaired gradients. With no `softness`, its values are exact."""
         tracer, goal = self.problem.tracer.on(rows), self.problem.goal
-        seeds = seeds_for(seed, len(clean))
+        seeds = seeds_for(seed, len(inputs))
 
         def as_clean(trace: Trace) -> Clean:
             return Clean(**vars(trace), tracer=tracer, goal=goal, indices=rows, seeds=seeds)
 
-        def run(inputs: Tensor, wanted: Wanted) -> Trace:
-            inputs = self.search.execution.arrange(inputs)
-            if self._repairs is None:
-                return tracer.trace(inputs, wanted, seeds)
-            relaxation = Relaxation(inputs.new_full((len(inputs),), _LEARNING_WIDTH))
-            inputs = inputs.detach().requires_grad_()
-            return self._repairs.trace(tracer, inputs, wanted, seeds, relaxation)
+        wanted = replace(wanted, read=lambda trace: goal.read(trace, as_clean(trace)))
+        return as_clean(self._trace(tracer, inputs, wanted, seeds, width, softness))
 
-        first = as_clean(run(clean, replace(wanted, read=lambda t: goal.read(t, as_clean(t)))))
-        return first, run(attacked, self.problem.reading(wanted, first))
+    def attacked_pass(
+        self, inputs: Tensor, clean: Clean, wanted: Wanted, width: float, softness: float = 0.0
+    ) -> Trace:
+        wanted = self.problem.reading(wanted, clean)
+        return self._trace(clean.tracer, inputs, wanted, clean.seeds, width, softness)
+
+    def _trace(
+        self, tracer: Tracer, inputs: Tensor, wanted: Wanted, seeds: Sequence[int], width: float,
+        softness: float,
+    ) -> Trace:  # fmt: skip
+        inputs = self.search.execution.arrange(inputs)
+        if self._repairs is None:
+            return tracer.trace(inputs, wanted, seeds)
+        relaxation = Relaxation(inputs.new_full((len(inputs),), width), softness)
+        return self._repairs.trace(
+            tracer, inputs.detach().requires_grad_(), wanted, seeds, relaxation
+        )
 
     def loss(self, attacked: Trace, clean: Clean) -> Tensor:
         """Return the goal's loss, or the latent's movement if the decoder has no gradient."""

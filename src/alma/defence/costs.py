@@ -22,7 +22,8 @@ Figures = dict[str, Tensor]
 """Some numbers for each input."""
 
 _DECIBELS = 10 / math.log(10)
-_MOST_CHANGED_VERDICTS = 0.01
+_NEARNESS = 0.5
+"""How near the threshold training lets clean inputs be, as a share of how near they were."""
 _SHARPNESS = 12
 """Of a soft verdict, which is all but sure once the score is twice or half the threshold."""
 
@@ -76,6 +77,7 @@ class Costs:
             found |= {"drift": squares(new, old), "latent": squares(old, torch.zeros_like(old))}
         if (goal := self.after.goal).stops_at_threshold:
             found["past"] = past_threshold(goal, goal.score(after, after))
+            found["past before"] = past_threshold(goal, before.score)
             found["alarm before"] = goal.met(before.score) == goal.higher_is_worse
         return found
 
@@ -86,7 +88,9 @@ class Costs:
             # A detector is free to reconstruct its alarms as badly as it likes.
             kept = ~found["alarm before"] if "past" in found else slice(None)
             drop = _psnr_drop(found["error"][kept], found["error before"][kept])
-            costs["psnr_drop"] = Cost(*drop, plan.max_psnr_drop, 0.7 * plan.max_psnr_drop, 1)
+            # Any rise in a detector's normal error brings false alarms.
+            aim = 0 if "past" in found else 0.7 * plan.max_psnr_drop
+            costs["psnr_drop"] = Cost(*drop, plan.max_psnr_drop, aim, 1)
         if "rate" in found:
             rises = (found["rate"] - found["rate before"]) / found["rate before"].mean()
             costs["rate_rise"] = Cost(rises.mean(), _error(rises), plan.max_rate_rise, 0, 0.1)
@@ -97,16 +101,25 @@ class Costs:
                 (found["drift"].sum() / found["latent"].sum()).sqrt(),
                 plan.max_latent_drift,
             )
-            costs["latent_drift"] = Cost(drift, 0, most, 0.85 * most, most)
+            costs["latent_drift"] = Cost(drift, 0, most, 0.9 * most, most)
         if "past" in found:
-            alarm, most = self.after.goal.sign * found["past"], _MOST_CHANGED_VERDICTS
-            for name, side in (("new_alarms", 1), ("lost_alarms", -1)):
-                wrong = (side * alarm)[found["alarm before"] == (side < 0)]
-                share = (wrong > 0).sum() / max(len(wrong), 1)
-                if smooth:
-                    soft = hinge(wrong).sum() / max(len(wrong), 1)
-                    share = share + soft - soft.detach()
-                costs[name] = Cost(share, 0, most, most / 3, 10 * most)
+            costs |= self._nearness(found) if smooth else self._verdicts(found)
+        return costs
+
+    def _verdicts(self, found: Figures) -> dict[str, Cost]:
+        before, now = found["alarm before"], self.after.goal.sign * found["past"] > 0
+        new = (now & ~before).sum() / (~before).sum().clamp(min=1)
+        lost = (before.sum() - now.sum()) / before.sum().clamp(min=1)
+        most = self.plan.max_changed_alarms
+        return {"new_alarms": Cost(new, 0, most, 0, 1), "lost_alarms": Cost(lost, 0, most, 0, 1)}
+
+    def _nearness(self, found: Figures) -> dict[str, Cost]:
+        """Counts of changed verdicts are soon 0 on training inputs. Margins tell of unseen ones."""
+        costs = {}
+        for name, side in (("new_alarms", 1), ("lost_alarms", -1)):
+            rows, toward = found["alarm before"] == (side < 0), side * self.after.goal.sign
+            now, before = (hinge(toward * found[k][rows]).sum() for k in ("past", "past before"))
+            costs[name] = Cost(now / (before + 1e-3), 0, 1, _NEARNESS, 2)
         return costs
 
     def on(self, rows: Sequence[int]) -> Callable[[], dict[str, Cost]]:
@@ -136,15 +149,20 @@ def weakened(measure: Callable[[], dict[str, Cost]], scale: Callable[[float], No
         scale(strength)
         return measure()
 
-    strength, step, costs, limit = 1.0, 0.5, costs_at(1.0), None
-    if broken := [name for name, cost in costs.items() if not cost.holds]:
-        strength, limit = 0.0, broken[0]
-        for _ in range(6):
-            if all(cost.holds for cost in costs_at(strength + step).values()):
-                strength += step
-            step /= 2
-        costs = costs_at(strength)
-    return CleanCost(strength, limit, **{name: float(cost.value) for name, cost in costs.items()})
+    def broken(strength: float) -> str | None:
+        return next((name for name, cost in costs_at(strength).items() if not cost.holds), None)
+
+    low = high = 1.0
+    if limit := broken(1.0):
+        # From the top down, since weights half way between two good models may be worse than both.
+        for low in (0.9, 0.8, 0.65, 0.5, 0.25, 0.0):
+            if not (low and broken(low)):
+                break
+            high = low
+        for _ in range(4):
+            middle = (low + high) / 2
+            low, high = (low, middle) if broken(middle) else (middle, high)
+    return CleanCost(low, limit, **{name: float(c.value) for name, c in costs_at(low).items()})
 
 
 def past_threshold(goal: Goal, score: Tensor) -> Tensor:

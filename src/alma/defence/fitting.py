@@ -158,7 +158,7 @@ class Fitting:
         first = [weight.detach().clone() for weight in weights]
         count = batch_size(self.samples) * plan.steps
         attacker = Attacker(costs.after, costs.samples, weights, None, count, plan.seed)
-        objective = Objective(costs, plan.method == "paper", self.workers)
+        objective = Objective(costs, attacker.picks_codes, self.workers)
         given, rows = given if plan.method == "paper" else None, self.split.training
         trainer = Trainer(attacker, objective, costs.samples, rows, plan, given, self.workers)
         with attacker.search.execution.applied_to(module):

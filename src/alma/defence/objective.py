@@ -12,24 +12,26 @@ from alma.search.workers import Workers
 
 _FIRST_PRICE = 0.2
 _LATENT_WEIGHT = 0.5
-"""Of the latent's own movement, whose gradient is exact where a quantiser's is only a stand-in."""
+"""Of the latent's own movement, where codes are picked. Their stand-in's gradient is too rough."""
 
 
 class Objective:
-    def __init__(self, costs: Costs, imitates: bool, workers: Workers) -> None:
+    def __init__(self, costs: Costs, picks_codes: bool, workers: Workers) -> None:
         self.costs, self._goal, self._workers = costs, costs.after.goal, workers
-        self._imitates = imitates or not costs.wanted.output
+        self._imitates = costs.plan.method == "paper" or not costs.wanted.output
+        self._steadies_latents = picks_codes and costs.holds_latents
         self.log_prices: list[float] = []
         """For each cost, the log of the price of one unit, in shares of the attacker's gain."""
 
-    def __call__(self, before: Clean, clean: Clean, attacked: Trace) -> Tensor:
+    def __call__(self, before: Clean, exact: Clean, clean: Clean, attacked: Trace) -> Tensor:
+        """`before` is the undefended model's pass. `clean` is `exact`, relaxed as `attacked` is."""
         if self._imitates:
             # Both passes should give what the undefended model makes of the clean input.
             wanted = flattened(before.ends)
             return torch.stack(
                 [squares(flattened(t.ends), wanted) for t in (attacked, clean)]
             ).mean()
-        costs = list(self.costs.of(self.costs.compared(before, clean), smooth=True).values())
+        costs = list(self.costs.of(self.costs.compared(before, exact), smooth=True).values())
         excesses = torch.stack([(cost.value - cost.aim) / cost.unit for cost in costs])
         prices = self._adapted_prices(excesses.detach())
         return self._gain(before, clean, attacked) + excesses @ excesses.new_tensor(prices)
@@ -42,7 +44,7 @@ class Objective:
             return _relative(losses.sum(), losses.sum() + 0.01 * len(losses))
         loss = goal.loss(attacked, clean)
         gain = _relative(loss.mean(), (loss - goal.loss(clean, clean)).abs().mean())
-        if not (self.costs.holds_latents and _LATENT_WEIGHT):
+        if not self._steadies_latents:
             return gain
         moved = squares(flattened(attacked.latents), flattened(clean.latents)).sqrt().mean()
         return gain + _LATENT_WEIGHT * _relative(moved, moved)

@@ -41,7 +41,10 @@ class _Reads(TorchFunctionMode):
 def weights_of(part: str, tracer: Tracer, sample: Tensor) -> list[nn.Parameter]:
     """Return the weights that belong to `part` alone. Only "all" has shared ones and codebooks."""
     module = tracer.model.module
-    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+    # The tables that CompressAI's coder has built from an entropy model would no longer match it.
+    coders = (m for m in module.modules() if hasattr(m, "_quantized_cdf"))
+    fixed = {id(weight) for coder in coders for weight in coder.parameters()}
+    weights = [w for w in module.parameters() if w.is_floating_point() and id(w) not in fixed]
     if not weights:
         raise AlmaError("The model has no floating-point weights to tune. Give its float version.")
     if tracer.encoder_only and part != "encoder":

@@ -25,6 +25,9 @@ class Plan:
     max_latent_drift: Annotated[
         float, "How far a tuned encoder may move clean latents, as a share of their length."
     ] = 0.3
+    max_changed_alarms: Annotated[
+        float, "The share of a detector's quiet inputs, and of its alarms, that may change."
+    ] = 0.02
     steps: Annotated[int, "Training steps."] = 1000
     seed: int = 0
 
@@ -36,7 +39,7 @@ class Plan:
             raise AlmaError(f"eps is {self.eps}. Give the budget to defend against, such as 8/255.")
         if not 0 <= self.max_psnr_drop < 100:
             raise AlmaError(f"The PSNR drop is {self.max_psnr_drop}. Give decibels, such as 0.5.")
-        for name in ("max_rate_rise", "max_latent_drift"):
+        for name in ("max_rate_rise", "max_latent_drift", "max_changed_alarms"):
             if not 0 < (share := getattr(self, name)) < 100:
                 raise AlmaError(f"{name} is {share}. Give a share above 0, such as 0.05.")
         if self.tunes and self.places is not None:

@@ -99,9 +99,13 @@ class Trainer:
             picked = torch.randint(len(self.given), (size,), generator=draws)
             attacked = attacker.problem.threat.apply(clean, rows, self.given[picked])
         before = costs.before.clean(clean, rows, seeds_for(seed, size), costs.wanted)
+        wanted, (width, softness) = costs.wanted, attacker.relaxation(self._step / self.plan.steps)
         with attacker.learning():
-            passes = attacker.passes(clean, attacked, rows, seed, costs.wanted)
-            return attacker.gradients(self.objective(before, *passes))
+            exact = start = attacker.clean_pass(clean, rows, seed, wanted, width)
+            if softness:
+                start = attacker.clean_pass(clean, rows, seed, wanted, width, softness)
+            end = attacker.attacked_pass(attacked, start, wanted, width, softness)
+            return attacker.gradients(self.objective(before, exact, start, end))
 
     def _save(self, path: Path) -> None:
         counters = torch.tensor([self._step, *self.objective.log_prices], dtype=torch.float64)

@@ -34,7 +34,7 @@ class CleanCost:
     new_alarms: float | None = None
     """The share of a detector's quiet inputs that now raise an alarm."""
     lost_alarms: float | None = None
-    """The share of its alarms that no longer sound."""
+    """The share by which the number of its alarms fell."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _SHARES = {
     "latent_drift": "latents moved by",
     "tokens_changed": "tokens changed",
     "new_alarms": "quiet inputs that now raise an alarm",
-    "lost_alarms": "alarms lost",
+    "lost_alarms": "fall in the number of alarms",
 }
 _LIMITS = {
     "psnr_drop": "clean quality (--max-psnr-drop)",
@@ -80,7 +80,7 @@ def remedies(headline: Headline) -> list[str]:
     """Say what to do if little was gained, or little of the defence could be kept."""
     tuned, cost, found = headline.method == "tune", headline.cost, []
     if cost is not None and headline.nearly_undone:
-        kept = _LIMITS.get(cost.limited_by or "", "the alarms")
+        kept = _LIMITS.get(cost.limited_by or "", "the alarms (--max-changed-alarms)")
         found.append(
             f"The {'change of weights was' if tuned else 'filters were'} weakened to "
             f"{_percent(cost.strength)} to keep {kept}. Give more data, or allow more."
