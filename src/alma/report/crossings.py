@@ -43,6 +43,7 @@ def _from_radii(summary: Summary, radius: Tensor) -> Figure:
     sizes, counts = [0, *radii[ranks], end], [0, *(ranks + 1), len(radii)]
     axes.step(sizes, counts, where="post", color=charts.ATTACK, label="attack")
     axes.set_xlabel("size of the change (eps)")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
     return figure
 
 

@@ -26,6 +26,7 @@ def blame_per_layer(blame: Sequence[Blame]) -> Figure:
             lengths = np.nan_to_num([shown[row].gain - 1 for row in rows], posinf=0)
             axes.barh(rows, lengths, 0.7, left=1, color=colour, label=label)
     axes.axvline(1, color=INK, lw=1)
+    axes.set_xlim(right=max(axes.get_xlim()[1], 2))  # or a gain of 1.05 would look alarming
     labels = [_shortened(printable(layer.label)) for layer in shown]
     axes.set_yticks(range(len(shown)), labels, fontsize=8.5, parse_math=False)
     axes.set(ylim=(len(shown) - 0.4, -0.6), xlabel="gain: 1 passes the distortion on unchanged")

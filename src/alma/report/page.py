@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from alma.results import wording
+from alma.results.gate import exit_code
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,17 @@ def render(template: str, summary: wording.Findings, **values: Any) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else wording.printable(value),
     )
-    environment.filters["number"] = wording.number
+    environment.filters |= {"number": wording.number, "exit_code": exit_code, "unbroken": _unbroken}
     shared = {
         "summary": summary,
         "origin": summary.origin,
         "budget": partial(wording.budget, summary),
     }
     return environment.get_template(template).render(wording=wording, **shared, **values)
+
+
+def _unbroken(text: str) -> str:
+    return text.replace(" %", "\N{NO-BREAK SPACE}%")
 
 
 def data_uri(content: bytes, kind: str, medium: str = "image") -> str:

@@ -51,15 +51,15 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
     result, goal = summary.headline, summary.origin.goal
     failed = {c.name for each in summary.results for c in each.checks if not c.passed}
     ungated = call.without(*_GATE)
-    if result.eps == 0:
-        eps = "8/255" if summary.clean_psnr is not None else "0.1"
-        return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
     if failed & {"finite", "reconstructs"} or summary.explains_too_little:
         reason = (
             "Check the model’s weights, value range and normalisation. This measures it with no "
             "attack, which is quick:"
         )
         return _step(reason, ungated.without("smallest").given(eps=0), "clean")
+    if result.eps == 0:
+        eps = "8/255" if summary.clean_psnr is not None else "0.1"
+        return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
     if "has_inputs" in failed and goal.name in ("hide", "false-alarm"):
         other = "false-alarm" if goal.name == "hide" else "hide"
         asked = ungated.without("threshold").given(goal=f"{other}:{goal.threshold}")
@@ -91,7 +91,7 @@ def _was_short(summary: Summary) -> bool:
 
 def _to_act(summary: Summary, call: Call) -> Step:
     result, goal = summary.headline, summary.origin.goal
-    found = result.mean_amplification > 1 if result.succeeded is None else result.succeeded > 0
+    found = result.amplifies if result.succeeded is None else result.succeeded > 0
     if goal.name != "damage" and result.succeeded is None:
         gain = abs(result.mean_score - result.mean_clean_score)
         found = gain > 0.05 * abs(result.mean_clean_score)
@@ -104,17 +104,20 @@ def _to_act(summary: Summary, call: Call) -> Step:
         return _step("Write the changed pictures to files:", written.without(*_GATE), "files")
     if found and (defence := _defence(summary, call)):
         return _step("Train a defence, and see what it gains and costs:", defence, "defended")
+    if result.succeeded and not call.only(["smallest", "universal"]).options:
+        least = call.without(*_GATE).given(smallest=True)
+        return _step("Find the least change at which each input falls:", least, "smallest")
     if call.in_python:
         return _harder("To be surer of the figure, search harder:", summary, call)
-    reason = "Keep this run. When the model changes, this fails if it has got worse:"
+    reason = "Keep this run. Once you change the model, this shows whether it got better or worse:"
     return _step(reason, call.given(baseline=call.value("out") or "run", fail_worse=0.05), "next")
 
 
 def _defence(summary: Summary, call: Call) -> Call | None:
     """Return the call that defends against this attack, if there is data to train on."""
-    eps = summary.headline.eps
+    eps = max(result.eps if result.eps < math.inf else 0 for result in summary.results)
     has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
-    if math.isinf(eps) or not has_weights or summary.origin.goal.name.startswith("target"):
+    if not eps or not has_weights or summary.origin.goal.name.startswith("target"):
         return None
     size = budget(summary, eps)
     defence = replace(call.only([*_FOR_DEFEND, "out"]), function="defend")

@@ -129,6 +129,11 @@ class BudgetResult:
         return all(check.passed for check in self.checks)
 
     @property
+    def amplifies(self) -> bool:
+        """Whether the output moved clearly further than the input did."""
+        return self.mean_amplification > 1.1
+
+    @property
     def point(self) -> Point:
         scores = self.mean_score, self.mean_noise_score
         return Point(self.eps, self.mean_damage, self.mean_noise_damage, *scores)

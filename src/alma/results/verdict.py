@@ -53,7 +53,12 @@ def _change(summary: Summary) -> str:
     one = "one fixed change" if settings["universal"] else "a change"
     if math.isinf(eps):
         return f"{one} within the bounds"
-    return f"{one} of {'L2 length ' * (settings['norm'] == 'l2')}{budget(summary, eps)}"
+    unit = " standard deviations" * _is_scaled(summary)
+    return f"{one} of {'L2 length ' * (settings['norm'] == 'l2')}{budget(summary, eps)}{unit}"
+
+
+def _is_scaled(summary: Summary) -> bool:
+    return any(column.std != 1 for column in summary.columns)
 
 
 def sentence(summary: Summary) -> str:
@@ -66,6 +71,10 @@ def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:
     if result.non_finite:
         share = f"{result.non_finite:,} of {result.images:,} {inputs(summary)}"
         return f"with {change}, the model returns NaN or infinity for {share}."
+    if summary.explains_too_little:  # whose small damage would read as good news
+        return (
+            f"even with no attack, the model reconstructs at only {number(summary.clean_psnr)} dB."
+        )
     if result.eps == 0:
         if summary.clean_psnr is not None:
             return f"with no attack, the model reconstructs at {number(summary.clean_psnr)} dB."
@@ -105,8 +114,8 @@ def meaning(summary: Summary) -> str:
     if settings["universal"]:
         said = [f"We fitted one change to some {noun}, and tried it on {result.images:,} others."]
     size = f"{budget(summary, result.eps)}, the budget called eps"
-    if any(column.std != 1 for column in summary.columns):
-        size += ", which is counted in each column’s standard deviations"
+    if _is_scaled(summary):
+        size += ", in units of each column’s std"
     if settings["norm"] == "l2" and result.eps < math.inf:
         said.append(f"Its L2 length is at most {size}.")
     elif result.eps < math.inf:
@@ -119,7 +128,15 @@ def meaning(summary: Summary) -> str:
     if through := settings.get("through"):
         steps = ", ".join(map(str, through)) if isinstance(through, list) else through
         said.append(f"Each input then passes through {steps}.")
-    return " ".join([*said, _unit(summary)]).strip()
+    said.append(_unit(summary))
+    if (
+        summary.origin.goal.name == "damage"
+        and summary.trusted
+        and result.eps
+        and not result.amplifies
+    ):
+        said.append("The model did not amplify these changes.")
+    return " ".join(said)
 
 
 def _unit(summary: Summary) -> str:
@@ -139,7 +156,7 @@ def _unit(summary: Summary) -> str:
 def figures(summary: Summary) -> list[Figure]:
     """Return the few figures that stand beside the verdict."""
     result = summary.headline
-    if result.eps == 0 or not result.candidates:
+    if result.eps == 0 or result.non_finite or not result.candidates:
         return list(_clean_quality(summary))
     own = _of_a_mean(summary, result) if result.succeeded is None else _of_a_count(summary, result)
     return [*own, *_clean_quality(summary)][:4]
@@ -231,6 +248,8 @@ def blame(result: BudgetResult) -> str:
     if not first.confirmed:
         return "No one layer is to blame: none was confirmed to multiply the distortion by 1.2."
     where = f"layer {first.name}" if first.place == "in" else f"what runs just {first.label}"
+    if not math.isfinite(first.gain):
+        return f"Most to blame: {where}, where the distortion stops being finite."
     return f"Most to blame: {where}, which multiplies the distortion {first.gain:.1f} times."
 
 

@@ -17,7 +17,7 @@ SOUND = "Our measurement passed its own checks. They test the attack, and do not
 DOUBTED = "This measurement cannot be trusted: the model may be weaker than it looks."
 CHECK_TITLES = {
     "finite": "The outputs could be measured",
-    "reconstructs": "The model is loaded and fed correctly",
+    "reconstructs": "The outputs follow the inputs",
     "has_inputs": "There are inputs to attack",
     "gradient": "The attack has a working gradient",
     "switches": "The attack looked across the switches",
