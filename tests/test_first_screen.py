@@ -21,7 +21,7 @@ from alma.cli import COMMANDS, app_with, main
 from alma.report import charts, crossings, signals
 from alma.results import Origin
 from alma.results.calls import SWITCHES, Call
-from alma.results.next_step import next_step
+from alma.results.next_step import FOR_DEFEND, next_step
 from alma.search.settings import EFFORTS
 from alma.store.run_store import RunStore
 from alma.store.summaries import read_summary
@@ -125,6 +125,24 @@ def test_a_command_is_read_back_in_any_order(parts):
 def test_every_flag_that_takes_no_value_is_known_as_such():
     options = typer.main.get_command(app_with(["audit"])).commands["audit"].params
     assert {option.name for option in options if getattr(option, "is_flag", False)} <= SWITCHES
+
+
+def test_a_defence_is_given_every_flag_that_describes_the_model_the_data_or_the_threat():
+    commands = typer.main.get_command(app_with(["audit", "defend"])).commands
+    audit, defend = ({option.name for option in commands[n].params} for n in ("audit", "defend"))
+    its_own = {
+        "model",
+        "data",
+        "eps",
+        "out",
+        "json",
+        "overwrite",
+        "steps",
+        "effort",
+        "seed",
+        "limit",
+    }
+    assert set(FOR_DEFEND) == (audit & defend) - its_own
 
 
 def test_the_summary_gives_the_steps_that_were_taken(monkeypatch):

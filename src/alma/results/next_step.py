@@ -12,7 +12,7 @@ from alma.results.wording import budget
 
 _GATE = ("fail_above", "min_psnr", "baseline", "fail_worse")
 _METHOD = ("objective", "distance", "optimizer", "repairs", "encoder_only")
-_FOR_DEFEND = (
+FOR_DEFEND = (
     *("weights", "base", "run_code", "value_range", "mean", "std", "latent", "output", "option"),
     *("size", "channels", "layout", "skip_unreadable", "columns", "window", "pixel_range"),
     *("sample_rate", "norm", "tolerance", "bounds", "increment", "max_changed", "column_axis"),
@@ -120,7 +120,7 @@ def _defence(summary: Summary, call: Call) -> Call | None:
     if not eps or not has_weights or summary.origin.goal.name.startswith("target"):
         return None
     size = budget(summary, eps)
-    defence = replace(call.only([*_FOR_DEFEND, "out"]), function="defend")
+    defence = replace(call.only([*FOR_DEFEND, "out"]), function="defend")
     defence = defence.given(eps=size if "/" in size else eps)
     from_files = summary.pictures and not summary.worst_cases[0].endswith("]")
     if from_files and not call.in_python and not call.only(["tolerance"]).options:

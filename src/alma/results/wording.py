@@ -14,7 +14,7 @@ LOWER_BOUND = (
     "What we found is a lower bound, never a proof of robustness: a stronger attack may do more."
 )
 SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
-DOUBTED = "This measurement cannot be trusted: the model may be weaker than it looks."
+DOUBTED = "This measurement cannot be trusted: the harm is probably understated."
 CHECK_TITLES = {
     "finite": "The outputs could be measured",
     "reconstructs": "The outputs follow the inputs",
