@@ -66,7 +66,7 @@ class _WithGradientOf(torch.autograd.Function):
 
 
 class FloatGradients(TorchFunctionMode):
-    """Keep, for each integer tensor, a float one of the same values that carries a gradient."""
+    """Keep, for each integer tensor, what a float copy of the model has in its place."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,9 +101,7 @@ class FloatGradients(TorchFunctionMode):
             copy = next(remaining)
             if not tensor.is_quantized:
                 return _WithGradientOf.apply(copy, tensor) if tensor.is_floating_point() else tensor
-            self._floats[tensor] = _WithGradientOf.apply(
-                _clipped(copy, tensor), tensor.dequantize()
-            )
+            self._floats[tensor] = _clipped(copy, tensor)
             return tensor
 
         return map_tensors(join, result)
@@ -151,7 +149,10 @@ def _convolved(name: str, inputs: Tensor, packed: Any) -> Tensor | None:
         return None
     weight, bias = getattr(torch.ops.quantized, f"{name}_unpack")(packed)
     names = ["stride", "padding", "dilation"] + ["output_padding"] * ("transpose" in name)
-    # One dimension is packed as two, the first of size 1.
-    options = {option: getattr(packed, option)()[2 - inputs.ndim :] for option in names}
+
+    def setting(option: str) -> Any:  # one dimension is packed as two, the first of size 1
+        return getattr(torch.ops.quantized, f"conv{max(2, inputs.ndim - 2)}d_{option}")(packed)
+
+    options = {option: setting(option)[2 - inputs.ndim :] for option in names}
     convolve = getattr(functional, name)
-    return convolve(inputs, weight.dequantize(), bias, groups=packed.groups(), **options)
+    return convolve(inputs, weight.dequantize(), bias, groups=setting("groups"), **options)
