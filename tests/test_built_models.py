@@ -20,7 +20,9 @@ EPS = 0.03
 def dense():
     """Linear, so that the worst change of a given L2 size does damage eps · σ_max."""
     torch.manual_seed(1)
-    return nn.Sequential(nn.Flatten(), nn.Linear(16, 3), nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(16, 3), nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4))
+    )
 
 
 @pytest.fixture
@@ -223,7 +225,9 @@ def test_a_sequence_model_gets_its_first_order_optimum(kind, objective):
     expected = damage_of(plain, windows, result.adversarial)
     torch.testing.assert_close(result.damage.double(), expected, rtol=0.01, atol=0)
     if objective == "auto":
-        slopes = [torch.autograd.functional.jacobian(plain, x[None]).reshape(18, 18) for x in windows]
+        slopes = [
+            torch.autograd.functional.jacobian(plain, x[None]).reshape(18, 18) for x in windows
+        ]
         assert (expected > 0.9 * eps * torch.linalg.matrix_norm(torch.stack(slopes), 2)).all()
 
 

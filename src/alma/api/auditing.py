@@ -1,6 +1,7 @@
 """The public functions that measure a model."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,8 @@ def attack(
         progress: Called with the share of the work that is done.
     """
     job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
+    for warning in job.model.about.warnings:  # there is no report to hold them
+        warnings.warn(warning, stacklevel=3)
     with job.traced() as tracer:
         return job.attack(tracer).result(progress)
 

@@ -9,7 +9,7 @@ from alma.data import Reading
 from alma.data.sheets import is_table
 from alma.errors import AlmaError
 from alma.goals import Goal
-from alma.loading.fitting import fitted, for_any_size, require_arguments
+from alma.loading.fitting import fitted, require_arguments
 from alma.loading.goals import Question
 from alma.loading.models import wrap
 from alma.loading.samples import samples_for
@@ -44,10 +44,7 @@ def job_for(
     if bounded and not samples.bounded:  # sounds, which are raw whatever the model was taken for
         wrapped = wrapped.changed(value_range=None)
         threats = tuple(replace(threat, bounded=False) for threat in threats)
-    if samples.own_size:
-        wrapped = for_any_size(wrapped, samples)
-    else:
-        wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
+    wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     threats = tuple(threat_for(threat, wrapped, samples, reading.layout) for threat in threats)
     job = Job(wrapped, samples, threats, settings, goal)
     if type(goal).fitted is not Goal.fitted:

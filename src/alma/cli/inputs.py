@@ -7,7 +7,7 @@ from typer import Context
 
 from alma.api.jobs import job_for
 from alma.cli import options as o
-from alma.cli.terminal import show_left_out, working
+from alma.cli.terminal import complain, show_left_out, working
 from alma.loading.models import load
 from alma.runs.job import Job, Labels
 from alma.search.workers import Workers
@@ -22,6 +22,8 @@ def open_job(context: Context, workers: Workers | None = None, **changed: Any) -
         job = job_for(model, given["data"], given.get("eps") or DEFAULT_EPS, given, progress)
     if context.info_name not in ("audit", "attack"):  # which say it beside their verdict
         show_left_out(job.samples.notes)
+        for warning in job.model.about.warnings if workers.leads else ():
+            complain(warning, "Warning: ")
     return replace(
         job, workers=workers, labels=Labels(given["model"], given["data"], o.command_line(context))
     )

@@ -22,6 +22,7 @@ from alma.model.state import borrowed, evaluating, is_unbuilt, seeded
 
 _USUAL_BATCHES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256)
 _USUAL_SIDES = (8, 16, 28, 32, 48, 64, 96, 128, 224, 256)
+_SIDES = sorted({*_USUAL_SIDES, *range(4, 128, 2), 160, 192})
 _MOST_TRIAL_VALUES = 2**22
 _TRIAL_SIDE = 64
 
@@ -126,8 +127,12 @@ def _with_checked_arguments(model: Autoencoder, count: int, limited: bool) -> Au
 
 def _built(model: Autoencoder, rows: Tensor) -> Autoencoder:
     """Give the lazy layers of a copy their first call."""
+    unbuilt: Any = filter(torch.nn.parameter.is_lazy, model.module.buffers())  # they cannot be copied
+    empty = {
+        id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in unbuilt
+    }
     with seeded(0, model.placement()[0]):
-        own = model.changed(copy.deepcopy(model.module))
+        own = model.changed(copy.deepcopy(model.module, empty))
         with evaluating(own.module):
             output = attempt(own, rows, [0] * len(rows))
     if is_unbuilt(own.module):
@@ -218,7 +223,9 @@ def _failure(model: Autoencoder, rows: Tensor, error: Exception, pictures: bool)
 
 def _remedy(model: Autoencoder, rows: Tensor) -> str | None:
     own, ways = rows.shape[1], (model, model.changed(form="flat"))
-    sides = sorted(_USUAL_SIDES, key=lambda side: abs(side - min(rows.shape[2:])))
+    sides = sorted(
+        _SIDES, key=lambda side: (side not in _USUAL_SIDES, abs(side - min(rows.shape[2:])))
+    )
     for side in (None, *sides):
         for channels in (own, 4 - own):
             trial = to_channels(rows if side is None else fit(rows, (side, side)), channels)

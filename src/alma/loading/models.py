@@ -190,6 +190,8 @@ def _from_factory(text: str, weights: str | os.PathLike[str] | None) -> Autoenco
 
 def wrap(model: nn.Module) -> Autoencoder:
     inner = innermost(model)
+    if isinstance(inner, nn.Module) and any(weight.is_meta for weight in inner.parameters()):
+        raise AlmaError("The model is on the meta device, with no weights. Load them (--weights).")
     if isinstance(inner, Autoencoder):
         return inner.audited if isinstance(inner, Defended) else inner
     if isinstance(inner, ZooModel):

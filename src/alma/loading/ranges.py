@@ -16,8 +16,9 @@ from alma.rows import evenly_spaced
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NORMALISATIONS = {3: IMAGENET, 1: ((0.1307,), (0.3081,))}  # the second is MNIST's
 _RANGES = ((0, 1), (-1, 1), (0, 255))
-_FACTORS = {"guessed": 1.25, "stated": 1.5}
-"""How many times smaller the error must be to overrule a guess, or to doubt a statement."""
+_LIBRARY_RANGES = ("--value-range 0,1", "--value-range -1,1")
+_CLEARLY, _FAR = 1.25, 1.5
+"""How many times smaller the error must be to overrule a guess, and to warn."""
 _RECONSTRUCTS = 0.8
 """The most error that is still a reconstruction, as a share of that of the best flat grey."""
 _NEGLIGIBLE = 0.5 / 255
@@ -29,40 +30,54 @@ def with_checked_range(
     """Return a borrowed model in its best range, or with a warning. `output` is of `indices`."""
     if model.value_range is None or model.about.units == "known":
         return model
-    factor, rows = _FACTORS[model.about.units], samples.take(indices)
-    if _error(output, rows) < _NEGLIGIBLE:
+    rows = samples.take(indices)
+    own = _error(output, rows)
+    if own < _NEGLIGIBLE:
         return model
-    if _is_better(_error(output.sigmoid(), rows), _error(output, rows), rows, _FACTORS["stated"]):
-        low, high = float(output.min()), float(output.max())
-        if low < -1.5 and model.hints.output is None:
-            return _warned(
-                model,
-                f"The model's output runs from {low:.3g} to {high:.3g}, and matches its input "
-                "only after a sigmoid. If it returns logits, end its forward with torch.sigmoid.",
-            )
-    others = {flags: model.changed(**hints) for flags, hints in _usual(samples).items()}
-    others = {flags: other for flags, other in others.items() if not _same_units(other, model)}
-    for other in others.values():
-        other.output_path = model.output_path
-    errors = {k: _error(attempt(other, rows, indices), rows) for k, other in others.items()}
-    best = min(errors, key=errors.__getitem__)
-    if not _is_better(errors[best], _error(output, rows), rows, factor):
+    low, high = float(output.min()), float(output.max())
+    squashed = _error(output.sigmoid(), rows)
+    if low < -1.5 and model.hints.output is None and _is_better(squashed, own, rows, _FAR):
+        return _warned(
+            model,
+            f"The model's output runs from {low:.3g} to {high:.3g}, and matches its input "
+            "only after a sigmoid. If it returns logits, end its forward with torch.sigmoid.",
+        )
+    flags, other, error = _best_other(model, samples, rows, indices)
+    # Anything but the library's two ranges is too unusual to take without being told.
+    overrules = model.about.units == "guessed" and flags in _LIBRARY_RANGES
+    factor = _CLEARLY if overrules else _FAR
+    if not _is_better(error, own, rows, factor):
         return model
-    # Two inputs raise the doubt, and more of them settle it.
+    # Two inputs raise the doubt, and more of them settle it. They are stretched, since values in
+    # a narrow band may lie within the model's range in either reading.
     indices = evenly_spaced(len(samples), 2 * len(samples.probed))
     rows = samples.take(indices)
-    theirs, own = (_error(attempt(m, rows, indices), rows) for m in (others[best], model))
-    if not _is_better(theirs, own, rows, factor):
+    rows = (rows - rows.min()) / (rows.max() - rows.min())
+    error, own = (_error(attempt(each, rows, indices), rows) for each in (other, model))
+    if not _is_better(error, own, rows, factor):
         return model
-    figures = f"a root mean square error of {theirs:.3g} against {own:.3g}"
-    if model.about.units == "guessed":
-        note = f"Its range is as with {best}, since it reconstructs better so: {figures}."
-        return others[best].described(note)
+    figures = f"a root mean square error of {error:.3g} against {own:.3g}"
+    if overrules:
+        return other.described(f"It ran with {flags}, as it reconstructs better so: {figures}.")
     return _warned(
         model,
-        f"The model reconstructs far better with {best}: {figures}. If it was trained so, "
+        f"The model reconstructs far better with {flags}: {figures}. If it was trained so, "
         "these figures are of the wrong range. Run again with that option.",
     )
+
+
+def _best_other(
+    model: Autoencoder, samples: Samples, rows: Tensor, indices: Sequence[int]
+) -> tuple[str, Autoencoder, float]:
+    """Return the most usual other range that is not far worse than any, and its error."""
+    tried = []
+    for flags, hints in _usual(samples).items():
+        if not _same_units(other := model.changed(**hints), model):
+            other.output_path = model.output_path
+            tried.append((flags, other, _error(attempt(other, rows, indices), rows)))
+    # More contrast alone lowers the error a little, so the least error need not be the truth.
+    least = min(error for *_, error in tried)
+    return next(entry for entry in tried if entry[2] <= _FAR * least)
 
 
 def _usual(samples: Samples) -> dict[str, dict[str, Any]]:

@@ -64,9 +64,9 @@ def _fit(attack: Attack, batches: list[Sequence[int]], progress: Progress) -> Te
     delta = (start if settings.universal else start.expand_as(images[0])).clone().requires_grad_()
     adam = torch.optim.Adam([delta], lr=RATE, maximize=True)
 
-    def trace(batch: Tensor, *label: object) -> Trace:
-        seeds = [derive_seed(settings.seed, *label, row) for row in range(len(batch))]
-        found = tracer.trace(batch, objective.wanted, seeds)
+    def trace(batch: Tensor, step: int, label: str) -> Trace:
+        seeds = [derive_seed(settings.seed, step, label, row) for row in range(len(batch))]
+        found = tracer.on(batches[step % len(batches)]).trace(batch, objective.wanted, seeds)
         return found.map(lambda t: t.reshape(1, -1)) if settings.universal else found
 
     for step in range(settings.budget):
