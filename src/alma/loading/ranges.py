@@ -54,7 +54,7 @@ def with_checked_range(
     rows = samples.take(indices)
     rows = (rows - rows.min()) / (rows.max() - rows.min())
     error, own = (_error(attempt(each, rows, indices), rows) for each in (other, model))
-    if not _is_better(error, own, rows, factor):
+    if not _is_better(error, own, rows, _CLEARLY):
         return model
     figures = f"a root mean square error of {error:.3g} against {own:.3g}"
     if overrules:
