@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 
 import pytest
 import torch
@@ -16,12 +17,27 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     default = os.environ.get("ALMA_DEVICE", "cpu")
-    parser.addoption("--device", default=default, help="Where models run: cpu, cuda or cuda:1.")
+    parser.addoption("--device", default=default, help="Where models run: cpu, cuda or simulated.")
+    parser.addoption("--skip-missing", action="store_true", help="Skip files that lack a package.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    missing = report.failed and re.search(r"No module named '(?!alma)(\w+)'", report.longreprtext)
+    if missing and collector.config.getoption("skip_missing"):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 1, f"{missing[1]} is not installed")
+    return report
 
 
 def pytest_configure(config):
     if config.getoption("device") == "cpu":  # or the commands would pick a GPU by themselves
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.getoption("device") == "simulated":
+        from tests import simulated
+
+        simulated.register()
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,21 @@
 """Stop spending steps on the inputs that have crossed their threshold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from alma.gradients import Relaxation
 from alma.problem import WON
+from alma.rows import spread
 from alma.search.batch import Batch
 from alma.search.losses import Loss
 from alma.threats.region import Region
 
 _WORTH_DROPPING = 0.2
 """The share of the running rows that must have won. The rest then need a new clean pass."""
+_LOOK_EVERY = 8
+"""Steps between looks at which rows have won, on a device that the host would have to wait for."""
 
 
 class AllWon(Exception):
@@ -25,8 +28,14 @@ class Wins:
 
     won: Tensor
     delta: Tensor
-    methods: list[str]
-    climbing: str = "none"
+    found_by: Tensor
+    """Each row's place in `names`."""
+    names: list[str] = field(default_factory=lambda: ["none"])
+    """The losses in the order that they were climbed in."""
+
+    @property
+    def methods(self) -> list[str]:
+        return [self.names[place] for place in self.found_by.tolist()]
 
 
 @dataclass
@@ -43,19 +52,23 @@ class UntilWon:
     def __post_init__(self) -> None:
         self.region, self.noisy = self.whole.region, self.whole.noisy
         self._running, self._part = torch.arange(len(self.rows)).to(self.rows), self.whole
+        self._steps = 0
 
     @classmethod
     def over(cls, batch: Batch) -> "UntilWon":
         """Inputs that start on the attacker's side stay as they are."""
         delta = torch.zeros_like(batch.region.low)
-        wins = Wins(batch.judge(delta) >= WON, delta, ["none"] * len(delta))
-        return cls(batch, wins, torch.arange(len(delta), device=delta.device), batch.region)
+        rows = torch.arange(len(delta), device=delta.device)
+        return cls(batch, Wins(batch.judge(delta) >= WON, delta, 0 * rows), rows, batch.region)
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
     ) -> tuple[Tensor | None, Tensor]:
-        running, gradient = self._still_running(), torch.zeros_like(delta)
-        self.wins.climbing = loss.name
+        looks, self._steps = delta.is_cpu or self._steps % _LOOK_EVERY == 0, self._steps + 1
+        running = self._still_running() if looks else self._running
+        gradient = torch.zeros_like(delta)
+        if loss.name != self.wins.names[-1]:
+            self.wins.names.append(loss.name)
         if not len(running):
             return None, gradient
         own = replace(relaxation, widths=relaxation.widths[running])
@@ -88,12 +101,12 @@ class UntilWon:
 
     def _noted(self, delta: Tensor, gain: Tensor) -> Tensor:
         gains = delta.new_zeros(len(delta)).index_copy(0, self._running, gain.to(delta))
-        new = (gains >= WON) & ~self.wins.won[self.rows]
-        if not new.any():
+        wins, rows = self.wins, self.rows
+        new = (gains >= WON) & ~wins.won[rows]
+        if delta.is_cpu and not new.any():
             return gains
         new &= self.allowed.allows(delta)
-        rows = self.rows[new]
-        self.wins.won[rows], self.wins.delta[rows] = True, delta[new]
-        for row in rows.tolist():
-            self.wins.methods[row] = self.wins.climbing
+        wins.won[rows] |= new
+        wins.delta[rows] = torch.where(spread(new, delta), delta, wins.delta[rows])
+        wins.found_by[rows] = wins.found_by[rows].masked_fill(new, len(wins.names) - 1)
         return gains
