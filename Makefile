@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint installed-demo benchmarks demo-model
+.PHONY: demo test lint installed-demo benchmarks long-benchmarks gpu-check demo-model
 
 demo: .venv/.core
 	$(BIN)/alma demo
@@ -19,10 +19,15 @@ installed-demo: .venv/.dev
 	scripts/installed-demo.sh $(CURDIR)/$(BIN)/python
 
 benchmarks: .venv/.benchmarks
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks
+
+long-benchmarks: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.spellings
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.blame
+
+gpu-check:
+	scripts/gpu-check.sh $(PYTHON)
 
 demo-model: .venv/.core
 	mkdir -p build/demo-photographs

@@ -1,18 +1,31 @@
-"""Foolbox's and ART's PGD on an autoencoder, and the ALMA authors' step.
+"""PGD on an autoencoder as a bare loop, in Foolbox and in ART, and the ALMA authors' step.
 
-Both libraries get frozen weights, a cached clean output and one batch.
+Each PGD gets frozen weights, a cached clean output and one batch.
 """
 
-import eagerpy
-import foolbox
 import numpy as np
 import torch
-from art.attacks.evasion import ProjectedGradientDescentPyTorch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 
+def bare_pgd(
+    model: nn.Module, images: Tensor, eps: float, steps: int, size: float, raw: bool = False
+) -> Tensor:
+    """One forward pass, one backward pass to the input, and a sign step. Nothing else."""
+    low, high = (side if raw else side.clamp(0, 1) for side in (images - eps, images + eps))
+    torch.manual_seed(0)
+    clean, attacked = model(images), low + torch.rand_like(low) * (high - low)
+    for _ in range(steps):
+        loss = nn.functional.mse_loss(model(attacked.requires_grad_()), clean, reduction="sum")
+        (gradient,) = torch.autograd.grad(loss, attacked)
+        attacked = attacked.detach().add_(gradient.sign_(), alpha=size * eps).clamp_(low, high)
+    return attacked
+
+
 def foolbox_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
+    import eagerpy
+    import foolbox
+
     clean = eagerpy.astensor(model(images))
 
     class OutputPGD(foolbox.attacks.LinfPGD):
@@ -20,18 +33,22 @@ def foolbox_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: 
             return lambda inputs: (model(inputs) - clean).square().sum()
 
     torch.manual_seed(0)
-    unused = foolbox.criteria.Misclassification(torch.zeros(len(images), dtype=torch.long))
+    unused = foolbox.criteria.Misclassification(images.new_zeros(len(images)).long())
     posed = foolbox.PyTorchModel(model, bounds=(0, 1), device=images.device)
     return OutputPGD(rel_stepsize=size, steps=steps).run(posed, images, unused, epsilon=eps)
 
 
 def art_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
     """ART's regressor returns a zero perturbation, so each output value poses as a class."""
+    from art.attacks.evasion import ProjectedGradientDescentPyTorch
+    from art.estimators.classification import PyTorchClassifier
+
     posed = nn.Sequential(model, nn.Flatten())
-    clean = posed(images).numpy()
+    clean = posed(images).cpu().numpy()
     loss, shape = nn.MSELoss(reduction="sum"), tuple(images.shape[1:])
+    kind = "cpu" if images.is_cpu else "gpu"
     classifier = PyTorchClassifier(
-        posed, loss, shape, clean.shape[1], clip_values=(0, 1), device_type="cpu"
+        posed, loss, shape, clean.shape[1], clip_values=(0, 1), device_type=kind
     )
     attack = ProjectedGradientDescentPyTorch(
         classifier,
@@ -43,7 +60,7 @@ def art_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: floa
         verbose=False,
     )
     np.random.seed(0)
-    return torch.from_numpy(attack.generate(images.numpy(), clean))
+    return torch.from_numpy(attack.generate(images.cpu().numpy(), clean)).to(images)
 
 
 def authors_step(vae: nn.Module, images: Tensor, delta: Tensor, adam: torch.optim.Adam) -> None:
