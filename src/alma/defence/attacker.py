@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from alma.data import Samples
 from alma.defence.costs import flattened, squares
 from alma.goals.goal import Clean
-from alma.gradients import Diagnosis, Relaxation
+from alma.gradients import Relaxation
 from alma.gradients.choices import PICKS
 from alma.model import Trace, Tracer, Wanted
 from alma.problem import Problem
@@ -39,12 +39,9 @@ class Attacker:
         self.steps = steps or (3 if problem.goal.rewards_distortion else 6)
         budget = self.steps * (_TO_PICK_COLUMNS if problem.threat.max_changed else 1)
         self.search = Search(problem, Settings(steps=budget, seed=seed), samples, count)
-        self._repairs: Diagnosis | None = None
-        if self.search.losses[0].repaired:
-            # A repair's place is known by counting the operations that carry a gradient, and
-            # weights that take one add to those. So learning needs a diagnosis of its own.
-            with self.learning():
-                self._repairs = Search(problem, self.search.settings, samples, 1).diagnosis
+        # A few steps cannot try out several losses, and a repaired one is the safer choice.
+        self._loss = max(self.search.losses, key=lambda loss: loss.repaired)
+        self._repairs = self.search.diagnosis if self._loss.repaired else None
 
     @property
     def picks_codes(self) -> bool:
@@ -52,7 +49,7 @@ class Attacker:
 
     def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
         """Return a change for each input. Only rounding may have it break a limit."""
-        loss, batch = self.search.losses[0], replace(self.search.batch(clean, rows), seed=seed)
+        loss, batch = self._loss, replace(self.search.batch(clean, rows), seed=seed)
         if self.problem.threat.max_changed:
             return self.search.run(batch).delta
 
@@ -71,6 +68,9 @@ class Attacker:
         if self.picks_codes and self._repairs and not self.problem.goal.stops_at_threshold:
             # Exact picks with a stand-in's gradient lead the weights astray. Soft picks do not.
             return narrowing(0.5), 1.0
+        if self.search.diagnosis.has("saturated"):
+            # Under a wide surrogate, shrinking a steep curve's input would only seem to help.
+            return 1.0, 0.0
         return _WIDTHS[0] ** (1 - done) * _WIDTHS[1] ** done, 0.0
 
     def clean_pass(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alma.defence.attacker import Attacker
 from alma.defence.defended import Defended
 from alma.defence.fitting import Fitting, some_of
 from alma.goals import Damage, Goal
@@ -37,13 +38,20 @@ Scores = dict[str, Tensor]
 def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
     """Tell by a short attack whether much was gained. It takes little beside the training."""
     plan = defended.plan
-    steps, count = (10, 8) if plan.method == "hmc" else (min(max(plan.steps // 10, 5), 40), 16)
+    steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.steps // 20, 3), 20), 16)
     job = only(job, some_of(held_out, _enough(job, count)))
-    job, scores = replace(job, settings=replace(job.settings, steps=steps)), []
-    for side in (job, replace(job, model=_like(job, defended))):
+    job = replace(job, settings=replace(job.settings, steps=steps))  # and so few scoring draws
+
+    def attacked(side: Job) -> Scores:
         with side.traced() as tracer:
-            outcomes = side.attack(tracer).run(range(len(job.samples)))
-            scores.append(joined(outcome.scores for outcome in outcomes))
+            attack = side.attack(tracer)
+            short = Attacker(attack.problem, side.samples, (), steps, count, plan.seed)
+            outcomes = attack.replay(
+                attack.scored, lambda rows: short.attack(attack.inputs(rows), rows, plan.seed)
+            )
+            return joined(outcome.scores for outcome in outcomes)
+
+    scores = attacked(job), attacked(replace(job, model=_like(job, defended)))
     before, after = (float(harm.mean()) for harm in _harms(job.goal, *scores))
     return Headline(plan.method, before, after, _floor(job), defended.cost)
 
