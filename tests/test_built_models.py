@@ -162,12 +162,17 @@ def test_an_int8_model_is_scored_as_it_runs_and_attacked_through_floats(how, vae
         result.damage.float(), damage_of(model, images, result.adversarial), rtol=0.02, atol=0
     )
     assert result.mean_damage > 2 * result.noise_damage.mean()
+    # The reference is PyTorch's own gradient, for the float model with the rounded weights.
+    for name, layer in (model[1] if how == "eager" else model).named_children():
+        if callable(getattr(layer, "weight", None)):
+            plain.get_submodule(name).weight.data = layer.weight().dequantize()
     direction, inputs = torch.randn_like(images), images.clone().requires_grad_()
     ours, floats = (
         torch.autograd.grad(alma.Autoencoder(m)(inputs), inputs, direction)[0].flatten()
         for m in (model, plain)
     )
-    assert torch.cosine_similarity(ours, floats, 0) > 0.95
+    # FX returns to floats midway, and from there the copy goes on from the rounded values.
+    assert torch.cosine_similarity(ours, floats, 0) > (0.9 if how == "fx" else 0.99)
     with traced(alma.Autoencoder(model), images) as tracer:
         assert any("gradient is that of a float copy" in guess for guess in tracer.guesses())
 

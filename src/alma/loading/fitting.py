@@ -127,7 +127,9 @@ def _with_checked_arguments(model: Autoencoder, count: int, limited: bool) -> Au
 
 def _built(model: Autoencoder, rows: Tensor) -> Autoencoder:
     """Give the lazy layers of a copy their first call."""
-    unbuilt: Any = filter(torch.nn.parameter.is_lazy, model.module.buffers())  # they cannot be copied
+    unbuilt: Any = filter(
+        torch.nn.parameter.is_lazy, model.module.buffers()
+    )  # they cannot be copied
     empty = {
         id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in unbuilt
     }
