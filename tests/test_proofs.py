@@ -142,11 +142,14 @@ def test_the_bound_on_a_linear_detector_is_within_a_percent_of_the_optimum():
     assert proof.proved.any() and proof.broken.any()
 
 
-def test_a_split_finds_a_spike_that_the_attack_misses_and_it_becomes_the_attack():
-    def spike(_, x):  # 0 except within 0.001 of (0.03, −0.06), where it rises to 1
-        return x + (1 - 1000 * (x - torch.tensor([0.03, -0.06])).abs().sum(1, True)).relu()
+def spike(x, place):
+    """The identity, except within 0.001 of `place`, where the error rises to 1."""
+    return x + (1 - 1000 * (x - torch.tensor(place)).abs().sum(1, True)).relu()
 
-    model, rows, goal = raw(Wrapped(nn.Identity(), spike)), torch.zeros(1, 2), FalseAlarm(0.25)
+
+def test_a_split_finds_a_spike_that_the_attack_misses_and_it_becomes_the_attack():
+    model = raw(Wrapped(nn.Identity(), lambda _, x: spike(x, [0.03, -0.06])))
+    rows, goal = torch.zeros(1, 2), FalseAlarm(0.25)
     options = {"goal": goal, "steps": 5, "repairs": False}
     assert not alma.attack(model, rows, 0.1, **options).succeeded
     assert alma.prove(model, rows, 0.1, goal=goal, steps=5, splits=0).open

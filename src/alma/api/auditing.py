@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from alma.analysis.proofs.options import Proving
 from alma.api.jobs import READING, job_for
 from alma.data import Reading
 from alma.goals import Goal
@@ -75,6 +76,7 @@ def conditioning(
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold")
+@takes(Proving)
 def audit(
     model: nn.Module,
     images: Any,

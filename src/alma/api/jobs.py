@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from alma.analysis.proofs.options import Proving
 from alma.data import Reading
 from alma.data.sheets import is_table
 from alma.errors import AlmaError
@@ -34,6 +35,7 @@ def job_for(
         wrapped = wrapped.changed(value_range=None)
     options, masks = with_files_read(options)
     settings, reading = pick(Settings, options), pick(Reading, options)
+    proving = pick(Proving, options)
     kind, bounded = options.get("threat", Threat), wrapped.value_range is not None
     threats = tuple(pick(kind, options, eps=size, bounded=bounded) for size in parse_budgets(eps))
     _check_together(goal, threats[0], settings)
@@ -46,7 +48,7 @@ def job_for(
         threats = tuple(replace(threat, bounded=False) for threat in threats)
     wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     threats = tuple(threat_for(threat, wrapped, samples, reading.layout) for threat in threats)
-    job = Job(wrapped, samples, threats, settings, goal)
+    job = Job(wrapped, samples, threats, settings, goal, proving=proving)
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:
             goal = goal.fitted(tracer, samples)

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from alma.analysis.proofs.prover import Proving
+from alma.analysis.proofs.options import Proving
 from alma.api.jobs import READING, job_for
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
 from alma.progress import Progress, silent
 from alma.results.proof import Proof
-from alma.runs.options import pick, takes
+from alma.runs.options import takes
 from alma.runs.proof import run_proof
 from alma.search.settings import Settings
 from alma.threats import Threat
@@ -22,7 +22,7 @@ from alma.threats.eps import DEFAULT_EPS, parse_number
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
 @takes(Question, "threshold")
-@takes(Proving)
+@takes(Proving, "splits", "tighten")
 def prove(
     model: nn.Module,
     data: Any,
@@ -44,6 +44,6 @@ def prove(
         threat: A subclass is refused. A proof for the plain threat covers any that allows less.
         progress: Called with the share of the work that is done.
     """
-    proving = pick(Proving, options)
-    job = job_for(model, data, parse_number(eps), options | {"goal": goal, "threat": threat})
-    return run_proof(job, proving, progress)
+    asked = {"goal": goal, "threat": threat, "prove": True}
+    job = job_for(model, data, parse_number(eps), options | asked)
+    return run_proof(job, progress)

@@ -9,6 +9,7 @@ import typer
 from typer import Context
 
 from alma import demo as bundled
+from alma.analysis.proofs.options import Proving
 from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli import terminal
@@ -61,6 +62,7 @@ def _picture_demo(device: torch.device, command: str) -> Job:
 
 
 @takes(Gate)
+@takes(Proving)
 @takes(Settings)
 @takes(Threat)
 @takes(Question)

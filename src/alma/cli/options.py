@@ -13,6 +13,7 @@ from typing import Annotated, Any, get_args
 import torch
 from typer import Argument, Context, Option
 
+from alma.analysis.proofs.options import Proving
 from alma.data import Reading
 from alma.data.reading import OWN
 from alma.errors import AlmaError
@@ -67,6 +68,7 @@ _PANELS = {
     Question: "Attack",
     Threat: "Attack",
     Settings: "Attack",
+    Proving: "Proof",
     Gate: "Gate",
 }
 

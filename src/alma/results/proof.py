@@ -29,3 +29,12 @@ class Proof:
     @property
     def open(self) -> Tensor:
         return ~(self.broken | self.proved)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Of an audit's inputs that did not start on the attacker's side. The three add up to 1."""
+
+    broken: float
+    proved: float
+    open: float

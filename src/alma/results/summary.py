@@ -9,6 +9,7 @@ from torch import Tensor
 from alma.results.blame import Blame
 from alma.results.core import Blocker, Conditioning
 from alma.results.gate import LEAST_EXPLAINED, Baseline, Ruling
+from alma.results.proof import Shares
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ class BudgetResult:
     least_radius: float | None = None
     """With `smallest`, over the inputs that crossed, like `median_radius`."""
     median_radius: float | None = None
+    proved: int | None = None
+    """With a proof: how many inputs no legal change can take across the threshold."""
+    shares: Shares | None = None
 
     @property
     def candidates(self) -> int:
@@ -201,6 +205,8 @@ class Summary:
     """The figures of `worst_cases`."""
     baseline: Baseline | None = None
     gate: tuple[Ruling, ...] = ()
+    proof_refusal: str = ""
+    """Why the proof that was asked for could not be tried."""
 
     @property
     def explains_too_little(self) -> bool:

@@ -122,7 +122,8 @@ def too_little_explained(summary: Summary) -> str:
 
 
 def warnings(summary: Summary) -> list[str]:
-    return [*summary.warnings, *(note for note in summary.origin.data_notes if "left out" in note)]
+    left_out = (note for note in summary.origin.data_notes if "left out" in note)
+    return [*summary.warnings, *left_out, *filter(None, [summary.proof_refusal])]
 
 
 def change(ratio: float) -> str:

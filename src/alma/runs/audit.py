@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from alma.analysis.checks import unexplained
+from alma.analysis.proofs.prover import Prover
 from alma.errors import AlmaError
 from alma.model import Tracer
 from alma.progress import Progress, part_of, silent
@@ -21,6 +23,7 @@ from alma.runs.gate import Gate
 from alma.runs.job import Job
 from alma.runs.listing import squared_errors, write_attacked_tables, write_listing
 from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
+from alma.runs.proof import prover_or_refusal
 from alma.search.attack import joined
 from alma.store import contents, files
 from alma.store.run_store import RunStore
@@ -68,14 +71,19 @@ def run_audit(
     if folder is None:
         scratch = TemporaryDirectory(prefix="alma-")
         folder = Path(scratch.name)
-    with job.traced() as tracer, job.claimed(tracer, folder, "audit", overwrite) as store:
-        results = _all_budgets(job, tracer, store, part_of(progress, 0, 0.95))
+    with job.traced() as tracer, ExitStack() as held:
+        prover, refusal = prover_or_refusal(job, tracer)
+        # Scoring a stored attack again would not show that a stored proof still holds.
+        proved = {"proved network": prover.network.digest()} if prover else {}
+        claim = job.claimed(tracer, folder, "audit", overwrite, job.proving, **proved)
+        store = held.enter_context(claim)
+        results = _all_budgets(job, tracer, store, prover, part_of(progress, 0, 0.95))
         if not job.workers.leads:
             return None
         write_listing(job, store)
         if job.samples.table:
             write_attacked_tables(job, store)
-        summary = _summarise(job, tracer, store, results)
+        summary = replace(_summarise(job, tracer, store, results), proof_refusal=refusal)
         if earlier:
             summary = replace(summary, baseline=baseline.beside(job, store, earlier))
         finish(store, replace(summary, gate=gate.rulings(summary)))
@@ -90,7 +98,9 @@ def finish(store: RunStore, summary: object) -> None:
     write_page(store)
 
 
-def _all_budgets(job: Job, tracer: Tracer, store: RunStore, progress: Progress) -> list[Any]:
+def _all_budgets(
+    job: Job, tracer: Tracer, store: RunStore, prover: Prover | None, progress: Progress
+) -> list[Any]:
     numbers, leads = sorted(range(len(job.threats)), key=job.budgets.__getitem__), job.workers.leads
     parts = [(job.attack(tracer, n, thorough=True), Shards(store, n)) for n in numbers]
     if leads and not all(still_holds(job, *part) for part in parts):
@@ -98,7 +108,7 @@ def _all_budgets(job: Job, tracer: Tracer, store: RunStore, progress: Progress) 
     searching = len(job.samples) / (len(job.samples) + 0.7 * checked_count(job))
     for position, (attack, shards) in enumerate(parts):
         part = part_of(progress, position / len(parts), 1 / len(parts))
-        attack_remaining(job, attack, shards, part_of(part, 0, searching))
+        attack_remaining(job, attack, shards, prover, part_of(part, 0, searching))
         if leads and not store.has(shards.result):
             smaller = parts[position - 1][1] if position else None
             result = conclude(job, attack, shards, smaller, part_of(part, searching, 1 - searching))

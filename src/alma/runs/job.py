@@ -12,6 +12,7 @@ import torch
 
 from alma import __version__
 from alma.analysis.conditioning import profile
+from alma.analysis.proofs.options import Proving
 from alma.data import Samples
 from alma.data.copies import copy_names
 from alma.errors import AlmaError
@@ -49,6 +50,7 @@ class Job:
     settings: Settings
     goal: Goal = field(default_factory=Damage)
     export_png: bool = False
+    proving: Proving = field(default_factory=Proving)
     labels: Labels = field(default_factory=Labels)
     workers: Workers = field(default_factory=Workers)
     column_axis: int | None = None
@@ -112,7 +114,7 @@ class Job:
             yield store
 
     def origin(self, tracer: Tracer, function: str) -> Origin:
-        options, device = self._options(), tracer.device
+        options, device = self._options() | options_of(self.proving), tracer.device
         changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != DEFAULTS.get(k))
         versions = {"alma": __version__, "torch": str(torch.__version__)}
         source = (self.model.about.source or {}).get("source")
@@ -149,3 +151,4 @@ def options_of(group: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 DEFAULTS = {"goal": "damage", "threat": "Threat"} | options_of(Threat) | options_of(Settings)
+DEFAULTS |= options_of(Proving)

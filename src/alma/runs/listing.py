@@ -28,6 +28,7 @@ def write_listing(job: Job, store: RunStore) -> None:
     table, later = job.samples.table, ["score", "clean_score"]
     later += ["succeeded", "already"] * (job.goal.threshold is not None)
     later += ["radius"] * job.threats[0].smallest
+    later += ["proved", "bound"] * job.proving.prove
     header = ["index", "name", "eps", *_FIGURES, "method", *later]
     labels = (
         [f"{name} (label)" if name in header else name for name in table.label_names]
@@ -44,6 +45,8 @@ def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
         scores["psnr"] = -10 * squared_errors(job, scores, "damage").log10()
     if (succeeded := goal.succeeded(scores["score"], scores["clean_score"])) is not None:
         scores |= {"succeeded": succeeded.int(), "already": goal.met(scores["clean_score"]).int()}
+    if "proved" in scores:
+        scores["proved"] = scores["proved"].int()
     for first in range(0, len(methods), _ROWS_AT_ONCE):
         part = slice(first, first + _ROWS_AT_ONCE)
         indices = scores["index"][part].tolist()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from alma.analysis.checks import Examination, examine, point_at
 from alma.analysis.columns import column_axis, column_uses
+from alma.analysis.proofs.prover import Prover
 from alma.goals import Quality
 from alma.problem import Outcome
 from alma.progress import Progress, part_of, silent
@@ -22,6 +23,7 @@ from alma.runs.blaming import blamed
 from alma.runs.job import Job
 from alma.runs.keeping import Keeper
 from alma.runs.listing import squared_errors
+from alma.runs.proof import counted_proofs, settled
 from alma.search.attack import Attack, joined
 from alma.search.search import Found
 from alma.store import files
@@ -62,7 +64,9 @@ def agree(stored: Tensor, now: Tensor) -> bool:
     return bool((before - after).norm() <= 1e-3 * before.norm() + 1e-6)
 
 
-def attack_remaining(job: Job, attack: Attack, shards: Shards, progress: Progress) -> None:
+def attack_remaining(
+    job: Job, attack: Attack, shards: Shards, prover: Prover | None, progress: Progress
+) -> None:
     """Attack this worker's share of the images that have no result yet."""
     if job.settings.universal:
         _restore_or_fit(job, attack, shards, part_of(progress, 0, 0.8))
@@ -75,7 +79,8 @@ def attack_remaining(job: Job, attack: Attack, shards: Shards, progress: Progres
     batches = job.workers.share([left[first : first + size] for first in range(0, len(left), size)])
     before = len(done) / len(attack.scored)
     own = [index for batch in batches for index in batch]
-    for outcome in attack.run(own, part_of(progress, before, 1 - before)):
+    run = partial(settled, prover, attack) if prover else attack.run
+    for outcome in run(own, part_of(progress, before, 1 - before)):
         _store(job, attack, shards, outcome)
     job.workers.wait()
 
@@ -205,6 +210,7 @@ def conclude(
         columns=column_uses(attack, used, shards.perturbations(used)) if listed else (),
         **means,
         **_crossings(job, scores),
+        **counted_proofs(job, scores),
         **blamed(attack, scores, shards.perturbations),
     )
 

@@ -1,71 +1,106 @@
 """Attack first, and spend proof time on what is left."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from alma.analysis.proofs.prover import Prover, Proving
-from alma.analysis.proofs.refusals import refusal
+from alma.analysis.proofs.prover import Prover
+from alma.analysis.proofs.refusals import Refusal, refusal
+from alma.model import Tracer
 from alma.problem import Outcome
-from alma.progress import Progress, silent
-from alma.results.proof import Proof
+from alma.progress import Progress, part_of, silent
+from alma.results.proof import Proof, Shares
 from alma.rows import spread
 from alma.runs.job import Job
 from alma.search.attack import Attack, joined
 
 METHOD = "proof"
 """The method of an input whose worst change came from the proof's splitting."""
+_ROWS_AT_ONCE = 128
+"""Each of them may hold as many boxes as it has splits."""
 
 
-def prover_for(attack: Attack, options: Proving) -> Prover:
-    """Return a prover for the attack's model and goal at any eps, or raise an `AlmaError`."""
-    if attack.settings.universal:
-        raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
-    if attack.samples.mixed:
-        raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
-    return Prover(attack.problem, attack.samples.probe().to(attack.device), options)
-
-
-def settle(prover: Prover, attack: Attack, outcome: Outcome) -> tuple[Outcome, dict[str, Tensor]]:
-    """Return the batch with any worse change that the proof found, and its `proved` and `bound`.
-
-    It raises an `AlmaError` if the real model contradicts the proof on this batch.
-    """
-    goal, threat = attack.problem.goal, attack.problem.threat
-    inputs, attacked = outcome.tensors["original"], outcome.tensors["attacked"]
-    trivial = torch.inf if goal.higher_is_worse else 0.0
-    bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
-    left = ~_broken(attack, outcome) | prover.options.tighten
-    if left.any():
-        for side in ("original", "attacked"):
-            prover.confirm(outcome.tensors[side][left], outcome.tensors[f"{side}_output"][left])
-        indices = [index for index, on in zip(outcome.indices, left.tolist(), strict=True) if on]
-        bound[left], change = prover.bracket(threat, inputs[left], indices, attacked[left])
-        tried = attacked.clone()
-        tried[left] = threat.apply(inputs[left], indices, change)
-        outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
-    proved = prover.proves(bound) & left
-    for name in ("score", "clean_score", "noise_score"):
-        if (goal.sign * (outcome.scores[name] - bound) > 0).any():
-            raise refusal("a real score passes its bound", "Please report this, with the model.")
-    return outcome, {"proved": proved & ~_broken(attack, outcome), "bound": bound}
-
-
-def run_proof(job: Job, options: Proving, progress: Progress = silent) -> Proof:
-    parts, count = [], len(job.samples)
+def run_proof(job: Job, progress: Progress = silent) -> Proof:
+    parts = []
     with job.traced() as tracer:
-        attack = job.attack(tracer)
-        prover = prover_for(attack, options)
-        for attacked in attack.run(range(count)):
-            outcome, tensors = settle(prover, attack, attacked)
-            tensors |= {name: outcome.scores[name] for name in ("score", "clean_score")}
-            tensors["already"] = attack.problem.goal.met(tensors["clean_score"])
+        attack, prover = job.attack(tracer), _prover_for(job, tracer)
+        for outcome in settled(prover, attack, range(len(job.samples)), progress):
+            kept = ("score", "clean_score", "proved", "bound")
+            tensors = {name: outcome.scores[name] for name in kept}
+            tensors["already"] = job.goal.met(tensors["clean_score"])
             tensors["adversarial"] = outcome.tensors["attacked"]
             tensors["broken"] = _broken(attack, outcome)
             parts.append({name: value.to(job.samples.device) for name, value in tensors.items()})
-            progress((outcome.indices[-1] + 1) / count)
     return Proof(**joined(parts))
+
+
+def prover_or_refusal(job: Job, tracer: Tracer) -> tuple[Prover | None, str]:
+    """Return the prover that an audit asks for, or why the audit goes on without one."""
+    try:
+        return _prover_for(job, tracer) if job.proving.prove else None, ""
+    except Refusal as refused:
+        return None, refused.cause
+
+
+def _prover_for(job: Job, tracer: Tracer) -> Prover:
+    if job.settings.universal:
+        raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
+    if job.samples.mixed:
+        raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
+    attack = job.attack(tracer)
+    batch = min(attack.batches.size, len(job.samples))
+    return Prover(attack.problem, job.samples.probe().to(attack.device), batch, job.proving)
+
+
+def settled(
+    prover: Prover, attack: Attack, indices: Sequence[int], progress: Progress
+) -> Iterator[Outcome]:
+    """Yield the attack's batches, with `proved` and `bound` among their scores.
+
+    It raises a `Refusal` if the real model contradicts a proof.
+    """
+    done = 0
+    for outcome in attack.run(indices):
+        part = part_of(progress, done / len(indices), len(outcome.indices) / len(indices))
+        yield _settle(prover, attack, outcome, part)
+        done += len(outcome.indices)
+        progress(done / len(indices))
+
+
+def counted_proofs(job: Job, scores: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the fields of a `BudgetResult` that sum up its stored proofs."""
+    if "proved" not in scores:
+        return {}
+    counted = ~job.goal.met(scores["clean_score"])
+    broken, proved = job.goal.met(scores["score"])[counted], scores["proved"][counted].bool()
+    shares = (float(rows.double().mean()) for rows in (broken, proved, ~(broken | proved)))
+    return {"proved": int(proved.sum()), "shares": Shares(*shares) if counted.any() else None}
+
+
+def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress) -> Outcome:
+    goal, threat, tensors = attack.problem.goal, attack.problem.threat, outcome.tensors
+    inputs, tried = tensors["original"], tensors["attacked"].clone()
+    trivial = torch.inf if goal.higher_is_worse else 0.0
+    bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
+    left = ~_broken(attack, outcome) | prover.options.tighten
+    chunks = left.nonzero()[:, 0].split(_ROWS_AT_ONCE) if left.any() else ()
+    for number, rows in enumerate(chunks, 1):
+        for side in ("original", "attacked"):
+            prover.confirm(tensors[side][rows], tensors[f"{side}_output"][rows])
+        indices = [outcome.indices[row] for row in rows.tolist()]
+        bound[rows], change = prover.bracket(threat, inputs[rows], indices, tried[rows])
+        tried[rows] = threat.apply(inputs[rows], indices, change)
+        progress(number / len(chunks))
+    outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
+    for name in ("score", "clean_score", "noise_score"):
+        score = outcome.scores[name]
+        if (goal.gain(score, bound) > 0)[left & (bound != trivial)].any():
+            raise refusal("a real score passes its bound", "Please report this, with the model.")
+    proved = prover.proves(bound) & left & ~_broken(attack, outcome)
+    return replace(outcome, scores=outcome.scores | {"proved": proved, "bound": bound})
 
 
 def _broken(attack: Attack, outcome: Outcome) -> Tensor:
@@ -76,14 +111,13 @@ def _broken(attack: Attack, outcome: Outcome) -> Tensor:
 def _worse_of(attack: Attack, old: Outcome, new: Outcome) -> Outcome:
     """Take each row from `new` where that is worse, unless the old one is a smallest change."""
     worse = attack.problem.goal.gain(new.scores["score"], old.scores["score"]) > 0
+    worse &= (new.tensors["attacked"] != old.tensors["attacked"]).reshape(len(worse), -1).any(1)
     if attack.problem.threat.smallest:
         worse &= ~_broken(attack, old)
 
     def mixed(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
         return {k: torch.where(spread(worse, v), after[k], v) for k, v in before.items()}
 
-    methods = [
-        METHOD if on else name for name, on in zip(old.methods, worse.tolist(), strict=False)
-    ]
+    methods = [METHOD if on else name for name, on in zip(old.methods, worse.tolist(), strict=True)]
     tensors, scores = mixed(old.tensors, new.tensors), mixed(old.scores, new.scores)
     return replace(old, tensors=tensors, scores=scores, methods=methods)

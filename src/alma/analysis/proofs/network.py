@@ -1,5 +1,6 @@
 """A model as the bounds see it: flat float64 layers, with a limit on the model's own rounding."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -61,6 +62,16 @@ class Network:
         """Return how many numbers the widest layer needs, to bound one box."""
         widths = [layer.width for layer in self.layers]
         return max(widths) * sum(widths)
+
+    def digest(self) -> str:
+        """Identify the function, so that a stored proof is never kept for another."""
+        digest = hashlib.sha256()
+        for layer in self.layers:
+            linear, curve = layer.linear, layer.curve
+            digest.update(repr((type(curve).__name__, [*linear.matrices])).encode())
+            for part in (*linear.matrices.values(), linear.bias, *vars(curve).values()):
+                digest.update(torch.as_tensor(part).numpy().tobytes())
+        return digest.hexdigest()
 
     def values(self, inputs: Tensor) -> list[Tensor]:
         """Return every source: the inputs, and what each hidden layer makes of them."""

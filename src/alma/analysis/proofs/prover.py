@@ -1,19 +1,17 @@
 """From a Problem to bounds on its score: what can be proved, and with which margins."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from alma.analysis.proofs.boxes import Boxes
 from alma.analysis.proofs.network import ROUNDING, UNDERFLOW, rounding_of
+from alma.analysis.proofs.options import Proving
 from alma.analysis.proofs.reader import read
 from alma.analysis.proofs.refusals import refusal, refusing
 from alma.analysis.proofs.splitting import Question, Splitting
 from alma.analysis.proofs.zonotopes import enclose
-from alma.errors import AlmaError
 from alma.goals import Damage, FalseAlarm, Hide
 from alma.problem import Problem
 from alma.rows import generator_for
@@ -24,22 +22,10 @@ _SMALL = 2**15
 """A network of a larger `size` gets fewer splits by default, in about the same time."""
 
 
-@dataclass(frozen=True)
-class Proving:
-    splits: Annotated[
-        int | None, "A proof's budget of splits per input: 200, or fewer on a larger model."
-    ] = None
-    tighten: Annotated[bool, "Keep tightening a proof's bound after its verdict."] = False
-
-    def __post_init__(self) -> None:
-        if self.splits is not None and (not isinstance(self.splits, int) or self.splits < 0):
-            raise AlmaError(f"splits is {self.splits!r}. Give a whole number, 0 or more.")
-
-
 class Prover:
     """Bounds the score of one model and goal, at any eps, or refuses them when it is made."""
 
-    def __init__(self, problem: Problem, sample: Tensor, options: Proving) -> None:
+    def __init__(self, problem: Problem, sample: Tensor, batch: int, options: Proving) -> None:
         _require_provable(problem)
         self.goal, self.options = problem.goal, options
         with refusing("the model's graph cannot be read"):
@@ -50,7 +36,7 @@ class Prover:
         # From slight to large, and past any threat's range, so that most paths carry a signal.
         sizes = torch.logspace(-2, 1, len(noise)).to(sample).reshape(-1, *[1] * (sample.ndim - 1))
         nearby = sample[torch.arange(len(noise)) % len(sample)] + noise * sizes
-        for points in (sample[:1], nearby[-1:], nearby):
+        for points in (sample[:1], nearby[-1:], nearby, nearby[torch.arange(batch) % len(nearby)]):
             self.confirm(points, problem.tracer.reconstruct(points, ()))
 
     @torch.no_grad()
@@ -67,7 +53,7 @@ class Prover:
                 raise refusal(
                     f"the model's output differs from its graph's by {gaps[row].max():.2g}, which "
                     "is more than float32 rounding explains",
-                    "Switch off TF32, and whatever depends on earlier calls or the batch's size.",
+                    "Remove whatever depends on earlier calls, or on the batch's size.",
                 )
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from alma.analysis.proofs.affine import Affine, constant, producer, require_line
 from alma.analysis.proofs.curves import Curve, Square, Tanh
 from alma.analysis.proofs.graph import Graph, described
 from alma.analysis.proofs.network import ROUNDING, UNDERFLOW, Layer, Linear, Network
-from alma.analysis.proofs.refusals import refusal, refusing
+from alma.analysis.proofs.refusals import WITHOUT, refusal, refusing
 from alma.model import Autoencoder
 from alma.rows import generator_for
 
@@ -36,7 +36,7 @@ def read(model: Autoencoder, sample: Tensor) -> Network:
             f"the model is too large, with {total:,} inputs and activations, and {widest:,} in one "
             "layer. Bounds are useful only on small models, where the product of the two is at "
             f"most {MOST:,}",
-            "Audit this one without a proof.",
+            WITHOUT,
         )
     network = _network(graph, steps)
     pair = Graph(model, torch.cat([sample, sample]))

@@ -5,14 +5,20 @@ from contextlib import contextmanager
 
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 
+WITHOUT = "Audit this one without a proof."
 _SUPPORTED = (
     "Proofs cover small networks of linear layers, convolutions, BatchNorm, sums, ReLU, "
-    "LeakyReLU, tanh and sigmoid. Audit this one without a proof."
+    f"LeakyReLU, tanh and sigmoid. {WITHOUT}"
 )
 
 
 class Refusal(AlmaError):
     """Nothing can be proved. An attack is still possible."""
+
+    @property
+    def cause(self) -> str:
+        """The message, for an audit that goes on without a proof."""
+        return str(self).removesuffix(WITHOUT).strip()
 
 
 def refusal(cause: str, remedy: str = _SUPPORTED) -> Refusal:
