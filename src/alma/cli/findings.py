@@ -4,7 +4,7 @@ from pathlib import Path
 
 from alma.cli import terminal
 from alma.cli.terminal import say
-from alma.results import Summary, verdict, wording
+from alma.results import Summary, proof_wording, verdict, wording
 from alma.results.next_step import next_step
 from alma.results.wording import number
 
@@ -23,6 +23,9 @@ def show_audit(summary: Summary, out: Path) -> None:
         say(f"  {figure.value:>{width}}  {figure.meaning}")
     if len(summary.results) > 1:
         terminal.show_table(*verdict.by_eps(summary))
+    if summary.headline.shares:
+        say(proof_wording.sentence(summary), "bold")
+        terminal.show_table(*proof_wording.table(summary))
     _show_causes(summary)
     if summary.baseline:
         say(f"Against the baseline {summary.baseline.folder}:", "bold")

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from alma.report import cases, charts, crossings, layers, signals
+from alma.report import cases, charts, crossings, layers, proof, signals
 from alma.report.page import render
 from alma.results import Summary, verdict
 from alma.results.next_step import next_step
@@ -31,6 +31,7 @@ def audit_page(store: RunStore, summary: Summary) -> str:
         unit=verdict.inputs(summary),
         most_drawn=crossings.MOST_OF_EACH_KIND,
         goal=summary.origin.goal,
+        proof=proof.part(summary),
         **_charts(summary, scores),
         blamed=charts.embedded(layers.blame_per_layer(result.blame)) if result.blame else "",
         kappas=charts.embedded(layers.kappa_per_layer(measured)) if measured else "",

@@ -1,0 +1,26 @@
+"""An audit's proofs in plain words, for the terminal and the report alike."""
+
+from dataclasses import astuple
+
+from alma.results.summary import Summary
+from alma.results.wording import budget, percent
+
+
+def sentence(summary: Summary) -> str:
+    result = summary.headline
+    left = result.candidates - (result.proved or 0) - (result.succeeded or 0)
+    return (
+        f"At {budget(summary, result.eps)}, no legal change can take {result.proved:,} of the "
+        f"{result.candidates:,} inputs across the threshold: that is proved. "
+        + (f"For {left:,}, the question is open; more --splits may settle it." if left else "")
+    ).strip()
+
+
+def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    rows = []
+    for result in sorted(summary.results, key=lambda result: result.eps):
+        assert result.shares
+        shares = astuple(result.shares)
+        cells = (f"{round(share * result.candidates):,} ({percent(share)})" for share in shares)
+        rows.append([budget(summary, result.eps), *cells])
+    return ["eps", "Broken", "Proved", "Open"], rows
