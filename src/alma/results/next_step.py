@@ -10,7 +10,7 @@ from alma.results.calls import Call
 from alma.results.summary import Summary
 from alma.results.wording import budget
 
-_GATE = ("fail_above", "min_psnr", "baseline", "fail_worse")
+_GATE = ("fail_above", "min_psnr", "min_proved", "baseline", "fail_worse")
 _METHOD = ("objective", "distance", "optimizer", "repairs", "encoder_only")
 FOR_DEFEND = (
     *("weights", "base", "run_code", "value_range", "mean", "std", "latent", "output", "option"),

@@ -21,6 +21,9 @@ class Gate:
         "cross it. Any gate exits with 4 if the measurement is in doubt.",
     ] = None
     min_psnr: Annotated[float | None, "Exit with 3 if the clean PSNR, in dB, is below this."] = None
+    min_proved: Annotated[
+        float | None, "With --prove: exit with 3 if a smaller share of the inputs is proved."
+    ] = None
     baseline: Annotated[Path | None, "An earlier audit's folder, to set this run beside."] = None
     fail_worse: Annotated[
         float | None, "Exit with 3 if worse than the baseline by more than this share, as 0.05."
@@ -32,12 +35,14 @@ class Gate:
                 raise AlmaError(f"--{name} is NaN. Give the limit that you accept.")
         if self.fail_worse is not None and self.baseline is None:
             raise AlmaError("--fail-worse needs a run to compare with. Add --baseline RUN.")
+        if not 0 <= (self.min_proved or 0) <= 1:
+            raise AlmaError(f"--min-proved is {self.min_proved:g}. Give a share from 0 to 1.")
         if (self.fail_worse or 0) < 0:
             raise AlmaError(f"--fail-worse is {self.fail_worse:g}. Give a share, such as 0.05.")
 
     def _limits(self) -> dict[str, float]:
         given = {"fail-above": self.fail_above, "min-psnr": self.min_psnr}
-        given["fail-worse"] = self.fail_worse
+        given |= {"min-proved": self.min_proved, "fail-worse": self.fail_worse}
         return {name: limit for name, limit in given.items() if limit is not None}
 
     def check(self, job: Job) -> None:
@@ -48,6 +53,8 @@ class Gate:
                 "--min-psnr needs values from 0 to 1, and this data is raw. To gate on clean "
                 "quality, give --baseline RUN --fail-worse 0.05 in its place."
             )
+        if self.min_proved is not None and not job.proving.prove:
+            raise AlmaError("--min-proved needs a proof. Add --prove.")
         if most is not None and goal.threshold is not None and not 0 <= most <= 1:
             raise AlmaError(
                 f"--fail-above is {most:g}. With a threshold, it limits the share of the inputs "
@@ -69,8 +76,10 @@ class Gate:
         # Each test is written so that NaN fails it.
         if self.fail_above is not None:
             each = [_on_score(summary, result, self.fail_above) for result in summary.results]
-            largest = each[summary.results.index(summary.headline)]
-            yield from [ruling for ruling in each if ruling.code] or [largest]
+            yield from _failed_or_largest(summary, each)
+        if self.min_proved is not None:
+            each = [_on_proofs(summary, result, self.min_proved) for result in summary.results]
+            yield from _failed_or_largest(summary, each)
         if self.min_psnr is not None:
             psnr = math.nan if summary.clean_psnr is None else summary.clean_psnr
             figure = f"The clean PSNR is {wording.apart(psnr, self.min_psnr)} dB"
@@ -101,6 +110,23 @@ def _on_score(summary: Summary, result: BudgetResult, most: float) -> Ruling:
     share, count = result.succeeded / result.candidates, f"{result.succeeded:,}"
     figure = f"{where}, {count} of {result.candidates:,} inputs cross the threshold"
     return _ruling(share <= most, f"{figure}, a share of {wording.apart(share, most)}", limit)
+
+
+def _on_proofs(summary: Summary, result: BudgetResult, least: float) -> Ruling:
+    where, limit = f"At {budget(summary, result.eps)}", f"--min-proved {least:g}"
+    if not result.candidates:
+        return Ruling(UNTRUSTED, f"{where}, there was no input to prove.")
+    share, count = (result.proved or 0) / result.candidates, f"{result.proved or 0:,}"
+    figure = f"{where}, {count} of {result.candidates:,} inputs are proved"
+    figure += ", since the proof was refused" if summary.proof_refusal else ""
+    return _ruling(
+        share >= least, f"{figure}: a share of {wording.apart(share, least)}", limit, "below"
+    )
+
+
+def _failed_or_largest(summary: Summary, each: list[Ruling]) -> list[Ruling]:
+    """Keep the rulings of the budgets that fail, or else that of the largest."""
+    return [r for r in each if r.code] or [each[summary.results.index(summary.headline)]]
 
 
 def _on_the_measurement(summary: Summary) -> Iterator[Ruling]:

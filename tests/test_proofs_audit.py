@@ -1,0 +1,86 @@
+"""Proofs inside an audit: the summary, the stored attacks, the page and the gate."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import alma
+from alma.goals import FalseAlarm
+from tests.support import Wrapped, summary_of, table_of
+from tests.test_proofs import raw, spike
+
+MODELS = """
+from torch import nn
+
+def halves():
+    layer = nn.Linear(2, 2, bias=False)
+    nn.init.eye_(layer.weight).data.div_(2)
+    return nn.Sequential(layer)
+
+def unsupported():
+    return halves().append(nn.GELU())
+"""
+
+
+@pytest.fixture
+def audit(cli, tmp_path):
+    """Rows (a, a) have the error a²/4, so an alarm is hidden exactly where a − eps ≤ 1."""
+    (tmp_path / "small.py").write_text(MODELS)
+    np.save(tmp_path / "rows.npy", np.array([[0.5], [1.05], [1.2], [1.5], [2.0]]).repeat(2, 1))
+
+    def run(model, *flags):
+        given = f"{tmp_path / 'small.py'}:{model}", tmp_path / "rows.npy", "--out", tmp_path / "run"
+        fixed = "--value-range none --goal hide:0.25 --eps 0.3,0.1 --steps 5"
+        return cli("audit", *given, *fixed.split(), *flags)
+
+    return run
+
+
+def test_an_audit_shows_stores_and_gates_the_three_shares(audit, tmp_path):
+    code, out, errors = audit("halves", "--prove", "--min-proved", 0.7)
+    wide, narrow = summary_of(tmp_path / "run")["results"]
+    assert wide["shares"] == {"broken": 0.5, "proved": 0.5, "open": 0}
+    assert narrow["shares"] == {"broken": 0.25, "proved": 0.75, "open": 0}
+    assert code == 3 and "At 0.3, 2 of 4" in errors and "At 0.1" not in errors
+    assert "3 (75 %)" in out
+    rows = table_of(tmp_path / "run")[:5]
+    assert [row["proved"] for row in rows] == ["0", "0", "0", "1", "1"]
+    assert 0.25 < float(rows[3]["bound"]) <= 1.2**2 / 4
+    assert "no legal change can take 2 of the 4" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_an_unsupported_model_is_named_and_audited_and_fails_a_demand_for_proof(audit, tmp_path):
+    code, out, errors = audit("unsupported", "--prove", "--min-proved", 0.1)
+    summary = summary_of(tmp_path / "run")
+    assert code == 3 and "--min-proved" in errors
+    for text in (out, summary["proof_refusal"], (tmp_path / "run" / "report.html").read_text()):
+        assert "gelu in 1 (GELU)" in text
+    assert all(r["proved"] is None and r["mean_damage"] > 0 for r in summary["results"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ("--splits 5", "Add --prove"),
+        ("--min-proved 1", "Add --prove"),
+        ("--min-proved 90", "0 to 1"),
+    ],
+)
+def test_options_that_would_do_nothing_are_refused(audit, flags, remedy):
+    code, _, errors = audit("halves", *flags.split())
+    assert code == 2 and remedy in errors
+
+
+def test_a_splits_counterexample_is_stored_and_no_proof_outlives_its_model(tmp_path):
+    def run(place):
+        model = raw(Wrapped(nn.Identity(), lambda _, x: spike(x, place)))
+        options = {"goal": FalseAlarm(0.25), "steps": 5, "prove": True, "out": tmp_path}
+        return alma.audit(model, torch.tensor([[0.0, 0], [5, 5]]), 0.1, **options)
+
+    (result,) = run([0.03, -0.06]).results
+    assert (result.succeeded, result.proved) == (1, 1)
+    assert table_of(tmp_path)[0]["method"] == "proof"
+    assert run([0.03, -0.06]).results == (result,)
+    with pytest.raises(alma.AlmaError, match="proved network"):
+        run([5.03, 5.06])
