@@ -47,7 +47,10 @@ def test_an_audit_shows_stores_and_gates_the_three_shares(audit, tmp_path):
     rows = table_of(tmp_path / "run")[:5]
     assert [row["proved"] for row in rows] == ["0", "0", "0", "1", "1"]
     assert 0.25 < float(rows[3]["bound"]) <= 1.2**2 / 4
-    assert "no legal change can take 2 of the 4" in (tmp_path / "run" / "report.html").read_text()
+    assert (
+        "2 of 4 inputs are proved: no legal change"
+        in (tmp_path / "run" / "report.html").read_text()
+    )
 
 
 def test_an_unsupported_model_is_named_and_audited_and_fails_a_demand_for_proof(audit, tmp_path):

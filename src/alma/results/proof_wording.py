@@ -10,8 +10,8 @@ def sentence(summary: Summary) -> str:
     result = summary.headline
     left = result.candidates - (result.proved or 0) - (result.succeeded or 0)
     return (
-        f"At {budget(summary, result.eps)}, no legal change can take {result.proved:,} of the "
-        f"{result.candidates:,} inputs across the threshold: that is proved. "
+        f"At {budget(summary, result.eps)}, {result.proved:,} of {result.candidates:,} inputs are "
+        "proved: no legal change takes any of those across the threshold. "
         + (f"For {left:,}, the question is open; more --splits may settle it." if left else "")
     ).strip()
 

@@ -10,9 +10,7 @@ from alma.results.summary import Summary
 
 Findings = Summary | Comparison | DefenceSummary
 
-LOWER_BOUND = (
-    "What we found is a lower bound, never a proof of robustness: a stronger attack may do more."
-)
+LOWER_BOUND = "What an attack finds is a lower bound, never a proof: a stronger attack may do more."
 SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
 DOUBTED = "This measurement cannot be trusted: the harm is probably understated."
 CHECK_TITLES = {
