@@ -23,7 +23,7 @@ from alma.runs.blaming import blamed
 from alma.runs.job import Job
 from alma.runs.keeping import Keeper
 from alma.runs.listing import squared_errors
-from alma.runs.proof import counted_proofs, settled
+from alma.runs.proof import counted_proofs, settled, with_stored_proofs
 from alma.search.attack import Attack, joined
 from alma.search.search import Found
 from alma.store import files
@@ -86,6 +86,8 @@ def attack_remaining(
 
 
 def _store(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
+    if job.proving.prove:
+        outcome = with_stored_proofs(attack, shards, outcome)
     tensors = _measured(job, outcome)
     if job.export_png and png.can_hold(attack.problem.threat.eps):
         tensors["png_damage"] = png.export(job, attack, outcome, shards)

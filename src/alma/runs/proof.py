@@ -16,6 +16,7 @@ from alma.results.proof import Proof, Shares
 from alma.rows import spread
 from alma.runs.job import Job
 from alma.search.attack import Attack, joined
+from alma.store.shards import Shards
 
 METHOD = "proof"
 """The method of an input whose worst change came from the proof's splitting."""
@@ -95,12 +96,27 @@ def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress
         tried[rows] = threat.apply(inputs[rows], indices, change)
         progress(number / len(chunks))
     outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
-    for name in ("score", "clean_score", "noise_score"):
-        score = outcome.scores[name]
-        if (goal.gain(score, bound) > 0)[left & (bound != trivial)].any():
-            raise refusal("a real score passes its bound", "Please report this, with the model.")
+    _require_within(attack, outcome, bound)
     proved = prover.proves(bound) & left & ~_broken(attack, outcome)
     return replace(outcome, scores=outcome.scores | {"proved": proved, "bound": bound})
+
+
+def with_stored_proofs(attack: Attack, shards: Shards, outcome: Outcome) -> Outcome:
+    """Give a batch whose attacks were improved later its proofs back, if they still hold."""
+    stored = {} if "proved" in outcome.scores else shards.scores()[0]
+    if "proved" not in stored:
+        return outcome
+    rows = torch.searchsorted(stored["index"], torch.tensor(outcome.indices))
+    proved, bound = (stored[name][rows].to(attack.device) for name in ("proved", "bound"))
+    _require_within(attack, outcome, bound)
+    return replace(outcome, scores=outcome.scores | {"proved": proved.bool(), "bound": bound})
+
+
+def _require_within(attack: Attack, outcome: Outcome, bound: Tensor) -> None:
+    goal, claimed = attack.problem.goal, (bound > 0) & bound.isfinite()
+    for name in ("score", "clean_score", "noise_score"):
+        if (goal.gain(outcome.scores[name], bound) > 0)[claimed].any():
+            raise refusal("a real score passes its bound", "Please report this, with the model.")
 
 
 def _broken(attack: Attack, outcome: Outcome) -> Tensor:
