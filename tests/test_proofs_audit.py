@@ -102,3 +102,23 @@ def test_proofs_survive_when_a_later_search_rewrites_their_batch(tmp_path, monke
     audit = alma.audit(model, rows, [0.1, 0.2], goal="hide:0.25", steps=5, prove=True, out=tmp_path)
     assert [result.proved for result in audit.results] == [2, 2]
     assert 0.25 < float(table_of(tmp_path)[-1]["bound"]) <= 1.8**2 / 4
+
+
+def test_no_proof_is_kept_for_a_model_that_is_now_refused(tmp_path):
+    def run(function):
+        model, rows = raw(Wrapped(nn.Identity(), function)), torch.tensor([[2.0, 2.1], [3, -2]])
+        return alma.audit(model, rows, 0.1, goal="hide:0.25", steps=3, prove=True, out=tmp_path)
+
+    assert run(lambda _, x: x / 2).results[0].proved == 2
+    with pytest.raises(alma.AlmaError, match="proved network"):  # (2.03, 2.03) now hides an alarm
+        run(lambda _, x: x.where((x - 2.03).abs().amax(1, True) < 0.01, x / 2))
+
+
+def test_proved_audits_of_different_models_can_be_compared(audit, cli, tmp_path):
+    audit("halves", "--prove")
+    old = (tmp_path / "run").rename(tmp_path / "old")
+    code, _, errors = audit("unsupported", "--baseline", old)
+    assert code == 2 and "prove is True, against False" in errors
+    assert audit("unsupported", "--prove", "--baseline", old)[0] == 0
+    assert summary_of(tmp_path / "run")["baseline"]["changes"]
+    assert cli("report", old, tmp_path / "run", "--out", tmp_path / "ranking.html")[0] == 0

@@ -20,7 +20,7 @@ from alma.results import BudgetResult, Summary, quality
 from alma.results.summary import Case, Column
 from alma.runs import baseline, png
 from alma.runs.gate import Gate
-from alma.runs.job import Job
+from alma.runs.job import PROVED_NETWORK, Job
 from alma.runs.listing import squared_errors, write_attacked_tables, write_listing
 from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
 from alma.runs.proof import prover_or_refusal
@@ -74,7 +74,7 @@ def run_audit(
     with job.traced() as tracer, ExitStack() as held:
         prover, refusal = prover_or_refusal(job, tracer)
         # Scoring a stored attack again would not show that a stored proof still holds.
-        proved = {"proved network": prover.network.digest()} if prover else {}
+        proved = {PROVED_NETWORK: prover and prover.network.digest()}
         claim = job.claimed(tracer, folder, "audit", overwrite, job.proving, **proved)
         store = held.enter_context(claim)
         results = _all_budgets(job, tracer, store, prover, part_of(progress, 0, 0.95))

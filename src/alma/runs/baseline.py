@@ -13,7 +13,7 @@ from alma.results import Summary, quality
 from alma.results.gate import Baseline, Change
 from alma.results.plain import to_plain
 from alma.results.verdict import counted
-from alma.runs.job import DEFAULTS, Job
+from alma.runs.job import DEFAULTS, PROVED_NETWORK, Job
 from alma.runs.listing import squared_errors
 from alma.runs.statistics import paired_change
 from alma.search.settings import EFFORTS
@@ -24,7 +24,15 @@ from alma.store.summaries import read_summary
 
 Scores = dict[str, Tensor]
 
-_MAY_DIFFER = {"model", "eps", "choice of PNG export", "seed", "precision", "effort"}
+_MAY_DIFFER = {
+    "model",
+    PROVED_NETWORK,
+    "eps",
+    "choice of PNG export",
+    "seed",
+    "precision",
+    "effort",
+}
 _OTHER_INPUTS = (
     "its inputs differ. Give the same data, with the same --size, --limit, --crops and --columns"
 )

@@ -31,6 +31,9 @@ from alma.store.run_store import RunStore
 from alma.threats import Threat
 from alma.threats.through import passage
 
+PROVED_NETWORK = "proved network"
+"""In an audit's identity: a digest of the graph that its proofs are of, or None without any."""
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -132,7 +135,7 @@ class Job:
 
     def question(self) -> dict[str, Any]:
         """Return what is asked of which inputs, whatever the model and the eps."""
-        return {"data": self.samples.digest(), **self._options()}
+        return {"data": self.samples.digest(), **self._options(), **options_of(self.proving)}
 
     def _options(self) -> dict[str, Any]:
         threat, given = self.threats[0], vars(self.goal).items()

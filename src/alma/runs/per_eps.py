@@ -86,8 +86,6 @@ def attack_remaining(
 
 
 def _store(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
-    if job.proving.prove:
-        outcome = with_stored_proofs(attack, shards, outcome)
     tensors = _measured(job, outcome)
     if job.export_png and png.can_hold(attack.problem.threat.eps):
         tensors["png_damage"] = png.export(job, attack, outcome, shards)
@@ -142,9 +140,13 @@ def _examined(
         below = smaller.scores()[0] if smaller else None
         return examine(attack, *shards.scores(), sample, shards.holding, below, progress, turn)
 
+    def store_again(outcome: Outcome) -> None:
+        proved = with_stored_proofs(attack, shards, outcome) if job.proving.prove else outcome
+        _store(job, attack, shards, proved)
+
     if not job.settings.is_default_method:
         return examination(progress, 0)
-    keeper = Keeper(attack, shards, partial(_store, job, attack, shards))
+    keeper = Keeper(attack, shards, store_again)
     if smaller:
         keeper.from_smaller(smaller)
     last = first = examination(progress, 0)

@@ -103,7 +103,7 @@ def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress
 
 def with_stored_proofs(attack: Attack, shards: Shards, outcome: Outcome) -> Outcome:
     """Give a batch whose attacks were improved later its proofs back, if they still hold."""
-    stored = {} if "proved" in outcome.scores else shards.scores()[0]
+    stored = shards.scores()[0]
     if "proved" not in stored:
         return outcome
     rows = torch.searchsorted(stored["index"], torch.tensor(outcome.indices))
