@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 import alma
 from alma import demo
@@ -64,6 +64,11 @@ def plant(folder, names):
 def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, kind, state):
     out = shutil.copytree(RELEASED / f"{kind}-{state}", tmp_path / "run")
     before, finished = stamps(out), RELEASED / f"{kind}-finished"
+    retrains = (kind, state) == ("defend", "killed")
+    if retrains:  # a mark, since five steps from the start give much the same filters
+        stored = load_file(out / "progress/00-training.safetensors")
+        stored["3.weight"] = stored["3.weight"] + 0.1
+        (out / "progress/00-training.safetensors").write_bytes(save(stored))
     assert cli(*COMMANDS[kind], "--out", out)[0] == 0
     assert before.items() <= stamps(out).items()
     if kind == "train":
@@ -71,6 +76,12 @@ def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, kind, state
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
         return
     assert cli("report", out)[0] == 0
+    if retrains:  # its audits are all new, and so not those of the release's weaker attack
+        found, expected = (load_file(f / "filters.safetensors") for f in (out, finished))
+        expected["filters.0.first.bias"] = expected["filters.0.first.bias"] + 0.1
+        # Three steps were left, at learning rates that add up to 5e-4.
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+        return
     for now, then in zip(*(summary_of(f)["results"] for f in (out, finished)), strict=True):
         assert now["mean_damage"] == pytest.approx(then["mean_damage"], rel=0.1)
 
@@ -115,6 +126,17 @@ def test_a_run_never_replaces_its_own_input(cli, tmp_path):
     before = contents(out)
     code, _, errors = cli("attack", INPUTS[0], out / "png/00-attacked", "--out", out, "--overwrite")
     assert code == 2 and "is an input" in errors and contents(out) == before
+    audit = alma.audit(alma.load(INPUTS[0]), out / "png/00-attacked", steps=1)
+    with pytest.raises(alma.AlmaError, match="is an input"):
+        audit.save(out, overwrite=True)
+    assert contents(out) == before
+
+
+def test_writing_follows_no_link_that_a_folder_came_with(cli, tmp_path):
+    out = shutil.copytree(RELEASED / "audit-finished", tmp_path / "run")
+    (tmp_path / "thesis").write_text("mine")
+    (out / "report.html.alma-partial").symlink_to(tmp_path / "thesis")
+    assert cli("report", out)[0] == 0 and (tmp_path / "thesis").read_text() == "mine"
 
 
 def test_a_list_cannot_reach_outside_its_folder(vae, images, tmp_path):

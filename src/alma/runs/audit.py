@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -36,8 +36,13 @@ _NO_GATE = Gate()
 class Audit:
     """A finished audit. `summary` holds what `summary.json` does."""
 
-    def __init__(self, folder: Path, scratch: TemporaryDirectory[str] | None = None) -> None:
-        self._store, self._scratch = RunStore(folder), scratch
+    def __init__(
+        self,
+        folder: Path,
+        scratch: TemporaryDirectory[str] | None = None,
+        inputs: Sequence[Path] = (),
+    ) -> None:
+        self._store, self._scratch, self._inputs = RunStore(folder), scratch, inputs
         self.summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
 
     @property
@@ -47,7 +52,7 @@ class Audit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder, and return the path of its report."""
-        self._store.copy_to(Path(folder), overwrite)
+        self._store.copy_to(Path(folder), overwrite, self._inputs)
         return Path(folder) / contents.REPORT_FILE
 
 
@@ -88,7 +93,7 @@ def run_audit(
             summary = replace(summary, baseline=baseline.beside(job, store, earlier))
         finish(store, replace(summary, gate=gate.rulings(summary)))
         progress(1)
-        return Audit(folder, scratch)
+        return Audit(folder, scratch, job.files)
 
 
 def finish(store: RunStore, summary: object) -> None:

@@ -63,6 +63,11 @@ class Job:
     def budgets(self) -> list[float]:
         return [threat.eps for threat in self.threats]
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that the model and the data were read from, which no run may replace."""
+        return [path.resolve() for path in (*self.samples.files, *self.model.about.files)]
+
     @cached_property
     def copy_names(self) -> list[str]:
         return copy_names(self.samples)
@@ -104,9 +109,8 @@ class Job:
             behaviour = behaviour_of(tracer, self.samples.take([0]))
             code = code_digest(self.model, self.goal, self.threats[0])
             run = {"kind": kind, "identity": identity, "behaviour": behaviour, "code": code}
-            inputs = (*self.samples.files, *self.model.about.files)
             defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}
-            held.enter_context(store.claimed(run, overwrite, DEFAULTS | defaults, inputs))
+            held.enter_context(store.claimed(run, overwrite, DEFAULTS | defaults, self.files))
 
         with ExitStack() as held:
             self.workers.from_leader(take)

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 from alma.data import Samples, Table
 from alma.data.cells import NUMBER, with_points
 from alma.results.wording import printable
-from alma.store.files import UNFINISHED
+from alma.store.files import writing
 
 Batches = Iterable[tuple[Sequence[int], Tensor]]
 
@@ -24,19 +23,11 @@ def write_attacked(path: Path, samples: Samples, batches: Batches) -> None:
     """Write every row of the table, whole or not at all. `batches` come in rising order."""
     table = samples.table
     assert table is not None
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + UNFINISHED)
-    try:
-        with unfinished.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(_defused(pa.array(map(printable, table.header))).to_pylist())
-            for number, (clean, values) in enumerate(_by_block(table, batches)):
-                writer.writerows(_rows(table, table.spool.block(number), clean, values))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with writing(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(_defused(pa.array(map(printable, table.header))).to_pylist())
+        for number, (clean, values) in enumerate(_by_block(table, batches)):
+            writer.writerows(_rows(table, table.spool.block(number), clean, values))
 
 
 def _by_block(table: Table, batches: Batches) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -33,6 +33,7 @@ def writing(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
     """Write a file whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(path.name + UNFINISHED)
+    unfinished.unlink(missing_ok=True)  # in a stranger's folder, it may be a link to any file
     try:
         with unfinished.open(mode, **options) as file:
             yield file

@@ -110,10 +110,10 @@ class RunStore:
             files.write_json(self.output(RUN_FILE), wanted)
             yield
 
-    def copy_to(self, folder: Path, overwrite: bool) -> None:
+    def copy_to(self, folder: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
         if folder.resolve() != self.folder.resolve():
             target = RunStore(folder)
-            with self.locked(), target.claimed(self.record(), overwrite):
+            with self.locked(), target.claimed(self.record(), overwrite, inputs=inputs):
                 target.clear()  # even of the same run, whose batches may be cut differently
                 for name in self.written():
                     files.write_bytes(target.output(name), (self.folder / name).read_bytes())
