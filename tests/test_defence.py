@@ -179,3 +179,40 @@ def test_the_kept_defence_of_format_1_still_loads(tmp_path):
     shown = load_file(sample / "examples.safetensors")
     defended = alma.load(sample, base=ROOT / "tests/zoo/samples/format-1")
     torch.testing.assert_close(defended(shown["after.attacked"]), shown["after.attacked_output"])
+
+
+class Shifted(nn.Sequential):
+    """Takes an argument, and has a state that is no tensor."""
+
+    def forward(self, rows, shift):
+        return super().forward(rows) + shift
+
+    def get_extra_state(self):
+        return {"version": 1}
+
+
+def shifted(shift):
+    module = Shifted(nn.Linear(6, 2), nn.Linear(2, 6))
+    return alma.Autoencoder(module, value_range=None, arguments={"shift": shift})
+
+
+def test_a_defended_model_is_given_its_bases_arguments():
+    rows, shifts = torch.randn(16, 6), torch.arange(16.0)[:, None]
+    model = shifted(shifts)
+    torch.testing.assert_close(
+        alma.defend(model, rows, 0.1, steps=1)(rows), model(rows), rtol=0, atol=0.01
+    )
+    with pytest.raises(alma.AlmaError, match="HMC cannot give each input"):
+        alma.defend(model, rows, 0.1, method="hmc")
+    assert alma.defend(shifted(50), rows + 50, 0.1, method="hmc")(rows + 50).mean() > 45
+
+
+def test_what_is_known_of_the_base_holds_for_its_defence_and_for_a_saved_one(tmp_path):
+    known = {"sample_rate": 8000, "audio_channels": 1}
+    model = shifted(0).described(**known, warnings=["A weight is missing."])
+    with pytest.warns(UserWarning, match="A weight is missing"):
+        defended = alma.defend(model, torch.randn(16, 6), 0.1, steps=1)
+    defended.save(tmp_path)
+    for found in (defended, alma.load(tmp_path, base=model.described(warnings=()))):
+        assert known.items() <= vars(found.about).items()
+        assert "A weight is missing." in found.about.warnings

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,7 +47,9 @@ class Defended(Autoencoder):
                 super().__init__(Filtered(own.module, places), arguments=base.arguments, **hints)
                 note = f"It is defended by filters before {', '.join(p.layer for p in places)}."
         shape = base.about.input_shape or identity["picture_shape"]
-        self.described(*base.about.notes, note, input_shape=shape, units="known")
+        # All that is known of the base holds, except that its source does not make this model.
+        self.about = replace(base.about, source=None, loaded=None)
+        self.described(note, input_shape=shape, units="known")
         self._remember(own, plan, places, identity)
         device, dtype = base.placement()
         for tensor in self._added().values():
@@ -66,7 +69,8 @@ class Defended(Autoencoder):
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `alma.load`. It has the model's own weights too, if they changed."""
-        weights.require_storable(self._own[0])
+        if self._description()["has_weights"]:
+            weights.require_storable(self._own[0])
         digest = weights_digest(self.module.state_dict())
         run = {"kind": "defend", "identity": {"defence": digest}}
         inputs = self._own[0].about.files
@@ -77,17 +81,20 @@ class Defended(Autoencoder):
         state = self.module.state_dict(keep_vars=True)
         return {name: tensor for name, tensor in state.items() if not name.startswith("base.")}
 
-    def write(self, store: RunStore) -> None:
+    def _description(self) -> dict[str, Any]:
         (own,), first = self._own, self._identity
         now = identify(own, first["input_shape"], first["picture_shape"] is not None)
         # The base may have been trained further, before it was defended or since.
         changed = self.plan.tunes or now["weights"] != (own.about.loaded or first["weights"])
-        if changed:
-            weights.write(own, store)
+        description = {"plan": self.plan, "places": self.places, "cost": self.cost}
+        return description | {"base": now | {"source": first["source"]}, "has_weights": changed}
+
+    def write(self, store: RunStore) -> None:
+        description = self._description()
+        if description["has_weights"]:
+            weights.write(self._own[0], store)
         if added := self._added():
             files.write_tensors(store.output(FILTERS_FILE), added)
-        description = {"plan": self.plan, "places": self.places, "cost": self.cost}
-        description |= {"base": now | {"source": first["source"]}, "has_weights": changed}
         files.write_result(store.output(DEFENCE_FILE), description)
 
 
@@ -156,7 +163,9 @@ def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencod
     except (KeyError, TypeError) as error:
         raise AlmaError(f"{folder / DEFENCE_FILE} lacks some entries. Restore it.") from error
     base = find_base(identity["source"])
-    source, base = base.about.source, base.changed(**identity["hints"]).described(units="known")
+    source, doubts = base.about.source, (*base.about.warnings, *identity.get("warnings", ()))
+    base = base.changed(**identity["hints"])
+    base.described(units="known", warnings=tuple(dict.fromkeys(doubts)))
     defended = defended_for(base, plan, places, identity | {"source": source or identity["source"]})
     (own,), defended.cost = defended._own, cost
     refusal = f"The defence in {folder} was made for a base model with other {{}}. "

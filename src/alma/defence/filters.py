@@ -75,7 +75,7 @@ class Filtered(nn.Module):
         self.base, self.places = base, tuple(places)
         self.filters = nn.ModuleList(map(Filter, places))
 
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor, /, **arguments: Any) -> Any:
         calls: Counter[str] = Counter()
 
         def insert(place: Place, inserted: nn.Module, module: nn.Module, args: Any) -> Any:
@@ -88,7 +88,7 @@ class Filtered(nn.Module):
                 layer = self.base.get_submodule(place.layer.partition("#")[0])
                 hook = partial(insert, place, inserted)
                 hooks.enter_context(layer.register_forward_pre_hook(hook, prepend=True))
-            returned = self.base(images)
+            returned = self.base(images, **arguments)
         if not calls:
             raise AlmaError(
                 "A copy of this model does not call its own layers, so no filter ran. "

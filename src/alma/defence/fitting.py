@@ -23,6 +23,7 @@ from alma.defence.purification import Purified
 from alma.defence.training import Trainer, batch_size
 from alma.errors import AlmaError
 from alma.model import Autoencoder, Tracer
+from alma.model.feeding import has_rows
 from alma.model.state import seeded
 from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
@@ -96,6 +97,8 @@ class Fitting:
         with self.posed(self.base) as problem:
             if plan.tunes:
                 weights_of(plan.train, problem.tracer, self._sample(problem.tracer))
+            elif plan.method == "hmc":
+                _require_purifiable(problem.tracer)
             elif plan.places is not None:
                 choose_places(problem.tracer, self._sample(problem.tracer), plan.places)
             if problem.goal.stops_at_threshold:
@@ -178,9 +181,15 @@ class Fitting:
         return self.samples.take(some_of(self.split.training, count)).to(tracer.device)
 
 
-def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: Tensor) -> Defended:
-    if len(identity["latent"]) != 1 or "#" in identity["latent"][0] or base.hints.encoder_only:
+def _require_purifiable(tracer: Tracer) -> None:
+    latents, model = tracer.layout.latents, tracer.model
+    if len(latents) != 1 or "#" in latents[0].name or model.hints.encoder_only:
         raise AlmaError("HMC needs a Gaussian VAE with one latent and a decoder. Use filters.")
+    if any(map(has_rows, model.arguments.values())):
+        raise AlmaError("HMC cannot give each input arguments of its own. Use filters.")
+
+
+def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: Tensor) -> Defended:
     defended = Defended(base, plan, (), identity)
     assert isinstance(defended.module, Purified)
     with seeded(plan.seed, sample.device), torch.autocast(sample.device.type, enabled=False):

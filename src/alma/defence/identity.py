@@ -41,6 +41,7 @@ def identify(model: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[s
         "behaviour": [] if tracer.random else outputs,
         "with_fixed_draws": outputs if tracer.random else None,
         "hints": storable,
+        "warnings": list(model.about.warnings),
         "latent": latent,
         "input_shape": list(shape),
         "picture_shape": list(shape) if pictures else None,

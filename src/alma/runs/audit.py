@@ -142,7 +142,7 @@ def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetRe
         format=files.FORMAT,
         trusted=all(result.trusted for result in results),
         results=tuple(results),
-        warnings=tuple(_warnings(job, tracer)),
+        warnings=tuple(dict.fromkeys(_warnings(job, tracer))),
         clean_psnr=quality.psnr(clean_error) if job.samples.bounded else None,
         input_shape=job.samples.shape,
         pictures=job.samples.are_pictures,

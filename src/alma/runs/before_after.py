@@ -125,8 +125,9 @@ def only(job: Job, rows: Sequence[int]) -> Job:
 
 def _like(job: Job, defended: Defended) -> Autoencoder:
     """Return the defended model, with the arguments of this job's inputs."""
-    arguments = job.model.arguments
-    return defended.changed(arguments=arguments) if arguments else defended.audited
+    return (
+        defended.changed(arguments=job.model.arguments) if defended.arguments else defended.audited
+    )
 
 
 def _enough(job: Job, count: int) -> int:
