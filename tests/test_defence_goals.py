@@ -133,6 +133,17 @@ def test_the_headline_counts_only_the_damage_above_the_floor():
     )
 
 
+@pytest.mark.parametrize("harms", [(2.0, float("nan")), (float("nan"), 1.0), (0.0, 1.0)])
+def test_a_harm_that_cannot_be_compared_is_no_gain(harms):
+    assert defence_wording.remedies(Headline("fresh", *harms, 1.0, CleanCost()))
+
+
+def test_the_python_call_warns_where_the_defended_model_fails_a_check(tmp_path):
+    model = alma.Autoencoder(models.detector(), value_range=None)  # which is untrained
+    with pytest.warns(UserWarning, match="in doubt.*worse than one constant"):
+        alma.defend(model, torch.rand(8, 40) + 5, 0.1, steps=1, effort="quick", out=tmp_path)
+
+
 def test_two_workers_tune_one_model_and_write_one_report(tmp_path):
     np.save(tmp_path / "rows.npy", np.random.default_rng(0).uniform(0.2, 0.8, (12, 1, 4, 4)))
     options = ["--method", "tune", "--steps", "3", "--effort", "quick", "--eps", "0.1"]

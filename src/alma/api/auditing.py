@@ -1,7 +1,6 @@
 """The public functions that measure a model."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from alma.analysis.proofs.options import Proving
-from alma.api.jobs import READING, job_for
+from alma.api.jobs import READING, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
@@ -51,8 +50,7 @@ def attack(
         progress: Called with the share of the work that is done.
     """
     job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
-    for warning in job.model.about.warnings:  # there is no report to hold them
-        warnings.warn(warning, stacklevel=3)
+    warn(job.model.about.warnings)
     with job.traced() as tracer:
         return job.attack(tracer).result(progress)
 

@@ -1,7 +1,6 @@
 """The public functions that make a model tougher."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alma.api.jobs import READING, job_for
+from alma.api.jobs import READING, job_for, warn
 from alma.data import Reading
 from alma.defence.defended import Defended
 from alma.defence.fitting import checked_perturbations
@@ -17,7 +16,7 @@ from alma.defence.plan import LIMITS, Plan
 from alma.goals import Goal
 from alma.loading.goals import Question
 from alma.progress import Progress, silent
-from alma.results import defence_wording
+from alma.results import defence_wording, wording
 from alma.runs.defence import defend_in_memory, run_defence
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
@@ -59,6 +58,7 @@ def defend(
     plan = pick(Plan, options, eps=parse_number(eps), places=named)
     job = job_for(model, images, plan.eps, options | {"steps": None, "goal": goal})
     given = checked_perturbations(perturbations, job.samples, plan)
+    warn(job.model.about.warnings)
     with torch.inference_mode(False):
         if out is None:
             defended, headline = defend_in_memory(job, plan, given, progress)
@@ -66,7 +66,9 @@ def defend(
             defended, summary = run_defence(job, plan, given, Path(out), overwrite, progress)
             assert summary is not None
             headline = summary.headline
+            warn(
+                f"The defence's figures are in doubt. {doubt}" for doubt in wording.doubts(summary)
+            )
     if remedies := defence_wording.remedies(headline):
-        said = defence_wording.shortfall(headline)
-        warnings.warn(" ".join([said, *remedies]), stacklevel=3)
+        warn([" ".join([defence_wording.shortfall(headline), *remedies])])
     return defended

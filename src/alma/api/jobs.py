@@ -1,5 +1,7 @@
 """From what users have to what the core needs."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +57,12 @@ def job_for(
     files = (*samples.files, *masks, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+
+
+def warn(sentences: Iterable[str]) -> None:
+    """Tell the caller of a public function what a report would have said."""
+    for sentence in sentences:
+        warnings.warn(sentence, stacklevel=4)
 
 
 def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:

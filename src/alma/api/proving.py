@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from alma.analysis.proofs.options import Proving
-from alma.api.jobs import READING, job_for
+from alma.api.jobs import READING, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
@@ -46,4 +46,5 @@ def prove(
     """
     asked = {"goal": goal, "threat": threat, "prove": True}
     job = job_for(model, data, parse_number(eps), options | asked)
+    warn(job.model.about.warnings)
     return run_proof(job, progress)

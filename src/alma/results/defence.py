@@ -60,7 +60,8 @@ class Headline:
 
     @property
     def gained_little(self) -> bool:
-        return self.removed < 0.1 and (self.removed_above_floor or 0) < 0.5
+        # Written so that NaN is no gain.
+        return not (self.removed >= 0.1 or (self.removed_above_floor or 0) >= 0.5)
 
     @property
     def nearly_undone(self) -> bool:
