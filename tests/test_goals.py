@@ -163,3 +163,11 @@ def test_pictures_of_mixed_sizes_come_back_as_a_list(crops, tmp_path):
     assert [tuple(x.shape) for x in result.adversarial] == [(3, 21, 30), (3, 18, 19)]
     brightening = [EPS * math.sqrt(x.numel()) for x in result.adversarial]
     assert result.damage.tolist() == pytest.approx(brightening, rel=0.1)
+
+
+def test_a_function_is_not_taken_for_the_goal_whose_name_it_has():
+    def hide(model, attacked, clean):
+        return -(model(attacked) - attacked).square().mean(1)
+
+    model = alma.Autoencoder(torch.nn.Sequential(torch.nn.Linear(4, 4)), value_range=None)
+    assert alma.audit(model, torch.randn(2, 4), 0.1, goal=hide, steps=1).results[0].goal == "hide()"

@@ -14,6 +14,7 @@ from alma.goals.goal import Clean, Goal, one_per_input
 from alma.gradients.passes import repaired_trace
 from alma.gradients.sites import Measured, Relaxation, Sites
 from alma.model import Trace, Tracer
+from alma.results.summary import NAMED_GOALS
 from alma.rows import normal_rows
 
 
@@ -22,7 +23,9 @@ class Function(Goal):
 
     def __init__(self, function: Callable[..., Tensor], threshold: float | None = None) -> None:
         super().__init__(threshold)
-        self.function, self.name = function, getattr(function, "__name__", "custom")
+        name = getattr(function, "__name__", "custom")
+        # Reports and baselines know alma's own goals by their names.
+        self.function, self.name = function, f"{name}()" if name in NAMED_GOALS else name
 
     def fitted(self, tracer: Tracer, samples: Samples) -> Goal:
         """Check the function by itself, apart from whatever blocks the model's own gradient."""

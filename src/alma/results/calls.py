@@ -7,14 +7,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from alma.results.summary import Origin
+from alma.results.summary import NAMED_GOALS, Origin
 
 SWITCHES = {
     *("overwrite", "json", "universal", "smallest", "encoder_only", "skip_unreadable", "repairs"),
-    *("run_code", "prove"),
+    *("run_code", "prove", "tighten"),
 }
 """The flags of an audit that take no value."""
-_NAMED_GOALS = ("damage", "quality", "rate", "tokens", "hide", "false-alarm")
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _from_python(origin: Origin) -> Call:
     texts = {name: _as_code(name, text) for name, text in texts.items() if text != "None"}
     names = list(origin.settings)
     of_goal = names[names.index("threat") + 1 : names.index("norm")] if "threat" in names else []
-    if origin.goal.name not in _NAMED_GOALS or set(of_goal) & texts.keys() - {"threshold"}:
+    if origin.goal.name not in NAMED_GOALS or set(of_goal) & texts.keys() - {"threshold"}:
         texts = {name: text for name, text in texts.items() if name not in of_goal}
         texts["goal"] = "goal"
     options = tuple((name, f"{name}={text}") for name, text in texts.items())

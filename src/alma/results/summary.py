@@ -11,6 +11,9 @@ from alma.results.core import Blocker, Conditioning
 from alma.results.gate import LEAST_EXPLAINED, Baseline, Ruling
 from alma.results.proof import Shares
 
+NAMED_GOALS = ("damage", "quality", "rate", "tokens", "hide", "false-alarm")
+"""The goals that have words of their own."""
+
 
 @dataclass(frozen=True)
 class Check:
