@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 import alma
 from alma import demo
 from tests import models
-from tests.support import ROOT, damage_of, damages_in, summary_of, table_of
+from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, table_of
 
 EPS = 8 / 255
 RELEASED = ROOT / "tests/samples/released-1"
@@ -177,6 +177,26 @@ def test_nothing_is_reused_once_attacked_inputs_behave_differently(images, tmp_p
     fresh = alma.audit(gated(0.5), images, **options)
     assert new.results[0].mean_damage == fresh.results[0].mean_damage
     assert new.results[0].mean_damage > 2 * old.results[0].mean_damage
+
+
+def test_an_outlier_does_not_hide_that_the_other_scores_have_changed(tmp_path):
+    model = alma.Autoencoder(Wrapped(torch.nn.Identity(), lambda _, x: x / 2), value_range=None)
+    rows = torch.tensor([[1.2, 1.2], [300, 300]])
+
+    def hidden(discount):
+        def error(x, y):
+            errors = (x - y).square().mean(1)
+            return errors.where(errors > 1, discount * errors)
+
+        goal = alma.goals.Hide(0.25, error)
+        return alma.audit(model, rows, 0.1, goal=goal, steps=3, out=tmp_path).results[0].succeeded
+
+    assert [hidden(1), hidden(0.75)] == [0, 1]  # the least error is 1.1² / 4, before the discount
+
+
+def test_a_tolerance_that_no_record_could_hold_is_refused():
+    with pytest.raises(alma.AlmaError, match="Give a number, or a tensor"):
+        alma.threats.Threat(0.1, tolerance=torch.ones)
 
 
 @pytest.mark.parametrize("lost", ["perturbations/00-000000002*", "png/00-attacked/000003*"])

@@ -53,7 +53,11 @@ def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
         elif attack.problem.tracer.repeatable:
             again = attack.replay(indices, shards.holding(indices, [(name, stored)]))
             now = joined(outcome.scores for outcome in again)
-            if not all(agree(stored[key], now[key]) for key in ("score", "damage")):
+            pairs = [(stored[key], now[key].cpu()) for key in ("score", "damage")]
+            if threshold := job.goal.threshold:  # so that no outlier hides a change in the rest
+                sizes = stored["score"].abs().clamp(min=abs(threshold))
+                pairs.append((pairs[0][0] / sizes, pairs[0][1] / sizes))
+            if not all(agree(*pair) for pair in pairs):
                 return False
     return True
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -45,8 +45,9 @@ class Threat:
                 f"eps is {self.eps:g}. Give 0 or more, up to {_LARGEST_EPS:g}, such as 8/255."
             )
         for name in ("tolerance", "increment"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                object.__setattr__(self, name, as_sizes(name, getattr(self, name)))
+            # A mask is a dataclass. A function would be known to a resumed run by its name alone.
+            if (given := getattr(self, name)) is not None and not is_dataclass(given):
+                object.__setattr__(self, name, as_sizes(name, given))
         passage(self.through)
         if self.bounds is not None:
             object.__setattr__(self, "bounds", as_bounds(self.bounds))
