@@ -111,6 +111,14 @@ def test_fewer_of_a_detectors_alarms_can_be_hidden_at_the_same_threshold():
     assert after.sum() < 0.7 * before.sum() and alarms(tuned, normal[1::2]).float().mean() <= 0.02
 
 
+def test_a_detector_is_judged_on_alarms_even_where_they_come_in_one_run(tmp_path):
+    model = alma.Autoencoder(nn.Sequential(nn.Linear(2, 2, bias=False)), value_range=None)
+    model.module[0].weight.data = torch.eye(2) / 2
+    rows = torch.cat([0.5 * torch.rand(72, 2), torch.full((8, 2), 1.05)])  # hidden at 0.95
+    alma.defend(model, rows, 0.1, goal="hide:0.25", steps=1, effort="quick", out=tmp_path)
+    assert summary_of(tmp_path)["fresh"]["before"] == 1
+
+
 def test_each_held_out_input_keeps_its_own_limits_and_target(tmp_path):
     rows, tolerance = torch.rand(12, 40), torch.eye(12, 40)
     goal, options = alma.goals.Target(torch.rand(12, 40)), {"steps": 1, "effort": "quick"}

@@ -32,6 +32,7 @@ from alma.rows import evenly_spaced
 from alma.search.workers import Workers
 
 _BLOCKS = 40
+_FEWEST = 4
 _MOST_CACHED_VALUES = 2**26
 
 
@@ -45,7 +46,7 @@ class Split:
 
     @classmethod
     def of(cls, count: int) -> "Split":
-        if count < 4:
+        if count < _FEWEST:
             raise AlmaError(
                 "A defence is tested on images that it was not trained on, so it needs at least 4, "
                 "and works with thousands. Give more, or cut squares from them with --crops."
@@ -56,6 +57,18 @@ class Split:
         for index in range(count):
             parts[{1: 1, 3: 2}.get(index * blocks // count % 8, 0)].append(index)
         return cls(*parts)
+
+    def with_each_kind(self, kinds: Sequence[bool]) -> "Split":
+        """Split each kind by itself if a part lacks one, as where alarms come in a few runs."""
+        groups = [[row for row, own in enumerate(kinds) if own == kind] for kind in (False, True)]
+        lacking = any(len({kinds[row] for row in part}) < 2 for part in vars(self).values())
+        if not lacking or min(map(len, groups)) < _FEWEST:
+            return self
+        parts: list[list[int]] = [[], [], []]
+        for group in groups:
+            for part, places in zip(parts, vars(Split.of(len(group))).values(), strict=True):
+                part += [group[place] for place in places]
+        return Split(*map(sorted, parts))
 
 
 def some_of(rows: Sequence[int], most: int) -> list[int]:
@@ -92,7 +105,7 @@ class Fitting:
         self.split = Split.of(len(self.samples))
 
     def check(self) -> None:
-        """Refuse a plan that cannot work, before any folder is taken."""
+        """Settle the split, and refuse a plan that cannot work, before any folder is taken."""
         plan = self.plan
         with self.posed(self.base) as problem:
             if plan.tunes:
@@ -102,20 +115,21 @@ class Fitting:
             elif plan.places is not None:
                 choose_places(problem.tracer, self._sample(problem.tracer), plan.places)
             if problem.goal.stops_at_threshold:
-                self._require_exposed(problem)
+                self._split_by_verdict(problem)
 
-    def _require_exposed(self, problem: Problem) -> None:
-        goal, training, size = problem.goal, self.split.training, batch_size(self.samples)
-        for first in range(0, len(training), size):
-            rows = training[first : first + size]
+    def _split_by_verdict(self, problem: Problem) -> None:
+        goal, size, met = problem.goal, batch_size(self.samples), list[bool]()
+        for first in range(0, len(self.samples), size):
+            rows = range(len(self.samples))[first : first + size]
             inputs = self.samples.take(rows).to(problem.tracer.device)
-            if not goal.met(problem.clean(inputs, rows, rows, goal.wanted).score).all():
-                return
-        raise AlmaError(
-            f"Every input is already {'above' if goal.higher_is_worse else 'at or below'} the "
-            f"threshold, so the goal {goal.name} leaves nothing to defend. Give both normal inputs "
-            "and ones that raise an alarm."
-        )
+            met += goal.met(problem.clean(inputs, rows, rows, goal.wanted).score).tolist()
+        self.split = self.split.with_each_kind(met)
+        if all(met[row] for row in self.split.training):
+            raise AlmaError(
+                f"Every input is already {'above' if goal.higher_is_worse else 'at or below'} the "
+                f"threshold, so the goal {goal.name} leaves nothing to defend. Give both normal "
+                "inputs and ones that raise an alarm."
+            )
 
     def fit(
         self, given: Tensor | None, state_file: Path | None = None, progress: Progress = silent
