@@ -67,7 +67,7 @@ class DiffusersVAE(nn.Module):
             down_block_types=("DownEncoderBlock2D",) * 4,
             up_block_types=("UpDecoderBlock2D",) * 4,
             block_out_channels=(8, 16, 32, 32),
-            norm_num_groups=4,
+            norm_num_groups=1,
         )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def train(name: str) -> None:
     side, batch, steps, rate = {
         "transformer": (32, 16, 1200, 4e-3),
         "recurrent": (None, 32, 2500, 1e-2),
-        "diffusers_vae": (64, 4, 1200, 3e-3),
+        "diffusers_vae": (32, 16, 1500, 2e-3),
     }[name]
     data = crops(3000, side, demo.TRAINING_PHOTOGRAPHS) if side else windows(20_000, seed=0)
     model = NETWORKS[name]()

@@ -253,7 +253,10 @@ class _Trials:
         tracer.encoder_only = settings.encoder_only or tracer.model.hints.encoder_only
         problem = replace(main, tracer=tracer, threat=replace(main.threat, eps=eps))
         short = replace(settings, steps=self._steps, precision="float32", batch_size=size)
-        return Attack(problem, self._attack.samples, short, thorough)
+        rival = Attack(problem, self._attack.samples, short, thorough)
+        if settings is self._attack.settings:
+            rival.search = self._attack.search.reused(problem, short) or rival.search
+        return rival
 
     def _worded(self, what: str, rival: Scores, own: Scores) -> str:
         goal = self._attack.problem.goal

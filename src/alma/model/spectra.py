@@ -1,7 +1,9 @@
 """The largest and smallest singular value of a matrix, or of a function's Jacobian."""
 
 import math
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from alma.rows import generator_for
 Product = Callable[[Tensor], Tensor]
 
 _DENSE_ENTRIES = 2**25
+_AT_ONCE = 32
 _TOLERANCE = 1e-4
 UNKNOWN = Spectrum(math.nan, math.nan, exact=False)
 
@@ -70,8 +73,21 @@ def _by_autograd(
     side = min(value.numel(), point.numel())
     if side > products or (side > 2 and value.numel() * point.numel() > _DENSE_ENTRIES):
         return _lanczos(lambda vector: second(first(vector)), side, min(products // 8, 128))
-    rows = torch.stack([first(unit) for unit in torch.eye(side)])
+    rows = _all_at_once(value, point) if wide else _all_at_once(pulled, probe)
+    rows = torch.stack([first(unit) for unit in torch.eye(side)]) if rows is None else rows
     return matrix_spectrum(rows[rows.any(1)] if used_only and not wide else rows)
+
+
+def _all_at_once(output: Tensor, source: Tensor) -> Tensor | None:
+    """Return the gradient of each entry of `output`, if PyTorch can take them as one batch."""
+
+    def gradient(unit: Tensor) -> Tensor:
+        return torch.autograd.grad(output, source, unit, retain_graph=True)[0].flatten()
+
+    units = torch.eye(output.numel()).to(output).reshape(-1, *output.shape)
+    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):  # out of memory too
+        return torch.vmap(gradient, chunk_size=_AT_ONCE)(units)
+    return None
 
 
 def _are_adjoint(forward: Product, transposed: Product, value: Tensor) -> bool:

@@ -79,6 +79,17 @@ class Search:
         other.losses = losses_for(self.problem, diagnosis, self.settings, sample, noisy)
         return other
 
+    def reused(self, problem: Problem, settings: Settings) -> "Search | None":
+        """Return this search for other steps or a smaller eps, if its diagnosis holds there."""
+        diagnosis, eps = self.diagnosis, problem.threat.eps
+        flawless = not (diagnosis.blockers or diagnosis.has_repairs or diagnosis.may_differ)
+        if not (eps == self.problem.threat.eps or (flawless and diagnosis.own_gradient_leads)):
+            return None
+        other = copy.copy(self)
+        other.problem, other.settings = problem, settings
+        other.execution = replace(self.execution, bfloat16=False)
+        return other
+
     def taking(self, batch: PerInput) -> PerInput:
         return replace(batch, diagnosis=self.diagnosis, execution=self.execution)
 
