@@ -157,11 +157,11 @@ def in_int8(how, vae, crops):
 def test_an_int8_model_is_scored_as_it_runs_and_attacked_through_floats(how, vae, crops, images):
     plain, model = in_int8(how, vae, crops)
     images = images[:2]
-    result = alma.attack(model, images, EPS, steps=15, objective="output")
+    result, transferred = (alma.attack(m, images, EPS, effort="quick") for m in (model, plain))
     torch.testing.assert_close(
         result.damage.float(), damage_of(model, images, result.adversarial), rtol=0.02, atol=0
     )
-    assert result.mean_damage > 2 * result.noise_damage.mean()
+    assert result.mean_damage > 0.97 * damage_of(model, images, transferred.adversarial).mean()
     # The reference is PyTorch's own gradient, for the float model with the rounded weights.
     for name, layer in (model[1] if how == "eager" else model).named_children():
         if callable(getattr(layer, "weight", None)):
