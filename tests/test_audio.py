@@ -108,6 +108,15 @@ def test_a_users_own_model_is_attacked_below_zero_too(cli, tmp_path):
     assert summary["results"][0]["mean_damage"] == pytest.approx(0.01 * 400**0.5, rel=1e-3)
 
 
+def test_bounds_narrow_a_sounds_full_scale_and_eps_stays_within_it(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(8000), 8000)
+    model = codec(8000, 1)
+    attacked = alma.attack(model, tmp_path, 1, bounds=(-5, 0.6), steps=5).adversarial
+    assert attacked.min() >= -1 and attacked.max() == pytest.approx(0.6)
+    with pytest.raises(alma.AlmaError, match=r"sound's full scale.* 30/32768"):
+        alma.attack(model, tmp_path, 30)
+
+
 def test_a_folder_is_audited_through_encodec_with_one_command(cli, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.EncodecConfig(

@@ -15,6 +15,7 @@ import alma
 from alma.api.jobs import job_for
 from alma.data import Reading, open_samples
 from alma.loading.fitting import for_any_size
+from alma.loading.samples import samples_for
 from tests.adapters.models import diffusers_model
 from tests.support import Wrapped, damage_of, damages_in, save_pictures, summary_of
 from tests.test_long_runs import ONE_THREAD, TWO_WORKERS
@@ -161,6 +162,15 @@ def test_labels_that_do_not_fit_are_named(conditional):
     ):
         with pytest.raises(alma.AlmaError, match=message):
             alma.attack(alma.Autoencoder(model, arguments=arguments), _GREY)
+
+
+@pytest.mark.parametrize("reading", [{"crops": 7}, {"limit": 2, "skip_unreadable": True}])
+def test_labels_are_never_matched_to_other_inputs_unseen(conditional, photos, reading):
+    model, labels = conditional
+    with pytest.raises(alma.AlmaError, match="an argument for each input"):
+        samples_for(
+            alma.Autoencoder(model, arguments={"label": labels}), photos, Reading(**reading)
+        )
 
 
 def test_other_labels_are_another_run(conditional, tmp_path):

@@ -163,6 +163,10 @@ class _Scan:
 
     def notes(self, table: Table) -> list[str]:
         notes = ["Commas in numbers were read as decimal commas."] if self.mark == "," else []
+        if (self.columns.std != 1).any():
+            notes.append(
+                "Each column was read as (value − mean) / std, so eps and damage count in its std."
+            )
         if self.skipped:
             notes.append(
                 f"Unreadable rows were left out: {self.skipped:,}. The first: {self.first_fault}."

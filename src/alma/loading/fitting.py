@@ -19,6 +19,7 @@ from alma.model.assembly import argument_names
 from alma.model.feeding import FORMS, has_rows
 from alma.model.padding import least_multiple
 from alma.model.state import borrowed, evaluating, is_unbuilt, seeded
+from alma.results.wording import OWN_ARGUMENTS
 
 _USUAL_BATCHES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256)
 _USUAL_SIDES = (8, 16, 28, 32, 48, 64, 96, 128, 224, 256)
@@ -113,8 +114,11 @@ def require_arguments(model: Autoencoder) -> None:
 
 def _with_checked_arguments(model: Autoencoder, count: int, limited: bool) -> Autoencoder:
     require_arguments(model)
-    for name, value in model.arguments.items():
-        if not has_rows(value) or len(value) == count:
+    own = {name: value for name, value in model.arguments.items() if has_rows(value)}
+    if own and (note := f"{OWN_ARGUMENTS} {' and '.join(own)}.") not in model.about.notes:
+        model = model.changed().described(note)
+    for name, value in own.items():
+        if len(value) == count:
             continue
         counts = f"The argument {name!r} has {len(value):,} rows, and the data {count:,} inputs."
         if len(value) < count:

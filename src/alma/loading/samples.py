@@ -14,6 +14,7 @@ from alma.data.tables import with_column_axis
 from alma.errors import AlmaError, first_line
 from alma.loading.fitting import accepts, fitted
 from alma.model import Autoencoder, traced
+from alma.model.feeding import has_rows
 from alma.model.tracer import Wanted
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
@@ -25,6 +26,12 @@ def samples_for(
     model: Autoencoder, data: Any, reading: Reading, progress: Progress = silent
 ) -> Samples:
     """Open `data`. Files take the size and channels of the model, where those can be found out."""
+    if any(map(has_rows, model.arguments.values())):  # which go by an input's number
+        reading.refuse("a model with an argument for each input", "crops")
+        if reading.skip_unreadable:
+            reading.refuse(
+                "a model with an argument for each input, if some may be skipped", "limit"
+            )
     if is_table(data):
         return _as_accepted(model, open_samples(data, reading, progress), reading)
     about = model.about

@@ -1,5 +1,6 @@
 """Complete a threat from the files that it names, and from what the data says of itself."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,10 +55,7 @@ def _is_number(text: Any) -> bool:
 
 
 def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str | None) -> Threat:
-    for name in samples.limits:
-        if getattr(threat, name) is not None:
-            raise AlmaError(f"--columns gives each column's {name} already. Give it only there.")
-    threat = replace(threat, **samples.limits)
+    threat = _with_limits(threat, samples)
     for shape in {(samples.shape[0], *size) for size in samples.sizes} or [samples.shape]:
         threat.check((len(samples), *shape))
     if threat.max_changed:
@@ -68,6 +66,23 @@ def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str
             "it, or an increment larger than its budget. Give a larger eps, or looser limits."
         )
     return threat
+
+
+def _with_limits(threat: Threat, samples: Samples) -> Threat:
+    """Add the limits that a table's columns set, or a sound's full scale."""
+    if samples.table is None and samples.limits:
+        if threat.norm == "linf" and threat.tolerance is None and 1 < threat.eps < math.inf:
+            raise AlmaError(
+                f"An L∞ eps of {threat.eps:g} exceeds a sound's full scale, which is 1. "
+                f"For steps of a 16-bit file, give {threat.eps:g}/32768."
+            )
+        full_scale = samples.limits["bounds"]
+        sides = (side.clamp(*full_scale) for side in threat.bounds or full_scale)
+        return replace(threat, bounds=tuple(sides))
+    for name in samples.limits:
+        if getattr(threat, name) is not None:
+            raise AlmaError(f"--columns gives each column's {name} already. Give it only there.")
+    return replace(threat, **samples.limits)
 
 
 def _can_move(threat: Threat, samples: Samples) -> bool:

@@ -186,7 +186,7 @@ class Tracer:
         model, layout = self.model, self.layout
         found = list(model.about.notes)
         if model.value_range is None:
-            found.append("The data is raw and unbounded; eps and damage are in its own units.")
+            found.append("The data is raw; eps and damage are in the units that it was read in.")
         else:
             low, high = model.value_range
             found.append(f"The model reads and writes values from {low:g} to {high:g}.")

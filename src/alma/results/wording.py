@@ -13,6 +13,8 @@ Findings = Summary | Comparison | DefenceSummary
 LOWER_BOUND = "What an attack finds is a lower bound, never a proof: a stronger attack may do more."
 SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
 DOUBTED = "This measurement cannot be trusted: the harm is probably understated."
+OWN_ARGUMENTS = "Each input was given its own row of"
+"""Opens the note on a conditional model, whose inputs cannot be cut into crops."""
 CHECK_TITLES = {
     "finite": "The outputs could be measured",
     "reconstructs": "The outputs follow the inputs",
@@ -51,8 +53,13 @@ def apart(value: float, limit: float) -> str:
 
 
 def percent(share: float) -> str:
+    """Write a share, so that a few never read as none, nor nearly all as all."""
+    if not math.isfinite(share):
+        return number(share)
     digits = 1 if 0 < abs(share) < 0.0995 or 0.995 <= share < 1 else 0
-    return f"{100 * share:,.{digits}f} %" if math.isfinite(share) else number(share)
+    while 0 < abs(share) < 1 and abs(round(100 * share, digits)) in (0, 100) and digits < 6:
+        digits += 1
+    return f"{100 * share:,.{digits}f} %"
 
 
 def against_baseline(summary: Summary, change: Change) -> str:
@@ -63,8 +70,22 @@ def against_baseline(summary: Summary, change: Change) -> str:
     return f"{where}, the {change.figure} went from {before} to {now}: {how_much_worse(change)}"
 
 
+def baseline_in_brief(summary: Summary) -> list[str]:
+    """Give the least favourable change under attack, and then that with no attack."""
+    changes = summary.baseline.changes if summary.baseline else ()
+    kinds = ([c for c in changes if (c.eps is None) == clean] for clean in (False, True))
+    shown = (max(kind, key=lambda change: change.worse) for kind in kinds if kind)
+    return [
+        against_baseline(summary, c) + (", within chance." if c.low < 0 < c.high else ".")
+        for c in shown
+    ]
+
+
 def figure_of(change: Change, value: float) -> str:
-    return f"{value:,.0f}" if change.figure.startswith("count") else number(value)
+    if change.figure.startswith("count"):
+        return f"{value:,.0f}"
+    alike = change.before != change.now and number(change.before) == number(change.now)
+    return f"{value:.5g}" if alike else number(value)
 
 
 def how_much_worse(change: Change) -> str:
