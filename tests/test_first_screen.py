@@ -19,10 +19,11 @@ import alma
 from alma import demo
 from alma.cli import COMMANDS, app_with, main
 from alma.report import charts, crossings, signals
-from alma.results import Origin
+from alma.results import DefenceSummary, Origin, wording
 from alma.results.calls import SWITCHES, Call
-from alma.results.next_step import FOR_DEFEND, next_step
+from alma.results.next_step import FOR_DEFEND, after_defence, next_step
 from alma.search.settings import EFFORTS
+from alma.store.files import read_result
 from alma.store.run_store import RunStore
 from alma.store.summaries import read_summary
 from tests.support import ROOT, save_pictures, summary_of
@@ -40,6 +41,23 @@ def rounds():
     model = faithful()
     model.register_forward_hook(lambda _, x, y: (32 * y).round() / 32)
     return model
+
+class Round(nn.Module):
+    def forward(self, x):
+        return (8 * x).round() / 8
+
+def codec():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), Round(), nn.Conv2d(3, 3, 1))
+    for layer, gains in zip(model[::2], ([1, 0.9, 0.8], [1, 1 / 0.9, 1 / 0.8])):
+        layer.weight.data = torch.tensor(gains).diag()[..., None, None]
+        layer.bias.data.zero_()
+    return model
+
+def conditional():
+    import alma
+    model = loud()
+    model.forward = lambda x, label: model[0](x) + label.view(-1, 1, 1, 1)
+    return alma.Autoencoder(model, arguments={"label": torch.zeros(6)})
 """
 
 
@@ -52,6 +70,10 @@ def pixels(tmp_path, monkeypatch):
     levels = np.random.default_rng(0).integers(40, 216, (6, 1, 8, 8)).repeat(3, 1) / 255
     save_pictures(torch.tensor(levels), tmp_path / "my photos")
     return levels
+
+
+def suggested(out):
+    return re.search(r"^Next: .*\n  (.*)", out, re.MULTILINE)[1]
 
 
 def test_the_sentence_gives_the_psnr_against_the_original_before_and_after(cli, pixels, tmp_path):
@@ -89,16 +111,70 @@ def test_the_sentence_gives_the_psnr_against_the_original_before_and_after(cli, 
         ),
         ((*DETECTOR, "--goal", "hide:9", "--eps", 0.01, "--limit", 8), "--goal false-alarm:9"),
         ((*DETECTOR, *HIDE, "--steps", 40), "alma defend"),
+        (("scaled.py:codec", "my photos", "--goal", "tokens", "--steps", 30), "--method tune"),
+        (("scaled.py:conditional", "my photos"), "--baseline run"),
     ],
 )
 def test_the_next_step_can_be_pasted(cli, arguments, expected):
     out = cli("audit", *arguments)[1]
-    command = re.search(r"^Next: .*\n  (.*)", out, re.MULTILINE)[1]
+    command = suggested(out)
     assert expected in command
     words = shlex.split(command)[1:]
     shorter = ["--steps", "2"] if words[0] == "defend" else []
     code, _, errors = cli(*(word.replace("4000", "16") for word in words), *shorter)
     assert code == 0, errors
+
+
+def test_a_defence_says_what_to_do_next(cli, tmp_path):
+    given = "scaled.py:loud", "my photos", "--size", 8, "--crops", 16
+    assert cli("defend", *given, "--method", "tune", "--steps", 2, "--out", "a b")[0] == 0
+    assert 'id="next"' in (tmp_path / "a b/report.html").read_text()
+    summary = read_result(tmp_path / "a b/summary.json", DefenceSummary)
+    passed = tuple(replace(result, checks=()) for result in summary.results)
+
+    def after(damage, command=summary.origin.command):
+        ratio = replace(summary.fresh.ratio, value=damage, low=damage, high=damage)
+        row = replace(summary.fresh, before=1, after=damage, ratio=ratio)
+        origin = replace(summary.origin, command=command)
+        rows = {"fresh": row, "error_to_original": row, "cost": None, "floor": None}
+        return after_defence(replace(summary, results=passed, origin=origin, **rows)).command
+
+    assert "--method tune" in after(1) and "--steps" not in after(1)
+    whole = after(1, summary.origin.command.replace("--steps 2", "--train all"))
+    assert "--method fresh" in whole and "--train" not in whole
+    assert after(0.5) == "alma audit 'a b' 'my photos' --size 8 --eps 8/255 --out 'a b-audit'"
+    assert cli(*shlex.split(after(0.5))[1:])[0] == 0
+
+
+def test_the_baselines_notice_gives_the_change_under_attack_first(cli, tmp_path):
+    cli("audit", "scaled.py:faithful", "my photos", "--out", "before")
+    cli("audit", "scaled.py:duller", "my photos", "--baseline", "before")
+    notice = re.search("Against the baseline.</b>(.*)", (tmp_path / "run/report.html").read_text())
+    assert re.search(
+        r"At 8/255, .* 11\s% better\. With no attack, .* worse", notice[1]
+    )  # 0.8 / 0.9
+
+
+@pytest.mark.parametrize(
+    ("share", "written"),
+    [
+        (0, "0 %"),
+        (1e-4, "0.01 %"),
+        (0.05, "5.0 %"),
+        (0.5, "50 %"),
+        (0.9999, "99.99 %"),
+        (1, "100 %"),
+    ],
+)
+def test_a_few_never_read_as_none_nor_nearly_all_as_all(share, written):
+    assert wording.percent(share) == written
+
+
+def test_a_scaled_tables_assumptions_give_the_unit_of_eps(cli, tmp_path):
+    cli("audit", *DETECTOR, *HIDE, "--limit", 4)
+    origin = summary_of(tmp_path / "run")["origin"]
+    said = " ".join(origin["guesses"] + origin["data_notes"])
+    assert "eps and damage count in its std" in said and "own units" not in said
 
 
 def test_the_next_step_of_a_python_call_is_python(vae, images):

@@ -9,6 +9,9 @@ from torch import nn
 
 import alma
 from alma.goals import FalseAlarm
+from alma.results.next_step import next_step
+from alma.store.run_store import RunStore
+from alma.store.summaries import read_summary
 from tests.support import Wrapped, summary_of, table_of
 from tests.test_proofs import raw, spike
 
@@ -122,3 +125,17 @@ def test_proved_audits_of_different_models_can_be_compared(audit, cli, tmp_path)
     assert audit("unsupported", "--prove", "--baseline", old)[0] == 0
     assert summary_of(tmp_path / "run")["baseline"]["changes"]
     assert cli("report", old, tmp_path / "run", "--out", tmp_path / "ranking.html")[0] == 0
+
+
+def test_the_first_screen_shows_a_proof_and_asks_only_about_what_is_open(audit, tmp_path):
+    audit("halves", "--prove", "--tolerance", 0.01)
+    page = (tmp_path / "run/report.html").read_text()
+    assert page.index("4 of 4 inputs are proved") < page.index('id="next"')
+    summary = read_summary(RunStore(tmp_path / "run"))
+
+    def command(unsettled):
+        shares = replace(summary.headline.shares, proved=1 - unsettled, open=unsettled)
+        result = replace(summary.headline, shares=shares, checks=())
+        return next_step(replace(summary, results=(result,))).command
+
+    assert "--baseline" in command(0) and "--splits 800" in command(0.5)

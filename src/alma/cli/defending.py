@@ -16,6 +16,7 @@ from alma.defence.plan import LIMITS, Plan
 from alma.errors import AlmaError
 from alma.loading.goals import Question
 from alma.results import DefenceSummary, defence_wording, wording
+from alma.results.next_step import after_defence
 from alma.results.wording import number
 from alma.runs.defence import run_defence
 from alma.runs.options import pick, takes
@@ -75,6 +76,7 @@ def _show(summary: DefenceSummary, out: Path) -> None:
         rows.append([r.name, wording.budget(summary, r.eps), *figures])
     terminal.show_table([defence_wording.harm(goal), "eps", "without", "with", "change"], rows)
     terminal.show_doubts(wording.doubts(summary))
+    terminal.show_next(after_defence(summary))
     terminal.show_report(out)
 
 

@@ -33,17 +33,13 @@ def show_audit(summary: Summary, out: Path) -> None:
             say(f"  {wording.against_baseline(summary, change)}{wording.its_interval(change)}.")
         for note in summary.baseline.notes:
             say(f"  {note}", "yellow")
-    if not (doubts := wording.doubts(summary)):
-        say(wording.SOUND)
-    terminal.show_doubts(doubts)
+    terminal.show_doubts(wording.doubts(summary))
     for warning in wording.warnings(summary):
         say(warning, "yellow")
     if summary.gate and not any(ruling.code for ruling in summary.gate):
         say("Gate passed. " + " ".join(ruling.detail for ruling in summary.gate), "green")
     _show_files(summary, out)
-    step = next_step(summary)
-    say(f"Next: {step.reason}")
-    say(f"  {step.command}", "bold")
+    terminal.show_next(next_step(summary))
     terminal.show_report(out)
 
 

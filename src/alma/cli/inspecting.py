@@ -12,7 +12,7 @@ from alma.cli.terminal import say, working
 from alma.data import Reading
 from alma.errors import AlmaError
 from alma.results import LayerConditioning, Spectrum
-from alma.results.wording import LOWER_BOUND, number
+from alma.results.wording import LOWER_BOUND, doubts, number
 from alma.runs.options import takes
 from alma.runs.ranking import rank
 from alma.search.settings import Settings
@@ -73,5 +73,8 @@ def report(
     write_ranking(ranking, o.command_line(context), page)
     say(ranking.verdict(), "bold")
     terminal.show_table(*ranking.table(), text_columns=3)
+    for entry in ranking.entries:
+        for doubt in doubts(entry.summary)[:1]:
+            say(f"{entry.folder} is in doubt. {doubt}", "red")
     say(LOWER_BOUND, "dim")
     say(f"Report: {page}")

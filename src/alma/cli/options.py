@@ -116,7 +116,7 @@ def parse_device(text: str, shards: bool = False) -> torch.device:
     """Return this process's device. Only a command that `shards` may have other workers."""
     if not shards and os.environ.get("WORLD_SIZE", "1") != "1":
         raise AlmaError(
-            "Only audit and attack share their work. Run this command without torchrun."
+            "Only audit, attack and defend share their work. Run this command without torchrun."
         )
     if text == "auto":
         text = "cuda" if torch.cuda.is_available() else "cpu"

@@ -13,8 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from alma.progress import Progress
+from alma.results.next_step import Step
 from alma.results.plain import to_plain
-from alma.results.wording import DOUBTED, LOWER_BOUND, printable
+from alma.results.wording import DOUBTED, LOWER_BOUND, SOUND, printable
 from alma.store.contents import REPORT_FILE
 
 
@@ -53,11 +54,15 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
 
 
 def show_doubts(doubts: Sequence[str]) -> None:
-    if doubts:
-        say(DOUBTED, "bold red")
+    say(*((DOUBTED, "bold red") if doubts else (SOUND,)))
     for doubt in doubts:
         say(f"  {doubt}", "red")
     say(LOWER_BOUND, "dim")
+
+
+def show_next(step: Step) -> None:
+    say(f"Next: {step.reason}")
+    say(f"  {step.command}", "bold")
 
 
 def show_report(folder: Path) -> None:

@@ -3,6 +3,7 @@
 from alma.report import cases, charts
 from alma.report.page import render
 from alma.results import DefenceSummary, defence_wording
+from alma.results.next_step import after_defence
 from alma.store import contents, files
 from alma.store.run_store import RunStore
 
@@ -21,4 +22,11 @@ def defence_page(store: RunStore, summary: DefenceSummary) -> str:
     rows = range(len(sides[0]["original"]))
     shown = [[cases.panels(side, row, summary.pictures) for side in sides] for row in rows]
     curve = charts.embedded(charts.against_eps(summary, lines))
-    return render("defence.html", summary, said=defence_wording, curve=curve, examples=shown)
+    return render(
+        "defence.html",
+        summary,
+        said=defence_wording,
+        step=after_defence(summary),
+        curve=curve,
+        examples=shown,
+    )

@@ -1,4 +1,4 @@
-"""What to do after an audit, as a command that can be pasted."""
+"""What to do after an audit or a defence, as a command that can be pasted."""
 
 import math
 import shlex
@@ -7,8 +7,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from alma.results.calls import Call
+from alma.results.defence import DefenceSummary
 from alma.results.summary import Summary
-from alma.results.wording import budget
+from alma.results.wording import OWN_ARGUMENTS, budget, doubts
 
 _GATE = ("fail_above", "min_psnr", "min_proved", "baseline", "fail_worse")
 _METHOD = ("objective", "distance", "optimizer", "repairs", "encoder_only")
@@ -21,6 +22,8 @@ FOR_DEFEND = (
 _STANDARD, _THOROUGH = 300, 1200
 """The fewest steps that these efforts take."""
 _FEWEST_TO_DEFEND = 64
+_TRAINING_STEPS, _SPLITS = 1000, 200
+"""The defaults of a defence and of a proof."""
 
 
 class Step(NamedTuple):
@@ -37,6 +40,34 @@ def next_step(summary: Summary) -> Step:
         return Step(reason, shlex.join(["alma", "report", call.value("out") or "defended"]))
     step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
     return step or _to_act(summary, call.without("overwrite", "json"))
+
+
+def after_defence(summary: DefenceSummary) -> Step:
+    call = Call.of(summary.origin).without("overwrite", "json")
+    eps = _eps(summary, summary.fresh.eps)
+    defended = "defended" if call.in_python else shlex.quote(call.value("out") or "defended")
+    audit = replace(call, function="audit", arguments=(defended, call.arguments[1]))
+    audit = audit.only([*FOR_DEFEND, "out"]).without("base", "crops").given(eps=eps)
+    if doubts(summary):
+        reason = "Do not decide on this figure. Attack the defended model harder:"
+        return _step(reason, audit.given(effort="thorough"), "thorough")
+    if summary.helps and not (summary.headline.gained_little or summary.headline.nearly_undone):
+        reason = "Audit the defended model, best on inputs that it was not trained on:"
+        return _step(reason, audit, "audit")
+    again = replace(call, function="defend").given(eps=eps)
+    if summary.method in ("fresh", "tune") and int(call.value("steps") or 0) in range(
+        1, _TRAINING_STEPS
+    ):
+        return _step(
+            "The training was short. Give it its full length:", again.without("steps"), "full"
+        )
+    other = "fresh" if summary.method == "tune" else "tune"
+    again = again.without("train", "place", "perturbations").given(method=other)
+    return _step("Try the other kind of defence:", again, other)
+
+
+def _eps(summary: Summary | DefenceSummary, eps: float) -> str | float:
+    return size if "/" in (size := budget(summary, eps)) else eps
 
 
 def _step(reason: str, call: Call, suffix: str) -> Step:
@@ -95,7 +126,11 @@ def _to_act(summary: Summary, call: Call) -> Step:
     if goal.name != "damage" and result.succeeded is None:
         gain = abs(result.mean_score - result.mean_clean_score)
         found = gain > 0.05 * abs(result.mean_clean_score)
-    if not found and _was_short(summary):
+    settled = result.shares is not None and not result.shares.open
+    if not found and result.shares and not settled:
+        splits = 4 * max(summary.origin.settings.get("splits") or 0, _SPLITS)
+        return _step("Settle the inputs that are still open:", call.given(splits=splits), "splits")
+    if not found and not settled and _was_short(summary):
         return _harder("A short search found little. Confirm that with a full one:", summary, call)
     if goal.name.startswith("target") and call.function == "audit" and summary.pictures:
         written = (
@@ -103,7 +138,10 @@ def _to_act(summary: Summary, call: Call) -> Step:
         )
         return _step("Write the changed pictures to files:", written.without(*_GATE), "files")
     if found and (defence := _defence(summary, call)):
-        return _step("Train a defence, and see what it gains and costs:", defence, "defended")
+        reason = "Train a defence, and see what it gains and costs"
+        if goal.name == "hide" and not result.already:
+            reason += ". Its data needs normal inputs as well as alarms"
+        return _step(f"{reason}:", defence, "defended")
     if result.succeeded and not call.only(["smallest", "universal"]).options:
         least = call.without(*_GATE).given(smallest=True)
         return _step("Find the least change at which each input falls:", least, "smallest")
@@ -119,12 +157,22 @@ def _defence(summary: Summary, call: Call) -> Call | None:
     has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
     if not eps or not has_weights or summary.origin.goal.name.startswith("target"):
         return None
-    size = budget(summary, eps)
     defence = replace(call.only([*FOR_DEFEND, "out"]), function="defend")
-    defence = defence.given(eps=size if "/" in size else eps)
+    defence = defence.given(eps=_eps(summary, eps))
+    if _is_quantised(summary):  # which filters barely help
+        defence = defence.given(method="tune")
     from_files = summary.pictures and not summary.worst_cases[0].endswith("]")
-    if from_files and not call.in_python and not call.only(["tolerance"]).options:
+    conditional = any(guess.startswith(OWN_ARGUMENTS) for guess in summary.origin.guesses)
+    if from_files and not (call.in_python or conditional or call.only(["tolerance"]).options):
         height, width = summary.input_shape[1:]
         size = call.value("size") or (f"{width}x{height}" if width != height else str(width))
         return defence.given(size=128 if size == "own" else size, crops=4000)
-    return defence if summary.headline.images >= _FEWEST_TO_DEFEND else None
+    own_size = any("own" in text for _, text in call.only(["size"]).options)
+    return defence if summary.headline.images >= _FEWEST_TO_DEFEND and not own_size else None
+
+
+def _is_quantised(summary: Summary) -> bool:
+    """Whether the model makes discrete codes, with weights before them that can be tuned."""
+    has_steps = any(blocker.kind in ("cut", "zero") for blocker in summary.headline.blockers)
+    tunable = any(x.part == "encoder" and x.kappa != 1 for x in summary.conditioning.layers)
+    return tunable and (has_steps or summary.origin.goal.name == "tokens")
