@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import typer
 
+import alma
 from alma.cli import COMMANDS, app_with
 from alma.search.settings import EFFORTS
 from tests.support import ROOT, save_pictures
@@ -74,3 +75,10 @@ def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monk
                 assert cli(*words, *short)[0] == 0, words
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists(), link
+
+
+def test_the_manual_lists_the_public_names():
+    listed = re.search(
+        r"The public names are(.*?)with the", (ROOT / "docs/auditing.md").read_text(), re.S
+    )
+    assert set(re.findall(r"`(\w+)`", listed[1])) == set(alma.__all__)
