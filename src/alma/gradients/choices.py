@@ -61,11 +61,12 @@ class Ranking:
         count, scores = indices.shape[self.dim], self.scores
         if count >= scores.shape[self.dim]:
             return None
-        width = self.width(count)
-        scores = scores * self._end(indices)
-        edge = scores.detach().topk(count + 1, self.dim).values.narrow(self.dim, count - 1, 2)
-        gap = scores - edge.mean(self.dim, keepdim=True)
-        return None if width is None else self.report(torch.sigmoid(gap / width))
+        width, end = self.width(count), self._end(indices)
+        if width is None:
+            return None
+        ranked = (scores.detach() * end).topk(count + 1, self.dim).values
+        edge = ranked.narrow(self.dim, count - 1, 2).mean(self.dim, keepdim=True)
+        return self.report(torch.addcmul(-edge / width, scores, end / width).sigmoid_())
 
     def as_choice(self, indices: Tensor) -> Choice:
         """Read single indices as the winners."""

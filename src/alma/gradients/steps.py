@@ -153,8 +153,9 @@ def _share(mask: Tensor) -> Tensor:
 
 def _mixed(mask: Tensor, yes: Any, no: Any) -> Tensor:
     # A branch that is not taken may hold infinity or NaN, which a mask hides and a product spreads.
-    yes, no = (torch.as_tensor(side).nan_to_num(0, 0, 0) for side in (yes, no))
-    return _share(mask) * yes + (1 - _share(mask)) * no
+    share = _share(mask)
+    yes, no = (torch.as_tensor(side).to(share).nan_to_num(0, 0, 0) for side in (yes, no))
+    return no.lerp(yes, share)
 
 
 def _either(a: Tensor, b: Tensor) -> Tensor:

@@ -121,10 +121,11 @@ class PowerSteps:
         kept, settled = _ramp(done, 0.4, 0.8), _ramp(done, 0.6, 1.0)
         gradient = region.norm.rescaled(gradient)
         # Early on, extrapolating speeds the iteration up. At the end, averaging steadies the signs.
-        mixed, self._last = gradient + (done**2 - 0.5) * self._last, gradient
+        mixed, self._last = gradient.add(self._last, alpha=done**2 - 0.5), gradient
         direction = region.norm.flattened(mixed, 0.7 * (1 - settled))
-        moved = kept * delta + self.size * (1 - 0.8 * settled) * region.reach * direction
-        return torch.where(spread(row_max(gradient.abs()) > 0, delta), moved, delta)
+        alive = spread(row_max(gradient.abs()) > 0, delta).to(delta)
+        step = alive * self.size * (1 - 0.8 * settled) * region.reach
+        return torch.addcmul((1 - alive * (1 - kept)) * delta, step, direction)
 
     def scaled(self, factor: float) -> "PowerSteps":
         return replace(self, size=factor * self.size)

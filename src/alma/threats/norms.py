@@ -18,8 +18,9 @@ class LInf:
         return gradient / spread(row_mean(gradient.abs()) + _TINY, gradient)
 
     def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
-        """Return a direction between `steepest`, at exponent 0, and `rescaled`, at 1."""
-        return self.rescaled(gradient.sign() * gradient.abs().pow(exponent))
+        """Return a direction between `steepest`, near exponent 0, and `rescaled`, at 1."""
+        sizes = gradient.abs().log_().mul_(exponent).exp_()  # several times as fast as `pow`
+        return sizes.div_(spread(row_mean(sizes) + _TINY, gradient)).copysign_(gradient)
 
     def centre(self, low: Tensor, high: Tensor) -> Tensor:
         """Return the point that the allowed perturbations lie around."""
