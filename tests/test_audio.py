@@ -114,7 +114,7 @@ def test_bounds_narrow_a_sounds_full_scale_and_eps_stays_within_it(tmp_path):
     attacked = alma.attack(model, tmp_path, 1, bounds=(-5, 0.6), steps=5).adversarial
     assert attacked.min() >= -1 and attacked.max() == pytest.approx(0.6)
     with pytest.raises(alma.AlmaError, match=r"sound's full scale.* 30/32768"):
-        alma.attack(model, tmp_path, 30)
+        alma.attack(model.module, tmp_path, 30)
 
 
 def test_a_folder_is_audited_through_encodec_with_one_command(cli, tmp_path):

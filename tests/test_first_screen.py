@@ -187,6 +187,18 @@ def test_the_next_step_of_a_python_call_is_python(vae, images):
     assert eval(next_step(audit.summary).command, names).results[0].goal == "darker"
 
 
+def test_a_python_next_step_reads_the_data_as_the_audit_did():
+    goal = alma.goals.Hide(demo.DETECTOR_THRESHOLD)
+    for model, data, options in (
+        (nn.Conv2d(3, 3, 1), "my photos", {"size": 4}),
+        (demo.detector(), demo.READINGS, {"columns": demo.COLUMNS, "goal": goal}),
+    ):
+        first = alma.audit(model, data, 1e-4, steps=2, **options).summary
+        names = {"alma": alma, "model": model, "data": data}
+        again = eval(next_step(first).command, names).summary
+        assert (again.input_shape, again.columns) == (first.input_shape, first.columns)
+
+
 FLAGS = [["--json"], ["--no-repairs"], ["--out", "m"], ["--value-range=-1,1"], ["--size", "d 'x"]]
 
 

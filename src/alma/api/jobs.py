@@ -1,5 +1,6 @@
 """From what users have to what the core needs."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from alma.analysis.proofs.options import Proving
-from alma.data import Reading
+from alma.data import Reading, Samples
 from alma.data.sheets import is_table
 from alma.errors import AlmaError
 from alma.goals import Goal
@@ -38,19 +39,27 @@ def job_for(
     options, masks = with_files_read(options)
     settings, reading = pick(Settings, options), pick(Reading, options)
     proving = pick(Proving, options)
-    kind, bounded = options.get("threat", Threat), wrapped.value_range is not None
-    threats = tuple(pick(kind, options, eps=size, bounded=bounded) for size in parse_budgets(eps))
+    kind = options.get("threat", Threat)
+    threats = tuple(pick(kind, options, eps=size, bounded=False) for size in parse_budgets(eps))
     _check_together(goal, threats[0], settings)
     if masks:
         reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
     samples = samples_for(wrapped, data, reading, progress)
-    if bounded and not samples.bounded:  # sounds, which are raw whatever the model was taken for
+    if wrapped.value_range is not None and not samples.bounded:  # sounds are raw for any model
         wrapped = wrapped.changed(value_range=None)
-        threats = tuple(replace(threat, bounded=False) for threat in threats)
+    threats = tuple(replace(threat, bounded=wrapped.value_range is not None) for threat in threats)
     wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     threats = tuple(threat_for(threat, wrapped, samples, reading.layout) for threat in threats)
-    job = Job(wrapped, samples, threats, settings, goal, proving=proving)
+    job = Job(
+        wrapped,
+        samples,
+        threats,
+        settings,
+        goal,
+        proving=proving,
+        keywords=_written(options, samples),
+    )
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:
             goal = goal.fitted(tracer, samples)
@@ -63,6 +72,17 @@ def warn(sentences: Iterable[str]) -> None:
     """Tell the caller of a public function what a report would have said."""
     for sentence in sentences:
         warnings.warn(sentence, stacklevel=4)
+
+
+def _written(options: dict[str, Any], samples: Samples) -> dict[str, str]:
+    """Write the keywords that read the data as Python. A DataFrame stands as a variable."""
+    written = {name: "" for name in samples.limits if options.get(name) is None}
+    for name in (*READING, "crops"):
+        value = options.get(name)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if value is not None and value is not False:
+            written[name] = repr(value) if isinstance(value, str | int | tuple | list) else name
+    return written
 
 
 def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:

@@ -180,9 +180,8 @@ def _of_a_count(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
     words = counted(summary)
     alarms = summary.origin.goal.name in ("hide", "false-alarm")
     outcome = words.outcome if alarms else "taken past the threshold"
-    noise = (
-        "" if result.by_noise is None else f"; random noise does it to {result.by_noise or 'none'}"
-    )
+    by_noise = percent(result.by_noise / result.candidates) if result.by_noise else "none"
+    noise = "" if result.by_noise is None else f"; by random noise, {by_noise}"
     share = percent((result.succeeded or 0) / result.candidates)
     yield Figure(share, f"of the {words.candidates} {outcome}{noise}")
     if result.least_radius is not None:

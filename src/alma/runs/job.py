@@ -58,6 +58,8 @@ class Job:
     workers: Workers = field(default_factory=Workers)
     column_axis: int | None = None
     """Of a window, for the report: the axis that is not time."""
+    keywords: dict[str, str] = field(default_factory=dict)
+    """Those that read the data, as Python. An empty one is a limit that the data itself set."""
 
     @property
     def budgets(self) -> list[float]:
@@ -122,7 +124,8 @@ class Job:
 
     def origin(self, tracer: Tracer, function: str) -> Origin:
         options, device = self._options() | options_of(self.proving), tracer.device
-        changed = "".join(f", {k}={v!r}" for k, v in options.items() if v != DEFAULTS.get(k))
+        given = {k: repr(v) for k, v in options.items() if v != DEFAULTS.get(k)} | self.keywords
+        changed = "".join(f", {name}={text}" for name, text in given.items() if text)
         versions = {"alma": __version__, "torch": str(torch.__version__)}
         source = (self.model.about.source or {}).get("source")
         return Origin(
