@@ -102,6 +102,18 @@ def test_an_encoder_only_verdict_is_checked_against_the_whole_model():
     assert "default_attack" in failed(audit) and "encoder alone" in audit.summary.warnings[0]
 
 
+def test_a_chosen_method_is_not_trusted_if_it_only_just_misses_a_threshold():
+    # The latent's attack does 0.099 and the default one 0.1, which is within the checks' margin.
+    encoder, decoder = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    encoder.weight.data = torch.diag(torch.tensor([2.0, 1]))
+    decoder.weight.data = torch.diag(torch.tensor([0.495, 1]))
+    model = alma.Autoencoder(encoder, decoder, value_range=None)
+    weak = {"norm": "l2", "objective": "latent", "encoder_only": True, "steps": 200}
+    assert "default_attack" not in failed(alma.audit(model, torch.randn(4, 2), 0.1, **weak))
+    audit = alma.audit(model, torch.randn(4, 2), 0.1, threshold=0.0991, **weak)
+    assert audit.results[0].succeeded == 0 and "default_attack" in failed(audit)
+
+
 def test_a_model_that_mixes_its_batch_and_a_mask_read_as_black_get_warnings(images):
     model = models.Altered(lambda z: z - z.mean(0) / 2 + torch.arange(len(z)).sum())
     first, second = alma.audit(model, (images > 0.5).byte(), EPS, steps=1).summary.warnings

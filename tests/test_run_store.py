@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save
 
 import alma
 from alma import demo
+from alma.model.fingerprints import plain_form
+from alma.store.run_store import RunStore
 from tests import models
 from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, table_of
 
@@ -139,6 +142,23 @@ def test_writing_follows_no_link_that_a_folder_came_with(cli, tmp_path):
     assert cli("report", out)[0] == 0 and (tmp_path / "thesis").read_text() == "mine"
 
 
+def test_a_list_that_is_a_link_is_not_written_to(vae, images, tmp_path):
+    alma.audit(vae, images, steps=1, out=tmp_path / "run")
+    (tmp_path / "run/report.html").unlink()
+    (tmp_path / "thesis").write_text("mine")
+    (listed,) = (tmp_path / "run/.alma").glob("written-*")
+    listed.rename(listed.with_name("written-1.jsonl"))
+    listed.symlink_to(tmp_path / "thesis")
+    with pytest.raises(alma.AlmaError, match="in the way"):
+        RunStore(tmp_path / "run").output("another")
+    assert (tmp_path / "thesis").read_text() == "mine"
+
+
+@pytest.mark.parametrize("held", [np.array, set, lambda sizes: {"sizes": sizes}])
+def test_a_setting_is_recorded_by_its_values_in_any_container(held):
+    assert plain_form(held([1, 2])) == plain_form(held([1, 2])) != plain_form(held([1, 3]))
+
+
 def test_a_list_cannot_reach_outside_its_folder(vae, images, tmp_path):
     alma.audit(vae, images, steps=1, out=tmp_path / "run")
     plant(tmp_path, ["thesis", "elsewhere/thesis"])
@@ -257,6 +277,13 @@ class TestAStrangersDefence:
         with pytest.raises(alma.AlmaError, match="inside the defence"):
             alma.load(naming("second"))
         assert not (tmp_path / "ran").exists()
+
+    def test_is_not_replaced_by_a_defence_that_is_built_on_it(self, naming, cli):
+        naming(str(INPUTS[0]))
+        few = INPUTS[1], "--steps", "1", "--effort", "quick"
+        assert cli("defend", "gift", *few, "--out", "second")[0] == 0
+        code, _, errors = cli("defend", "second", *few, "--out", "gift", "--overwrite")
+        assert code == 2 and "is an input" in errors
 
     def test_has_any_other_file_named_or_forbidden(self, naming, tmp_path, cli, capsys):
         folder = naming(f"{tmp_path}/outside.py:make", run_code=True)

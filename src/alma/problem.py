@@ -32,6 +32,8 @@ class Outcome:
     scores: dict[str, Tensor]
     """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
     methods: Sequence[str] = ()
+    further_steps: int = 0
+    """The most that one input took after the search's own budget."""
 
 
 @dataclass(frozen=True)

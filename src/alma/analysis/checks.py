@@ -232,6 +232,9 @@ class _Trials:
 
     def matches(self, name: str, what: str, rival: Scores, own: Scores, remedy: str = "") -> Check:
         passed = self._gain(rival) <= self._gain(own) + MARGIN * abs(self._gain(own))
+        # The default attack keeps its rivals' wins. Another's count would be known to be too low.
+        if not self._attack.settings.is_default_method:
+            passed = passed and self._wins(rival) <= self._wins(own)
         return Check(name, passed, self._worded(what, rival, own) + ("" if passed else remedy))
 
     def beats(self, name: str, what: str, rival: Scores, own: Scores) -> Check:
@@ -259,14 +262,15 @@ class _Trials:
         return rival
 
     def _worded(self, what: str, rival: Scores, own: Scores) -> str:
-        goal = self._attack.problem.goal
-        if not self._attack.problem.stops:
+        if not self._attack.problem.stops and self._wins(rival) <= self._wins(own):
             theirs, ours = (float(scores["score"].mean()) for scores in (rival, own))
             return f"{what} reached {theirs:.3g}, against the attack's {ours:.3g}."
-        wins = (goal.met(s["score"]) & ~goal.met(s["clean_score"]) for s in (rival, own))
-        return "{} succeeded on {:,} inputs, against the attack's {:,}.".format(
-            what, *(int(won.sum()) for won in wins)
-        )
+        theirs, ours = self._wins(rival), self._wins(own)
+        return f"{what} succeeded on {theirs:,} inputs, against the attack's {ours:,}."
+
+    def _wins(self, scores: Scores) -> int:
+        won = self._attack.problem.goal.succeeded(scores["score"], scores["clean_score"])
+        return 0 if won is None else int(won.sum())
 
 
 def _scores(outcomes: Iterable[Outcome]) -> Scores:

@@ -75,8 +75,8 @@ def _load(
             ) from error
 
     if is_defence_folder(path):
-        source = {"source": _absolute(text)}
-        return restore(path, find_base).described(source=source, files=[path / RUN_FILE])
+        source, defended = {"source": _absolute(text)}, restore(path, find_base)
+        return defended.described(source=source, files=[*defended.about.files, path / RUN_FILE])
     if base is not None:
         raise AlmaError(f"{text} is not a folder from `alma defend`. Leave out --base.")
     keywords = {field.name for field in fields(Hints)} | {"arguments"}

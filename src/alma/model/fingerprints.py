@@ -10,6 +10,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,11 @@ def plain_form(value: Any) -> Any:
     """Return a setting as JSON that changes when the setting does."""
     if isinstance(value, Tensor):
         return weights_digest({"": value})
+    if isinstance(value, np.ndarray | np.generic | range):
+        return plain_form(np.asarray(value).tolist())
+    if isinstance(value, dict | set | frozenset):
+        members = value.items() if isinstance(value, dict) else value
+        return sorted(map(plain_form, members), key=repr)
     if isinstance(value, tuple | list):
         return [plain_form(member) for member in value]
     if is_dataclass(value) and not isinstance(value, type):

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-
 _CONTAINERS = (tuple, list, dict)
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 """Most arguments are of these types, and a repair looks through those of every operation."""

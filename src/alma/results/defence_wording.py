@@ -1,6 +1,7 @@
 """What a defence did, in plain words, for the terminal, the report and Python's warnings."""
 
 import math
+from dataclasses import replace
 
 from alma.results.defence import CleanCost, DefenceSummary, Headline
 from alma.results.summary import GoalWords
@@ -12,7 +13,7 @@ _SHARES = {
     "latent_drift": "latents moved by",
     "tokens_changed": "tokens changed",
     "new_alarms": "quiet inputs that now raise an alarm",
-    "lost_alarms": "fall in the number of alarms",
+    "lost_alarms": "change in the number of alarms",
 }
 _LIMITS = {
     "psnr_drop": "clean quality (--max-psnr-drop)",
@@ -63,6 +64,8 @@ def floor(headline: Headline) -> str:
 
 
 def other_costs(cost: CleanCost | None) -> list[tuple[str, str]]:
+    if cost is not None and cost.lost_alarms:
+        cost = replace(cost, lost_alarms=-cost.lost_alarms)
     shares = ((words, getattr(cost, name, None)) for name, words in _SHARES.items())
     return [(words, f"{100 * share:.1f} %") for words, share in shares if share is not None]
 

@@ -109,7 +109,7 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
 
 
 def _harder(reason: str, summary: Summary, call: Call) -> Step:
-    steps, call = summary.origin.settings["steps"], call.without("baseline", "fail_worse")
+    steps, call = _budget(summary), call.without("baseline", "fail_worse")
     if steps >= _THOROUGH:
         return _step(reason, call.without("effort").given(steps=4 * steps), "longer")
     effort = "standard" if _was_short(summary) else "thorough"
@@ -117,7 +117,12 @@ def _harder(reason: str, summary: Summary, call: Call) -> Step:
 
 
 def _was_short(summary: Summary) -> bool:
-    return bool(summary.origin.settings["steps"] < _STANDARD)
+    return _budget(summary) < _STANDARD
+
+
+def _budget(summary: Summary) -> int:
+    """Return the steps of the search itself, which are what a higher effort raises."""
+    return int(summary.origin.settings["steps"]) - max(r.further_steps for r in summary.results)
 
 
 def _to_act(summary: Summary, call: Call) -> Step:

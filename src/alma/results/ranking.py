@@ -39,7 +39,10 @@ class Ranking:
         if not rivals:
             return f"Only the measurement of {first.folder} can be trusted, so it has no rival."
         if tied := [entry.folder for entry in rivals if entry.tied]:
-            return f"At {self.size}, {first.folder} cannot be told apart from {', '.join(tied)}."
+            return (
+                f"At {self.size}, {first.folder} cannot be told apart from {', '.join(tied)} "
+                f"by its {self.attacked}."
+            )
         return (
             f"At {self.size}, {first.folder} holds up best: its {self.attacked} is "
             f"{self.written(first.attacked)}, against {self.written(rivals[0].attacked)} for "

@@ -117,6 +117,8 @@ class BudgetResult:
     """The columns that the attacks changed, the most used first."""
     steps: int | None = None
     """The most steps that the search took for one input."""
+    further_steps: int = 0
+    """How many of those came after its own budget, from informed starts and across switches."""
     by_noise: int | None = None
     """With a threshold: how many inputs random noise took across it."""
     least_radius: float | None = None

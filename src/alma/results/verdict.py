@@ -249,7 +249,8 @@ def blame(result: BudgetResult) -> str:
     where = f"layer {first.name}" if first.place == "in" else f"what runs just {first.label}"
     if not math.isfinite(first.gain):
         return f"Most to blame: {where}, where the distortion stops being finite."
-    return f"Most to blame: {where}, which multiplies the distortion {first.gain:.1f} times."
+    said = f"Most to blame: {where}, which multiplies the distortion {first.gain:.1f} times."
+    return said if first.gain >= 2 else f"{said} That is too little to single it out."
 
 
 def by_eps(summary: Summary) -> tuple[list[str], list[list[str]]]:

@@ -93,7 +93,7 @@ def _store(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
     tensors = _measured(job, outcome)
     if job.export_png and png.can_hold(attack.problem.threat.eps):
         tensors["png_damage"] = png.export(job, attack, outcome, shards)
-    shards.write(tensors, outcome.methods)
+    shards.write(tensors, outcome.methods, outcome.further_steps)
 
 
 def _restore_or_fit(job: Job, attack: Attack, shards: Shards, progress: Progress) -> None:
@@ -188,6 +188,7 @@ def conclude(
     used = _some(
         scores["index"] if succeeded is None else scores["index"][succeeded], _MOST_EXAMINED
     )
+    further = shards.further_steps()
     listed = used and column_axis(attack) is not None
     damage, means = scores["damage"], dict[str, Any](mean_ssim=None, mean_png_damage=None)
     kept = {field.name for field in fields(BudgetResult)}
@@ -212,7 +213,8 @@ def conclude(
         checked_images=len(sample),
         ladder=examination.ladder,
         goal=job.goal.name,
-        steps=attack.search.budget,
+        steps=attack.search.budget + further,
+        further_steps=further,
         succeeded=None if succeeded is None else int(succeeded.sum()),
         already=None if already is None else int(already.sum()),
         columns=column_uses(attack, used, shards.perturbations(used)) if listed else (),

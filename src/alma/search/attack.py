@@ -182,7 +182,8 @@ class Attack:
             inputs = self.inputs(rows)
             found = find(search.batch(inputs, rows), rows)
             methods = found.methods * (len(rows) // len(found.methods))
-            return replace(self._scored(inputs, rows, found.delta), methods=methods)
+            scored = self._scored(inputs, rows, found.delta)
+            return replace(scored, methods=methods, further_steps=found.further_steps)
 
         return self.batches.over(indices, work)
 

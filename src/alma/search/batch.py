@@ -1,6 +1,7 @@
 """What a search sees of one batch: a gradient for each loss, and a gain for each point."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -55,6 +56,8 @@ class PerInput:
     shared: bool = False
     """Whether the rows' gradients will be summed, for one perturbation."""
     steps_taken: int = 0
+    stepped: Counter[int] | None = None
+    """If given, it counts each input's steps, also those in parts of this batch."""
 
     def __post_init__(self) -> None:
         self.inputs = self.execution.arrange(self.inputs)
@@ -66,6 +69,8 @@ class PerInput:
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
     ) -> tuple[Tensor | None, Tensor]:
         self.steps_taken += 1
+        if self.stepped is not None:
+            self.stepped.update(self.indices)
         clean = self._clean(loss.wanted, self.steps_taken if self.noisy else None)
         tracer, wanted = clean.tracer, self.problem.reading(loss.wanted, clean)
         attacked = (self.inputs + delta).requires_grad_()

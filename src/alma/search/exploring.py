@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -81,11 +82,12 @@ class Explorer:
             self._from_starts(batch, leader, torch.zeros_like(leader.delta), self.pilot.far_starts)
             return Found(leader.delta, leader.methods)
         leader = self._leader(batch, self._searched(batch, part_of(progress, 0, 0.95)))
+        batch.stepped = Counter()
         self._where_it_ended(batch, leader)
         self._across_switches(batch, leader)
         self._from_starts(batch, leader, batch.inputs)
         self._past_the_gradient(batch, leader)
-        return Found(leader.delta, leader.methods)
+        return Found(leader.delta, leader.methods, max(batch.stepped.values(), default=0))
 
     def carried_on(self, batch: Batch, start: Tensor) -> Found:
         """Search on from points that something else found, and keep them if nothing beats them."""

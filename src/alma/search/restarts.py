@@ -12,7 +12,7 @@ from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for
 from alma.search.batch import Batch
 from alma.search.losses import HARD, Loss, narrowing
-from alma.search.optimizers import Best, Optimizer, climb
+from alma.search.optimizers import Best, Optimizer, PowerSteps, climb
 from alma.search.step_sizes import DIRECTED
 
 _EXPLORING = 0.7
@@ -21,6 +21,8 @@ _REFINED_RUNS = 3
 """Short runs rank their starts only roughly, so the best few get some more steps."""
 _CLEAR_WIN = 0.03
 """How far a loss must beat the first loss to take an input over. Less is luck of the start."""
+_ITERATING = 0.7
+"""The share of the refinement that carries a power iteration on. Sign steps take the rest."""
 _SETTLED = 1e-4
 """An input whose gain grows by less than this share in a round is finished."""
 
@@ -95,11 +97,18 @@ class Restarts:
         """Spend what is left on one loss: restarts, then refinement."""
         while self._explore(number, self._ranked(0).width):
             self._explore(number, self.runs[-1].width, opposite=self.runs[-1])
-        places = min(_REFINED_RUNS, len(self.runs))
+        sizes, places = self.losses[number].steps, min(_REFINED_RUNS, len(self.runs))
+        # Where many directions do nearly the same harm, one short iteration has not converged.
+        iterates = isinstance(sizes.fresh, PowerSteps)
+        onward = sizes.fresh if iterates else sizes.refine
         steps = (self.budget - self.spent) // (2 * places)
         if places > 1 and steps >= 5:  # the order may still change
-            self.runs = [self._refined(number, self._ranked(p), steps, 1) for p in range(places)]
-        return self._polished(number, self._ranked(0))
+            ranked = map(self._ranked, range(places))
+            self.runs = [self._refined(number, run, steps, replace(onward)) for run in ranked]
+        best, steps = self._ranked(0), int(_ITERATING * (self.budget - self.spent))
+        if iterates and steps >= 4:  # fewer would leave the result before they could improve it
+            best = self._refined(number, best, steps, replace(onward))
+        return self._polished(number, best)
 
     def _polished(self, number: int, best: Run) -> Run:
         """Refine in rounds of shrinking steps, and drop the rows that have stopped gaining."""
@@ -108,7 +117,8 @@ class Restarts:
         rows = torch.arange(len(best.score), device=best.score.device)
         for finished in range(rounds if left > 1 else 0):
             group, before = self._narrowed(rows, silent), _rows_of(best, rows)
-            after = group._refined(number, before, left // rounds, 0.6**finished)
+            optimizer = self.losses[number].steps.refine.scaled(0.6**finished)
+            after = group._refined(number, before, left // rounds, optimizer)
             self._spend(left // rounds)
             best = _merged(best, rows, after)
             if finished:  # the first round's steps may just have been too long
@@ -117,8 +127,7 @@ class Restarts:
                 break
         return best
 
-    def _refined(self, number: int, run: Run, steps: int, scale: float) -> Run:
-        optimizer = self.losses[number].steps.refine.scaled(scale)
+    def _refined(self, number: int, run: Run, steps: int, optimizer: Optimizer) -> Run:
         found = self._run(number, run.delta, run.width, optimizer, steps - 1, refining=True)
         best = Best(run.delta, run.score).keep(found.delta, found.score)
         return run._replace(delta=best.delta, score=best.score)

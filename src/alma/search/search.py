@@ -37,6 +37,8 @@ _FOR_COLUMNS = 8
 class Found:
     delta: Tensor
     methods: list[str]
+    further_steps: int = 0
+    """The most that one row took after the search's own budget."""
 
 
 class Search:

@@ -42,6 +42,7 @@ class RunStore:
             self._known = self._listed()
         if name not in self._known:
             self._refuse_foreign([name] if self.has(name) else [])
+            self._refuse_foreign([f".alma/{self._list.name}"] * self._list.is_symlink())
             self._known.add(name)
             self._list.parent.mkdir(parents=True, exist_ok=True)
             added = [name] if self._list.exists() else sorted(self._known)

@@ -38,9 +38,12 @@ class Shards:
     def result(self) -> str:
         return f"progress/{self.number:02}-result.json"
 
-    def write(self, tensors: Mapping[str, Tensor], methods: Sequence[str]) -> None:
+    def write(
+        self, tensors: Mapping[str, Tensor], methods: Sequence[str], further: int = 0
+    ) -> None:
         name = f"perturbations/{self.number:02}-{int(tensors['index'][0]):09}.safetensors"
         metadata = {"format": str(files.FORMAT), "methods": json.dumps(list(methods))}
+        metadata["further_steps"] = str(max(further, self.further_steps([name])))
         files.write_tensors(self.store.output(name), tensors, metadata)
 
     def __iter__(self) -> Iterator[Shard]:
@@ -51,6 +54,12 @@ class Shards:
 
     def methods(self, name: str) -> list[str]:
         return json.loads(files.read_metadata(self.store.folder / name)["methods"])
+
+    def further_steps(self, names: Iterable[str] | None = None) -> int:
+        """Return the most steps that an input took after the search's own budget."""
+        names = (name for name, _ in self) if names is None else filter(self.store.has, names)
+        stored = (files.read_metadata(self.store.folder / name) for name in names)
+        return max((int(each.get("further_steps", 0)) for each in stored), default=0)
 
     def scores(self) -> tuple[dict[str, Tensor], list[str]]:
         """Return everything but the perturbations, in the order of the data."""
