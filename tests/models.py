@@ -37,13 +37,14 @@ def slow():
 
 
 def dies_on_second_worker():
+    """Dies once the folder that DIE names holds a finished batch."""
+
     def middle(z):
-        middle.calls += 1
-        if os.environ.get("DIE") and os.environ["RANK"] == "1" and middle.calls > 40:
+        dies = os.environ.get("DIE") and os.environ["RANK"] == "1"
+        if dies and any(Path(os.environ["DIE"]).glob("perturbations/*.safetensors")):
             os.kill(os.getpid(), 9)
         return z
 
-    middle.calls = 0
     return Altered(middle)
 
 

@@ -76,9 +76,9 @@ def test_every_form_does_the_damage_of_its_clean_png(tmp_path, vae, images):
         (messy / litter).write_bytes(b"\0\5\26\7")
     samples = open_samples(messy, Reading(size=(32, 32)))
     assert [samples.name(i) for i in range(len(samples))] == list(forms)
-    found, wanted = (
-        alma.attack(vae, folder, 8 / 255, effort="quick").damage for folder in (messy, clean)
-    )
+    # The default attack would pass what it learns on the lossy pictures to the others.
+    alone = {"effort": "quick", "objective": "output"}
+    found, wanted = (alma.attack(vae, folder, 8 / 255, **alone).damage for folder in (messy, clean))
     for name, ratio in zip(forms, (found / wanted).tolist(), strict=True):
         assert ratio == pytest.approx(1, abs=0.05 if ".jp" in name.lower() else 1e-5), name
 

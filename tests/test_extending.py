@@ -56,7 +56,7 @@ def test_they_get_the_repairs_the_checks_and_a_report(crops, tmp_path, universal
     assert result["mean_clean_score"] == pytest.approx(clean.mean().item(), rel=1e-5)
     assert result["mean_score"] < result["mean_noise_score"] - 0.2
     assert audit.summary.trusted, result["checks"]
-    assert len(result["checks"]) == 7
+    assert len(result["checks"]) == 8
     assert "takes the mean brightness from -" in (tmp_path / "report.html").read_text()
     with pytest.raises(alma.AlmaError, match="another goal"):
         alma.audit(models.codec(), images, EPS, steps=120, out=tmp_path, universal=universal)

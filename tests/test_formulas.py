@@ -49,7 +49,7 @@ def test_constant_tensors_give_finite_values_and_gradients(name, first, second):
 def test_objectives_are_the_papers_products():
     def trace(output, latent, layers):
         tensors = [torch.full((1, 2), float(value)) for value in (output, latent, *layers)]
-        return Trace(A, (tensors[output < 0],), (tensors[1],), tuple(tensors[2:]))
+        return Trace(A, A, (tensors[output < 0],), (tensors[1],), tuple(tensors[2:]))
 
     attacked, clean = trace(2, 3, (1, 3, 2)), trace(0, 0, (0, 0, 0))
     values = {

@@ -11,6 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import nn
 
 import alma
+from alma.data import Reading, open_samples
 from alma.data.samples import fit
 from alma.goals import Quality, Rate, Target
 from tests import models
@@ -129,7 +130,12 @@ def test_a_goal_from_a_file_gets_a_threshold_and_a_comparison(cli, photos, tmp_p
     grid = ["--objectives", "latent,auto", "--distances", "l2", "--modes", "per-image"]
     assert "default does the most" in cli("compare", *given, *grid, "--out", tmp_path / "both")[1]
     latent, default = summary_of(tmp_path / "both")["results"]
-    assert default["mean_score"] == pytest.approx(np.mean(rows, 0)[1], rel=1e-4)
+    asked = {"goal": f"{tmp_path / 'aims.py'}:red", "threshold": 0.5, "steps": 10}
+    alone = alma.attack(
+        alma.load(given[0]), open_samples(photos, Reading()).take(range(4)), **asked
+    )
+    assert default["mean_score"] == pytest.approx(float(alone.score.mean()), rel=1e-4)
+    assert default["mean_score"] <= np.mean(rows, 0)[1] + 1e-6  # an audit keeps what checks find
     assert latent["mean_score"] < default["mean_score"]
 
 

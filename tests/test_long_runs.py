@@ -22,6 +22,8 @@ TWO_WORKERS = [
     *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
     *("-m", "alma"),
 ]
+CHOSEN = ("--objective", "output")
+"""Leaves a finished batch as it is. The default attack adds to it what the checks find."""
 
 
 def audit(factory, photos, out, *options):
@@ -41,11 +43,10 @@ def finished_batches(folder):
 
 
 def test_a_killed_run_resumes_to_the_uninterrupted_result(photos, tmp_path):
-    assert (
-        run(ALMA + audit("slow", photos, tmp_path / "whole", "--eps", "0.01,0.03")).returncode == 0
-    )
+    options = ("--eps", "0.01,0.03", *CHOSEN)
+    assert run(ALMA + audit("slow", photos, tmp_path / "whole", *options)).returncode == 0
     folder, chance, seen = tmp_path / "killed", random.Random(0), {}
-    command = ALMA + audit("slow", photos, folder, "--eps", "0.01,0.03")
+    command = ALMA + audit("slow", photos, folder, *options)
     for how, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGKILL, -9)):
         wanted = len(seen) + chance.randint(1, 4)
         with subprocess.Popen(
@@ -98,9 +99,9 @@ def test_a_full_disk_is_explained_and_loses_nothing(photos, tmp_path):
 
 
 def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_path):
-    assert main(audit("Altered", photos, tmp_path / "one")) == 0
-    command = TWO_WORKERS + audit("dies_on_second_worker", photos, tmp_path / "two")
-    assert run(command, ONE_THREAD | {"DIE": "1"}).returncode != 0
+    assert main(audit("Altered", photos, tmp_path / "one", *CHOSEN)) == 0
+    command = TWO_WORKERS + audit("dies_on_second_worker", photos, tmp_path / "two", *CHOSEN)
+    assert run(command, ONE_THREAD | {"DIE": str(tmp_path / "two")}).returncode != 0
     before = finished_batches(tmp_path / "two")
     assert 0 < len(before) < 8
     resumed = run(command)
@@ -109,6 +110,15 @@ def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_pa
     torch.testing.assert_close(
         damages_in(tmp_path / "two"), damages_in(tmp_path / "one"), rtol=1e-3, atol=0
     )
+
+
+def test_two_workers_explore_for_a_goal_as_one_does(photos, tmp_path):
+    options = ("--goal", "quality", "--limit", 4, "--steps", 100)
+    assert main(audit("Altered", photos, tmp_path / "one", *options)) == 0
+    assert run(TWO_WORKERS + audit("Altered", photos, tmp_path / "two", *options)).returncode == 0
+    one, two = (summary_of(tmp_path / name)["results"][0] for name in ("one", "two"))
+    assert two["mean_score"] == pytest.approx(one["mean_score"], rel=1e-3)
+    assert two["mean_score"] < two["mean_clean_score"] and two["goal"] == "quality"
 
 
 def test_no_worker_leaves_before_the_report_is_written(photos, tmp_path):

@@ -26,8 +26,6 @@ Deltas = Callable[[Sequence[int]], Tensor]
 Find = Callable[[Batch, Sequence[int]], Found]
 """From a batch, and the numbers of its rows, to their perturbations."""
 
-_WORTH_EXPLORING = 100
-"""The fewest `steps` that leave room for more than the search itself."""
 _PILOTED = 3
 """The pilot's sample has so many times as many inputs as the diagnosis has."""
 
@@ -40,8 +38,8 @@ class Attack:
     ) -> None:
         self.problem, self.samples, self.settings = problem, samples, settings
         self.can_explore = problem.threat.eps > 0 and not problem.tracer.encoder_only
-        room = thorough or (settings.steps or _WORTH_EXPLORING) >= _WORTH_EXPLORING
-        self.explores = self.can_explore and settings.is_default_method and room
+        wanted = settings.is_default_method if thorough else settings.explores
+        self.explores = self.can_explore and wanted
         self.device = problem.tracer.device
         size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
         self.batches = BatchSize.suited_to(problem.tracer, samples, size)

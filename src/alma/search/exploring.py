@@ -67,8 +67,7 @@ class Explorer:
         self.search, self._sample = search, sample
         self.met: dict[Blocker, None] = {}
         """The blockers that only some inputs have met."""
-        budget = search.settings.budget
-        self._steps = min(max(budget // 10, 16), 100, budget)
+        self._steps = search.settings.exploring_steps
 
     @cached_property
     def pilot(self) -> Pilot:

@@ -122,7 +122,8 @@ class Search:
         """The steps that an input gets. It takes fewer if it settles, or crosses its threshold."""
         settings, budget = self.settings, self.settings.budget
         if settings.steps:
-            return budget
+            explores = settings.explores and not self.problem.tracer.encoder_only
+            return budget - settings.exploring_steps * explores
         # A random model's steps each need a clean pass, and a smooth model settles sooner.
         smooth = self.losses[0].steps is SMOOTH and settings.effort != "quick"
         budget = budget * 3 // 4 if self.problem.tracer.random or smooth else budget

@@ -11,6 +11,8 @@ from alma.search.optimizers import OPTIMIZERS
 
 EFFORTS = {"quick": 40, "standard": 400, "thorough": 1600}
 """The steps per input that each effort allows."""
+_WORTH_EXPLORING = 100
+"""The fewest `steps` that leave room for more than the search itself."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,16 @@ class Settings:
     @property
     def budget(self) -> int:
         return self.steps or EFFORTS[self.effort]
+
+    @property
+    def explores(self) -> bool:
+        """Whether the search is followed by informed starts, and by crossing switches."""
+        return self.is_default_method and (self.steps or _WORTH_EXPLORING) >= _WORTH_EXPLORING
+
+    @property
+    def exploring_steps(self) -> int:
+        """The length of one search from such a start. In under 16 steps it would not settle."""
+        return min(max(self.budget // 10, 16), 100, self.budget)
 
     @property
     def scoring_draws(self) -> int:
