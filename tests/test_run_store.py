@@ -222,6 +222,7 @@ def test_a_tolerance_that_no_record_could_hold_is_refused():
 @pytest.mark.parametrize("lost", ["perturbations/00-000000002*", "png/00-attacked/000003*"])
 def test_what_is_missing_is_redone(vae, images, tmp_path, lost):
     options = {"steps": 3, "batch_size": 2, "export_png": True, "out": tmp_path}
+    options["objective"] = "output"  # the default attack adds the checks' finds to a kept batch
     alma.audit(vae, images, **options)
     whole, kept = contents(tmp_path), tmp_path / "perturbations/00-000000000.safetensors"
     stamp = kept.stat().st_mtime_ns
