@@ -119,7 +119,7 @@ def run(name: str, case: Case) -> None:
 
 
 def plant() -> None:
-    """Tune the plant's detector on its normal rows and some incidents, and attack the others."""
+    """Defend the plant's detector on its normal rows and some incidents, and attack the others."""
     sys.path.insert(0, str(SHARED / "plant"))
     import score
 
@@ -148,9 +148,10 @@ def plant() -> None:
     for seen, unseen in (halves, halves[::-1]):
         show("untuned", base, unseen)
         rows, goal = torch.cat([normal, seen]), alma.goals.Hide(score.THRESHOLD)
-        tuned = alma.defend(base, rows, goal=goal, **TUNE, **limits)
-        show("tuned", tuned, unseen)
-        print(f"{'':14} {tuned.cost}")
+        for label, way in {"encoder": TUNE, "all": TUNE | {"train": "all"}, "filters": {}}.items():
+            defended = alma.defend(base, rows, goal=goal, **way, **limits)
+            show(label, defended, unseen)
+            print(f"{'':14} {defended.cost}")
 
 
 if __name__ == "__main__":

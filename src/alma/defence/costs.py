@@ -88,9 +88,11 @@ class Costs:
             # A detector is free to reconstruct its alarms as badly as it likes.
             kept = ~found["alarm before"] if "past" in found else slice(None)
             drop = _psnr_drop(found["error"][kept], found["error before"][kept])
+            # The more the loss differs between inputs, the more room unseen ones need.
+            most = plan.max_psnr_drop
+            aim = min(max(most - drop[1], 0.65 * most), 0.8 * most)
             # Any rise in a detector's normal error brings false alarms.
-            aim = 0 if "past" in found else 0.7 * plan.max_psnr_drop
-            costs["psnr_drop"] = Cost(*drop, plan.max_psnr_drop, aim, 1)
+            costs["psnr_drop"] = Cost(*drop, most, 0 if "past" in found else aim, 1)
         if "rate" in found:
             rises = (found["rate"] - found["rate before"]) / found["rate before"].mean()
             costs["rate_rise"] = Cost(rises.mean(), _error(rises), plan.max_rate_rise, 0, 0.1)
