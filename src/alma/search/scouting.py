@@ -24,7 +24,7 @@ _RIVALS = 0.25
 _NARROW = 4
 """A gate with so few units is a decision, and not a layer. Any input may lie at its threshold."""
 _MOST_OPTIONS = 32
-"""A repaired choice among more options than this is a code, which the surrogates search."""
+"""A choice among more options is a code if it is repaired, and the surrogates search those."""
 _FEW_POSITIONS = 64
 _KINKS_TRIED = 4
 _MOST_LAYERS = 24
@@ -101,7 +101,7 @@ class Scout:
     def _candidates(
         self, gate: Gate, clean: Reading, noisy: Reading, root: float
     ) -> _Candidates | None:
-        off = self._off(gate, clean)
+        off = self._off(gate, clean, noisy)
         if not off.any():
             return None
         top = clean.top.nan_to_num(-math.inf, None, -math.inf)
@@ -133,7 +133,7 @@ class Scout:
         parts = rows[order], distance[order], luck[order]
         return _Candidates(gate, units, *parts, float(bound[order].max()), clean.positions, best)
 
-    def _off(self, gate: Gate, clean: Reading) -> Tensor:
+    def _off(self, gate: Gate, clean: Reading, noisy: Reading) -> Tensor:
         """Mark the rows and units whose gradient says nothing of the far side."""
         seen, asleep = ~clean.top.isnan(), clean.top < -gate.depth
         dormant = asleep & (asleep == seen).all(0)
@@ -144,13 +144,18 @@ class Scout:
         if gate.kind == "kink":
             return asleep if gate.units <= _NARROW else dormant
         if gate.units > _MOST_OPTIONS:
-            return dormant & (gate.address.key not in self._diagnosis.repaired)
+            busy = ((clean.top > 0) != (noisy.top > 0)).any()
+            coded = self._diagnosis.has_repairs and bool(busy)
+            return dormant & (not coded and gate.address.key not in self._diagnosis.repaired)
         return clean.bottom < 0 if clean.positions <= _FEW_POSITIONS else dormant
 
     def _tried(
         self, found: _Candidates, points: Tensor, indices: Sequence[int]
     ) -> Iterator[tuple[float, Switch]]:
-        gate = found.gate
+        gate, least = found.gate, _RIVALS * self._gain
+        if found.promise < math.inf and not self._diagnosis.own_gradient_leads:
+            # A short search falls far short here, and any nudge to a layer flips codes.
+            least = self._gain
         for part in self.gates.parts(len(found.rows), self._at_once):
             rows, units = found.rows[part], found.units[part]
             own = points[rows], [indices[row] for row in rows.tolist()]
@@ -164,7 +169,7 @@ class Scout:
             # A model that refuses the far side, as an assertion does, has no switch here.
             effects = failures_as_none(self._effects, gate, units * shifts[:, None], *own)
             for row in range(0 if effects is None else len(rows)):
-                if reached[row] and effects is not None and effects[row] > _RIVALS * self._gain:
+                if reached[row] and effects is not None and effects[row] > least:
                     exact = gate.kind != "number" and found.positions * int(units[row].sum()) == 1
                     yield float(effects[row]), Switch(gate, units[row], float(reach[row]), exact)
 
