@@ -40,10 +40,9 @@ CASES = {
     "photo_vae": Case("photo_vae"),
     "fashion_vae": Case("fashion_vae", "fashion", 18 / 255),
     **{name: Case(name) for name in ("deep", "codec", "vq", "saturated")},
-    **{
-        f"tune_{n}": Case(n, options=TUNE)
-        for n in ("photo_vae", "deep", "codec", "vq", "saturated")
-    },
+    **{f"tune_{n}": Case(n, options=TUNE) for n in ("photo_vae", "codec", "vq", "saturated")},
+    "longer_vq": Case("vq", options=TUNE | {"steps": 2500}),
+    **{f"all_{n}": Case(n, options=TUNE | {"train": "all"}) for n in ("codec", "saturated")},
     "paper": Case("photo_vae", options={"method": "paper"}),
     "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
     "random_places": Case("photo_vae", options={"places": random_places}),

@@ -39,8 +39,6 @@ class Attacker:
         self.steps = steps or (3 if problem.goal.rewards_distortion else 6)
         budget = self.steps * (_TO_PICK_COLUMNS if problem.threat.max_changed else 1)
         self.search = Search(problem, Settings(steps=budget, seed=seed), samples, count)
-        if self.picks_codes and not steps:  # its rough gradient takes longer to follow
-            self.steps = 6
         # A few steps cannot try out several losses, and a repaired one is the safer choice.
         self._loss = max(self.search.losses, key=lambda loss: loss.repaired)
         self._repairs = self.search.diagnosis if self._loss.repaired else None
