@@ -33,6 +33,8 @@ class Switch:
     """About how far a legal change can move its margin."""
     exact: bool
     """Whether it is one margin, so that it flips just where its lead passes 0."""
+    decides: bool = True
+    """False for one unit of a wide layer, whose other units carry the signal already."""
 
 
 Route = tuple[Switch, ...]

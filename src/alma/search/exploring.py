@@ -29,6 +29,8 @@ ACROSS = "across "
 """Begins the method of an input whose worst case lies beyond a switch."""
 _PROMISING = 0.85
 """A start that gains this share of the best so far, before any search, is searched from."""
+_WORTH_FOLLOWING = 0.7
+"""Behind a repair, waking one channel of a wide layer must at once gain this share of the best."""
 _ROUTES_EACH = 2
 """How many far sides each input searches: those where it gains most on arrival."""
 
@@ -151,11 +153,13 @@ class Explorer:
             over, gains = _where(crossing.over), torch.full_like(leader.gain[rows], -math.inf)
             if len(over):
                 gains[over] = batch.select(over).judge(crossing.delta[over])
+            if self.search.diagnosis.has_repairs and not (route[-1].decides or route[-1].exact):
+                gains[gains < _WORTH_FOLLOWING * leader.gain[rows]] = -math.inf
             arrivals.append(gains)
             found.append((route, crossing))
         places = torch.stack(arrivals).argsort(dim=0, descending=True, stable=True).argsort(dim=0)
-        for (route, crossing), place in zip(found, places, strict=True):
-            own = _where(crossing.over & (place < _ROUTES_EACH))
+        for (route, crossing), gains, place in zip(found, arrivals, places, strict=True):
+            own = _where((gains > -math.inf) & (place < _ROUTES_EACH))
             groups = self._parts(batch.select(own), crossing.delta[own]) if len(own) else ()
             for some, search, part in groups:
                 arrived = Crossing(*(tensor[own[some]] for tensor in crossing))

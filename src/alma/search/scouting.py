@@ -24,7 +24,7 @@ _RIVALS = 0.25
 _NARROW = 4
 """A gate with so few units is a decision, and not a layer. Any input may lie at its threshold."""
 _MOST_OPTIONS = 32
-"""A choice among more options is a code if it is repaired, and the surrogates search those."""
+"""A repaired choice among more options, or at more places, is a code. Surrogates search those."""
 _FEW_POSITIONS = 64
 _KINKS_TRIED = 4
 _MOST_LAYERS = 24
@@ -143,17 +143,18 @@ class Scout:
             return asleep & (gate.units * clean.positions <= _NARROW)
         if gate.kind == "kink":
             return asleep if gate.units <= _NARROW else dormant
+        repaired = gate.address.key in self._diagnosis.repaired
         if gate.units > _MOST_OPTIONS:
             busy = ((clean.top > 0) != (noisy.top > 0)).any()
-            coded = self._diagnosis.has_repairs and bool(busy)
-            return dormant & (not coded and gate.address.key not in self._diagnosis.repaired)
-        return clean.bottom < 0 if clean.positions <= _FEW_POSITIONS else dormant
+            return dormant & (not repaired and not (self._diagnosis.has_repairs and bool(busy)))
+        few = clean.positions <= (_MOST_OPTIONS if repaired else _FEW_POSITIONS)
+        return clean.bottom < 0 if few else dormant
 
     def _tried(
         self, found: _Candidates, points: Tensor, indices: Sequence[int]
     ) -> Iterator[tuple[float, Switch]]:
-        gate, least = found.gate, _RIVALS * self._gain
-        if found.promise < math.inf and not self._diagnosis.own_gradient_leads:
+        gate, least, decides = found.gate, _RIVALS * self._gain, found.promise == math.inf
+        if not decides and found.positions > 1 and self._diagnosis.has_repairs:
             # A short search falls far short here, and any nudge to a layer flips codes.
             least = self._gain
         for part in self.gates.parts(len(found.rows), self._at_once):
@@ -171,7 +172,8 @@ class Scout:
             for row in range(0 if effects is None else len(rows)):
                 if reached[row] and effects is not None and effects[row] > least:
                     exact = gate.kind != "number" and found.positions * int(units[row].sum()) == 1
-                    yield float(effects[row]), Switch(gate, units[row], float(reach[row]), exact)
+                    switch = Switch(gate, units[row], float(reach[row]), exact, decides)
+                    yield float(effects[row]), switch
 
     def _effects(self, gate: Gate, shifts: Tensor, points: Tensor, indices: list[int]) -> Tensor:
         problem, goal = self._problem, self._problem.goal
