@@ -36,13 +36,14 @@ def random_places() -> list[str]:
 
 
 TUNE = {"method": "tune"}
+SHORT = TUNE | {"steps": 1000}
 CASES = {
     "photo_vae": Case("photo_vae"),
     "fashion_vae": Case("fashion_vae", "fashion", 18 / 255),
     **{name: Case(name) for name in ("deep", "codec", "vq", "saturated")},
-    **{f"tune_{n}": Case(n, options=TUNE) for n in ("photo_vae", "codec", "vq", "saturated")},
-    "longer_vq": Case("vq", options=TUNE | {"steps": 2500}),
-    **{f"all_{n}": Case(n, options=TUNE | {"train": "all"}) for n in ("codec", "saturated")},
+    **{f"tune_{n}": Case(n, options=TUNE) for n in ("vq", "saturated")},
+    **{f"short_{n}": Case(n, options=SHORT) for n in ("photo_vae", "codec", "vq")},
+    "all_saturated": Case("saturated", options=SHORT | {"train": "all"}),
     "paper": Case("photo_vae", options={"method": "paper"}),
     "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
     "random_places": Case("photo_vae", options={"places": random_places}),
@@ -147,7 +148,11 @@ def plant() -> None:
     for seen, unseen in (halves, halves[::-1]):
         show("untuned", base, unseen)
         rows, goal = torch.cat([normal, seen]), alma.goals.Hide(score.THRESHOLD)
-        for label, way in {"encoder": TUNE, "all": TUNE | {"train": "all"}, "filters": {}}.items():
+        for label, way in {
+            "encoder": SHORT,
+            "all": SHORT | {"train": "all"},
+            "filters": {},
+        }.items():
             defended = alma.defend(base, rows, goal=goal, **way, **limits)
             show(label, defended, unseen)
             print(f"{'':14} {defended.cost}")

@@ -173,7 +173,7 @@ class Fitting:
         else:
             weights = list(filtered.filters.parameters())
         first = [weight.detach().clone() for weight in weights]
-        count = batch_size(self.samples) * plan.steps
+        count = batch_size(self.samples) * plan.length
         attacker = Attacker(costs.after, costs.samples, weights, None, count, plan.seed)
         objective = Objective(costs, attacker.picks_codes, self.workers)
         given, rows = given if plan.method == "paper" else None, self.split.training

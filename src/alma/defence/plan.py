@@ -28,13 +28,14 @@ class Plan:
     max_changed_alarms: Annotated[
         float, "The share of a detector's quiet inputs, and of its alarms, that may change."
     ] = 0.02
-    steps: Annotated[int, "Training steps."] = 1000
+    steps: Annotated[int | None, "Training steps: 1,000, or 2,500 for tune."] = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         choose("method", self.method, METHODS)
         choose("part to train", self.train, PARTS)
         require_positive("steps", self.steps)
+        object.__setattr__(self, "steps", self.length)
         if not self.eps > 0:
             raise AlmaError(f"eps is {self.eps}. Give the budget to defend against, such as 8/255.")
         if not 0 <= self.max_psnr_drop < 100:
@@ -46,6 +47,11 @@ class Plan:
             raise AlmaError("Tuning adds no filters, so it has no places. Choose with --train.")
         if not self.tunes and self.train != "encoder":
             raise AlmaError("Only tuning trains the model's own weights. Add --method tune.")
+
+    @property
+    def length(self) -> int:
+        """Filters have settled by 1,000 steps, where tuned weights still gain."""
+        return self.steps or (2500 if self.tunes else 1000)
 
     @property
     def tunes(self) -> bool:

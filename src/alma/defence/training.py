@@ -60,10 +60,10 @@ class Trainer:
         if state_file is not None and state_file.exists():
             self._restore(state_file)
         due = time.monotonic() + _SECONDS_BETWEEN_SAVES
-        while self._step < self.plan.steps:
+        while self._step < self.plan.length:
             self._take_step()
             self._step += 1
-            progress(self._step / self.plan.steps)
+            progress(self._step / self.plan.length)
             if state_file and self.workers.leads and (started := time.monotonic()) > due:
                 self._save(state_file)
                 # A large model is saved more seldom, so that saving takes little of the time.
@@ -81,7 +81,7 @@ class Trainer:
                 f"The model gave NaN or infinity at step {self._step + 1} of training. "
                 "Audit it first, to see for which inputs."
             )
-        done = self._step / self.plan.steps
+        done = self._step / self.plan.length
         share = min(1, (self._step + 1) / 30) * (1 + math.cos(math.pi * done)) / 2
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = share * rate
@@ -99,7 +99,7 @@ class Trainer:
             picked = torch.randint(len(self.given), (size,), generator=draws)
             attacked = attacker.problem.threat.apply(clean, rows, self.given[picked])
         before = costs.before.clean(clean, rows, seeds_for(seed, size), costs.wanted)
-        wanted, (width, softness) = costs.wanted, attacker.relaxation(self._step / self.plan.steps)
+        wanted, (width, softness) = costs.wanted, attacker.relaxation(self._step / self.plan.length)
         with attacker.learning():
             exact = start = attacker.clean_pass(clean, rows, seed, wanted, width)
             if softness:

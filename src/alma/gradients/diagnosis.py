@@ -79,7 +79,7 @@ def diagnose(
     sound = own is not None and not supplied and _is_sound(own, repaired, bool(found))
     found = {} if sound else found
     misled = any(blocker.kind == "misleading" for blocker in found.values())
-    leads = sound or (own is not None and own.flows and own.predicted > SOUND and not misled)
+    leads = sound or (own is not None and own.flows and own.serves_every_row and not misled)
     diagnosis = Diagnosis(
         tuple(dict.fromkeys(found.values())),
         own_gradient_runs=own is not None,

@@ -31,6 +31,11 @@ class Trial:
     def flows(self) -> bool:
         return bool(self.gradient.any())
 
+    @property
+    def serves_every_row(self) -> bool:
+        """The inputs that noise moves most would hide, in the total, those that it fails."""
+        return self.predicted > SOUND and not (self.by_row <= SOUND).any()
+
 
 def attempt(
     run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, reference: Trace

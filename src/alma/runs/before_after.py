@@ -38,7 +38,7 @@ Scores = dict[str, Tensor]
 def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
     """Tell by a short attack whether much was gained. It takes little beside the training."""
     plan = defended.plan
-    steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.steps // 20, 3), 20), 16)
+    steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.length // 20, 3), 20), 16)
     job = only(job, some_of(held_out, _enough(job, count)))
     job = replace(job, settings=replace(job.settings, steps=steps))  # and so few scoring draws
 

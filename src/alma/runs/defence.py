@@ -86,7 +86,7 @@ def _fitting(job: Job, plan: Plan) -> Fitting:
 def _universal_perturbation(job: Job, fitting: Fitting, progress: Progress) -> Tensor:
     """Fit the default universal attack to the undefended model."""
     plan = fitting.plan
-    settings = Settings(universal=True, seed=plan.seed, steps=min(max(plan.steps // 5, 10), 400))
+    settings = Settings(universal=True, seed=plan.seed, steps=min(max(plan.length // 5, 10), 400))
     shared = replace(only(job, fitting.split.training), settings=settings)
     with shared.traced() as tracer:
         return shared.attack(tracer).fit_shared(job.workers, progress).delta.cpu()
