@@ -175,18 +175,22 @@ class Explorer:
         crossing: Crossing,
     ) -> None:
         method = ACROSS + " and ".join(switch.gate.name for switch in route)
-        guide = (
-            along_route(self.pilot.gates, route, batch)
-            if route[0].exact
-            else Threshold.before(batch, crossing.delta, crossing.normal)
-        )
         # The best point on the near side shows which way the rest of the model is most sensitive.
         near = leader.delta[rows]
         starts = [crossing.delta] if batch.region.max_changed else [crossing.delta, near]
         best = Best(crossing.delta, batch.judge(crossing.delta))
-        for start in starts:
-            found = climb_held(batch, search.losses[0], guide, start, self._steps)
-            best = best.keep(found.delta, found.score)
+        # A few rows take as long as twice as many, so both starts run together if there is room.
+        together = len(starts) if route[0].exact and 2 * len(rows) <= len(leader.delta) else 1
+        part = batch.select(torch.arange(len(rows)).to(rows).repeat(together))
+        guide = (
+            along_route(self.pilot.gates, route, part)
+            if route[0].exact
+            else Threshold.before(part, crossing.delta, crossing.normal)
+        )
+        for start in torch.cat(starts).split(len(part.inputs)):
+            found = climb_held(part, search.losses[0], guide, start, self._steps)
+            for own in zip(found.delta.chunk(together), found.score.chunk(together), strict=True):
+                best = best.keep(*own)
         if search.diagnosis.has_repairs or not route[0].exact or route[0].gate.kind == "kink":
             freed = search.carried_on(batch, best.delta).delta
             best = best.keep(freed, batch.judge(freed))
