@@ -22,6 +22,7 @@ T = TypeVar("T")
 _VALUES_ON_A_CPU = 2**17
 """Input values in a batch. A quarter of this is slower for each input, and more is no faster."""
 _VALUES_ON_A_GPU = 2**21
+"""Sixteen times as many, since small kernels leave a GPU idle. This is not measured."""
 _MOST_ROWS = 2**14
 """Keeps progress, and what a killed run has saved, moving on narrow tables."""
 _MOST_FOR_WEIGHTS = 512

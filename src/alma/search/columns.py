@@ -15,8 +15,11 @@ from alma.search.optimizers import Best
 from alma.search.restarts import Restarts
 
 _TRIAL_STEPS = 16
+"""Enough to rank sets of columns. Only the winner gets a full search."""
 _MOST_ROUNDS = 5
+"""Each round costs trials, so a large number of columns is picked several at a time."""
 _HALVINGS = 6
+"""Columns are dropped in stages, since the worth of each changes as others go."""
 
 
 @dataclass

@@ -26,6 +26,7 @@ _SIZES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05)
 _HOPELESS = 2.5
 """A row is given up if this many times the reach that its gradient promises would not do."""
 _HALVINGS = 8
+"""Places a jump to within 0.4 % of the way, at one pass each."""
 _JUMP = 0.1
 """The share of a point's gain that must come at once, on the way to it, to count as a switch."""
 

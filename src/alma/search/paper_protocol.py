@@ -23,6 +23,7 @@ from alma.search.losses import objective_for
 
 RATE = 1e-4
 STEPS = 3000
+"""The rate and the steps are the paper's own."""
 
 
 def perturbed(images: Tensor, delta: Tensor, eps: float, together: bool) -> Tensor:

@@ -13,9 +13,13 @@ from alma.search.scouting import Scout, pairs_of
 from alma.search.search import Search
 
 _STEPS = 8
+"""About one run on a smooth model, which gives the scale of the damage."""
 _LONGER = 48
+"""An averaged gradient needs many draws before it can be seen to beat the true one."""
 _LEARNT = 2
+"""How many results become starts. Each costs every input two passes."""
 _MOST_ROUTES = 24
+"""Each costs every input a short climb. The checks name what is left out."""
 _MOST_COMBINED = 4
 """How many of the strongest switches are also tried in pairs, and looked behind."""
 _UNLOCATED = Blocker("misleading", "a step that alma could not find", "", "", False)

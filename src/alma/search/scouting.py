@@ -26,8 +26,11 @@ _NARROW = 4
 _MOST_OPTIONS = 32
 """A repaired choice among more options, or at more places, is a code. Surrogates search those."""
 _FEW_POSITIONS = 64
+"""At more places than this, an option that some place takes is felt by the gradient already."""
 _KINKS_TRIED = 4
+"""Of a wide layer's dead units. Each costs two passes, and most do nothing."""
 _MOST_LAYERS = 24
+"""Keeps the pilot of a deep model to a few hundred passes."""
 _OPTIMISM = 1.25
 """A climb takes a margin somewhat further than its first gradient promises."""
 

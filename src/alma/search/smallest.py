@@ -11,7 +11,9 @@ from alma.search.search import Found, Search
 _PRECISION = 1.004
 """The bisection ends when a failed and a successful eps are within this ratio."""
 _MOST_ROUNDS = 20
+"""Enough to drop a millionfold, and still bisect to that precision."""
 _FIRST_DROP = 4
+"""How fast eps falls until an attack first fails, since most radii are far below it."""
 
 
 def shrunk(

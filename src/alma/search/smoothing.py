@@ -14,6 +14,7 @@ from alma.search.optimizers import Best, SignSteps, climb
 _JITTER = 0.2
 """How far each value is moved at most, as a share of the way to its mirror image."""
 _FINE_STEPS = 30
+"""Together they can move a value by over half of eps, which spans a ripple."""
 
 
 def _gradient(batch: Batch, loss: Loss, delta: Tensor) -> tuple[Tensor | None, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from alma.rows import row_mean, spread
 
 _FEW_CHANNELS = 4
+"""More than a picture with an alpha channel has are no colours."""
 
 
 def patterns(inputs: Tensor) -> Iterator[tuple[str, Tensor]]:

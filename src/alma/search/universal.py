@@ -16,9 +16,13 @@ from alma.search.workers import Workers
 from alma.threats.region import Region
 
 MINIBATCH = 32
+"""Inputs in one step, so that a step's cost does not grow with the data."""
 _JUDGED = 64
+"""A fixed sample decides between points, since minibatches differ too much to do that."""
 _MOST_FITTED = 1024
+"""A default search draws each of these about ten times, so more would hardly be seen."""
 _MOST_FITTED_VALUES = 2**26
+"""They are all held in memory, and this is 256 MiB."""
 
 
 def split(count: int, values_per_image: int) -> tuple[list[int], list[int]]:
