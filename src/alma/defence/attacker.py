@@ -100,7 +100,7 @@ class Attacker:
         inputs = self.search.execution.arrange(inputs)
         if self._repairs is None:
             return tracer.trace(inputs, wanted, seeds)
-        relaxation = Relaxation(inputs.new_full((len(inputs),), width), softness)
+        relaxation = Relaxation.even(inputs, width, softness)
         return self._repairs.trace(
             tracer, inputs.detach().requires_grad_(), wanted, seeds, relaxation
         )

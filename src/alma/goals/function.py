@@ -70,7 +70,7 @@ class Function(Goal):
 def _repairable(goal: Function, clean: Clean, nudged: Tensor) -> bool:
     """Whether the repairs find a gradient, as they do through a count or a `detach`."""
     wanted = replace(goal.wanted, read=partial(goal.read, clean=clean))
-    sites = Sites(Measured(), Relaxation(nudged.new_ones(len(nudged))), wants_curves=False)
+    sites = Sites(Measured(), Relaxation.even(nudged), wants_curves=False)
     with torch.inference_mode(False), torch.enable_grad():
         inputs = nudged.clone().requires_grad_()
         trace = repaired_trace(clean.tracer, inputs, wanted, clean.seeds, sites)

@@ -110,7 +110,7 @@ def _unknown(
         tracer = with_steady_layers(tracer, wanted.output, clean, noisy)
 
     def traced_at_best(images: Tensor, wanted: Wanted) -> Trace:
-        seeds, relaxation = range(len(images)), Relaxation(images.new_ones(len(images)))
+        seeds, relaxation = range(len(images)), Relaxation.even(images)
         if diagnosis.has_repairs:
             return diagnosis.trace(tracer, images, wanted, seeds, relaxation)
         return tracer.trace(images, wanted, seeds)

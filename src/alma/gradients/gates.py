@@ -5,7 +5,7 @@ positions, where a unit is a channel, a feature or an option.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,28 +71,29 @@ class Reading:
 
 
 class _Found(BaseException):
-    """Ends a pass at the gate. Not an Exception, so that the model cannot swallow it."""
+    """Ends a pass at a gate. Not an Exception, so that the model cannot swallow it."""
 
 
 @dataclass
 class _Visitor:
-    """Calls `visit` with the margins of every operation, or only of the one at `only`."""
+    """Calls `visit` with the margins of every operation, or only of those at `only`."""
 
     rows: int
     visit: Callable[[Address, Margin], Tensor | None]
     """Returns what to add to the operation's first argument, if anything."""
-    only: Address | None = None
+    only: Collection[Address] = ()
     on_result: Callable[[Any], None] = lambda _: None
     _visits: Counter[Key] = field(default_factory=Counter)
 
     def before(self, op: Operation, args: Any, kwargs: Any) -> Any:
         key = op.site.key
         self._visits[key] += 1
-        if self.only and (key, self._visits[key]) != self.only[:2]:
+        if self.only and all((key, self._visits[key]) != at[:2] for at in self.only):
             return args
         for way, margin in enumerate(margins_of(op.name, args, kwargs, self.rows)):
-            if not self.only or way == self.only.way:
-                shift = self.visit(Address(key, self._visits[key], way), margin)
+            address = Address(key, self._visits[key], way)
+            if not self.only or address in self.only:
+                shift = self.visit(address, margin)
                 args = args if shift is None else (args[0] + shift, *args[1:])
         return args
 
@@ -145,17 +146,21 @@ class Gates:
             input_gradient(torch.stack([probe.sum() for probe in probes]).sum(), points)
         return found
 
-    def margins(self, gate: Gate, points: Tensor, indices: Sequence[int]) -> Tensor | None:
-        """Run the model as far as `gate`. None if these points do not come that way."""
-        found: list[Tensor | None] = [None]
+    def margins(
+        self, gates: Collection[Gate], points: Tensor, indices: Sequence[int]
+    ) -> dict[Address, Tensor | None]:
+        """Run the model as far as the last of `gates`. Those that these points miss are absent."""
+        wanted, found = {gate.address: gate for gate in gates}, dict[Address, Tensor | None]()
 
-        def visit(_: Address, margin: Margin) -> None:
-            found[0] = gate.arranged(margin.values, len(points))
-            raise _Found
+        def visit(address: Address, margin: Margin) -> None:
+            # A copy, since the model runs on and may overwrite the operation's argument.
+            found[address] = wanted[address].arranged(margin.values.clone(), len(points))
+            if len(found) == len(wanted):
+                raise _Found
 
         with suppress(_Found):
-            self._run(points, indices, _Visitor(len(points), visit, gate.address))
-        return found[0]
+            self._run(points, indices, _Visitor(len(points), visit, wanted))
+        return found
 
     def forcing(self, gate: Gate, shifts: Tensor) -> Watcher:
         """Return a watcher that raises the margins of each row's units by `shifts`."""
@@ -163,10 +168,10 @@ class Gates:
         def visit(_: Address, margin: Margin) -> Tensor:
             return margin.sign * gate.scattered(shifts, margin.values).to(margin.values.dtype)
 
-        return _Visitor(len(shifts), visit, gate.address)
+        return _Visitor(len(shifts), visit, [gate.address])
 
     def _run(self, points: Tensor, indices: Sequence[int], watcher: Watcher) -> Trace:
-        tracer, exact = self._tracer.on(indices), Relaxation(points.new_full((len(points),), 2))
+        tracer, exact = self._tracer.on(indices), Relaxation.even(points, 2)
         return self._diagnosis.trace(
             tracer, points, self._wanted, self.seeds(indices), exact, watcher
         )

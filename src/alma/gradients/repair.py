@@ -30,6 +30,7 @@ _ABOUT_THE_GRAPH = frozenset(
     """requires_grad grad grad_fn is_leaf _version _base set register_hook retain_grad backward
     repr format dlpack is_inference""".split()  # noqa: SIM905
 )
+_ABOUT_THE_LAYOUT = frozenset("shape size dim ndim numel len dtype device".split())  # noqa: SIM905
 _IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
 )
@@ -62,7 +63,7 @@ class Repair(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name, in_place = _identify(func, kwargs)
-        if self.paused or name in _ABOUT_THE_GRAPH:
+        if self.paused or name in _ABOUT_THE_GRAPH or name in _ABOUT_THE_LAYOUT:
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
         self._border.arrive(inputs)
@@ -93,10 +94,12 @@ class Repair(TorchFunctionMode):
             return self._export(op)
         tracked = torch.is_grad_enabled() and name not in ("detach", "data")
         native = any(tensor.requires_grad for tensor in inputs)
+        if tracked and native and not (in_place or torch.is_inference_mode_enabled()):
+            return self._run(op, inputs)
         with torch.inference_mode(False), torch.enable_grad():
             if in_place:
                 return self._overwrite(op, tracked)
-            result = self._run(op)
+            result = self._run(op, inputs)
             if native and tracked:
                 return result
             cut = site.key if name in ("detach", "data") else ("no_grad", site.key[1])
@@ -119,15 +122,17 @@ class Repair(TorchFunctionMode):
         handed = tensor.detach() if op.name == "item" else self._border.leave(op.site, tensor)
         return op.func(handed, *rest, **op.kwargs)
 
-    def _run(self, op: Operation) -> Any:
+    def _run(self, op: Operation, inputs: list[Tensor]) -> Any:
         """Return the result with its graph; results that are not floats get twins."""
         twins = self.twins
-        if any(map(twins.is_discrete, tensors_in((op.args, op.kwargs)))):
+        if any(map(twins.is_discrete, inputs)):
             return discrete.follow(op, twins)
         if op.name in ("detach", "data"):
             source = twins.live(op.args[0])
             return source.view_as(source)
-        args, kwargs = map_tensors(twins.live, (op.args, op.kwargs))
+        args, kwargs = op.args, op.kwargs
+        if any(twins.get(tensor) is not None or tensor.is_inference() for tensor in inputs):
+            args, kwargs = map_tensors(twins.live, (args, kwargs))
         if self._watcher:
             args = self._watcher.before(op, args, kwargs)
         result = op.func(*args, **kwargs)
@@ -178,7 +183,8 @@ class Repair(TorchFunctionMode):
         if op.name in ("squeeze", "unsqueeze", "transpose", "t"):
             return self._reshape_in_place(op)
         before = self._snapshot(target)
-        value = self._run(_plain_form(op, before))
+        plain = _plain_form(op, before)
+        value = self._run(plain, list(tensors_in((plain.args, plain.kwargs))))
         if not target.is_floating_point():
             twins.move(value, target)
             target.copy_(value)

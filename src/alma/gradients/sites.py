@@ -35,6 +35,11 @@ class Relaxation:
     softness: float = 0.0
     """How far the forward values are moved from the exact ones (0) to the surrogates' (1)."""
 
+    @classmethod
+    def even(cls, rows: Tensor, width: float = 1.0, softness: float = 0.0) -> "Relaxation":
+        """Give each of `rows` the same width."""
+        return cls(rows.new_full((len(rows),), width), softness)
+
 
 @dataclass(frozen=True)
 class OutsideStep:

@@ -14,6 +14,8 @@ from alma.gradients.trials import input_gradient
 
 _BLEND = 0.1
 """Switches whose leads lie within about this share of their reach are climbed together."""
+_SOFTNESS = 1 / 8
+"""The same for the margins within one switch."""
 
 
 class Lead(NamedTuple):
@@ -41,42 +43,50 @@ Route = tuple[Switch, ...]
 """Switches to flip together. A later one may be reached only through an earlier one."""
 
 
-def lead_of(
-    gates: Gates, gate: Gate, units: Tensor, scale: float, points: Tensor, indices: Sequence[int]
+def lead_along(
+    gates: Gates, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
 ) -> Lead:
-    """`units` has a row for each point. A point that misses the gate has a lead of −∞."""
+    """Return the lead of each row's own route, from one pass. A row that misses it has −∞."""
     parts = []
     for rows in gates.parts(len(points)):
-        own = points[rows].clone().requires_grad_()
-        margins, chosen = gates.margins(gate, own, indices[rows]), units[rows, :, None]
-        if margins is None:
-            nothing = own.new_zeros(len(own))
-            parts.append(Lead(nothing - math.inf, torch.zeros_like(own), nothing))
-            continue
-        value, width = margins.to(own.dtype), scale / 8
-        # Of several jumps, one that has flipped has no more to give.
-        if gate.kind == "jump" and (margins.shape[2] > 1 or int(chosen.sum()) > len(own)):
-            value = width * logsigmoid(value / width)
-        value = width * (value / width).where(chosen, -math.inf).logsumexp((1, 2))
-        gradient = input_gradient(value.sum(), own).nan_to_num(0, 0, 0)
-        count = ((margins > 0) & chosen).sum((1, 2)).to(value)
-        parts.append(Lead(value.detach().nan_to_num(-math.inf, None, -math.inf), gradient, count))
+        own, taken = points[rows].clone().requires_grad_(), routes[rows]
+        groups: dict[Route, list[int]] = {}
+        for row, route in enumerate(taken):
+            groups.setdefault(route, []).append(row)
+        read = gates.margins([s.gate for route in groups for s in route], own, indices[rows])
+        value, flipped, climbed = (
+            own.new_zeros(len(own)),
+            own.new_zeros(len(own)),
+            own.new_zeros(()),
+        )
+        for route, some in groups.items():
+            leads = (_lead(switch, read.get(switch.gate.address), own, some) for switch in route)
+            values, counts = map(torch.stack, zip(*leads, strict=True))
+            value[some], blend = _furthest_behind(values)
+            flipped[some], climbed = counts.amin(0), climbed + blend
+        parts.append(Lead(value, input_gradient(climbed, own).nan_to_num(0, 0, 0), flipped))
     return Lead(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def lead_along(gates: Gates, route: Route, points: Tensor, indices: Sequence[int]) -> Lead:
-    """Return the lead of the switch that is furthest behind, in units of its scale."""
-    leads = []
-    for switch in route:
-        units = switch.units.expand(len(points), -1)
-        value, gradient, count = lead_of(gates, switch.gate, units, switch.scale, points, indices)
-        leads.append(Lead(value / switch.scale, gradient / switch.scale, count))
-    if len(leads) == 1:
-        return leads[0]
-    values, gradients, counts = map(torch.stack, zip(*leads, strict=True))
+def _lead(
+    switch: Switch, margins: Tensor | None, points: Tensor, rows: list[int]
+) -> tuple[Tensor, Tensor]:
+    """Return a switch's lead in units of its scale, and how many of its values have flipped."""
+    if margins is None:
+        return points.new_full((len(rows),), -math.inf), points.new_zeros(len(rows))
+    chosen = margins[rows][:, switch.units].to(points.dtype)
+    value = chosen / (_SOFTNESS * switch.scale)
+    # Of several jumps, one that has flipped has no more to give.
+    if switch.gate.kind == "jump" and chosen[0].numel() > 1:
+        value = logsigmoid(value)
+    return _SOFTNESS * value.logsumexp((1, 2)), (chosen > 0).sum((1, 2)).to(value)
+
+
+def _furthest_behind(leads: Tensor) -> tuple[Tensor, Tensor]:
+    """From switches × rows, return each row's least lead, and a blend of the leads to climb."""
+    values = leads.detach().nan_to_num(-math.inf, None, -math.inf)
     missed = values.isinf()
     shares = (-values / _BLEND).where(~missed, -math.inf).softmax(0).nan_to_num()
-    gradient = (shares.reshape(*shares.shape, *[1] * (points.ndim - 1)) * gradients).sum(0)
+    least = values.where(~missed, math.inf).amin(0).where(~missed.all(0), -math.inf)
     # Reaching one more of the gates counts for more than any margin.
-    value = values.where(~missed, math.inf).amin(0).where(~missed.all(0), -math.inf)
-    return Lead(value - 10 * missed.sum(0), gradient, counts.amin(0))
+    return least - 10 * missed.sum(0), (shares * leads.where(~missed, 0)).sum()

@@ -117,8 +117,7 @@ class Columns:
 
     def _gradient(self, delta: Tensor) -> Tensor:
         self.spent += 1
-        relaxation = Relaxation(delta.new_ones(len(delta)))
-        point = self.batch.region.project(delta)
+        point, relaxation = self.batch.region.project(delta), Relaxation.even(delta)
         return self.batch.slope(point, self.loss, relaxation, False)[1].nan_to_num(0, 0, 0)
 
     def _nudged(self, columns: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Push inputs over a switch, and search on the far side without falling back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def cross(gates: Gates, route: Route, batch: PerInput) -> Crossing:
 
     def lead(rows: Tensor, delta: Tensor) -> tuple[Tensor, ...]:
         indices = [batch.indices[row] for row in rows.tolist()]
-        return lead_along(gates, route, batch.inputs[rows] + delta, indices)
+        return lead_along(gates, [route] * len(rows), batch.inputs[rows] + delta, indices)
 
     rows = torch.arange(len(batch.inputs), device=batch.inputs.device)
     # A faint change, since a margin such as a variance may have no gradient at the input itself.
@@ -69,8 +69,8 @@ def cross(gates: Gates, route: Route, batch: PerInput) -> Crossing:
     return Crossing(delta, count > before if route[0].gate.kind != "number" else value > 0, normal)
 
 
-def along_route(gates: Gates, route: Route, batch: PerInput) -> Guide:
-    return lambda delta: lead_along(gates, route, batch.inputs + delta, batch.indices)[:2]
+def along_routes(gates: Gates, routes: Sequence[Route], batch: PerInput) -> Guide:
+    return lambda delta: lead_along(gates, routes, batch.inputs + delta, batch.indices)[:2]
 
 
 @dataclass
@@ -148,15 +148,12 @@ class HeldSteps:
 
 def climb_held(batch: Batch, loss: Loss, guide: Guide, start: Tensor, steps: int) -> Best:
     """Climb `loss` from `start`, on the side of the switch where `guide` is positive."""
-    region, best = batch.region, start.new_full((len(start),), -math.inf)
-    if region.max_changed:
-        region = region.only(region.leading(region.by_column(start.square())))
-        batch = batch.within(region)
+    region, best = batch.region.settled_on(start), start.new_full((len(start),), -math.inf)
+    batch = batch.within(region) if batch.region.max_changed else batch
 
     def slope(delta: Tensor, done: float) -> tuple[Tensor | None, Tensor]:
         nonlocal best
-        exact = Relaxation(delta.new_full((len(delta),), 2.5 - 1.5 * done))
-        gain, gradient = batch.slope(delta, loss, exact, False)
+        gain, gradient = batch.slope(delta, loss, Relaxation.even(delta, 2.5 - 1.5 * done), False)
         if gain is not None and isinstance(guide, Threshold):
             guide.fell((best - gain).where(gain.isfinite(), 0))
             best = best.maximum(gain)

@@ -17,7 +17,7 @@ from alma.results import Blocker
 from alma.rows import spread
 from alma.search import smoothing
 from alma.search.batch import Batch, PerInput
-from alma.search.crossing import Crossing, Threshold, along_route, climb_held, cross
+from alma.search.crossing import Crossing, Threshold, along_routes, climb_held, cross
 from alma.search.optimizers import Best
 from alma.search.pilot import Pilot
 from alma.search.random_search import random_search
@@ -121,14 +121,19 @@ class Explorer:
 
     def _searched(self, batch: PerInput, progress: Progress) -> Found:
         delta, methods, done = torch.zeros_like(batch.inputs), [""] * len(batch.inputs), 0
-        for rows, search, part in self._parts(batch, torch.zeros_like(delta)):
+        for rows, search, part in self._parts(batch, None, torch.zeros_like(delta)):
             found = search.run(part, part_of(progress, done / len(delta), len(rows) / len(delta)))
             delta[rows], done = found.delta, done + len(rows)
             for row, method in zip(rows.tolist(), found.methods, strict=True):
                 methods[row] = method
         return Found(delta.contiguous(), methods)
 
-    def _parts(self, batch: PerInput, delta: Tensor) -> Iterator[tuple[Tensor, Search, PerInput]]:
+    def _parts(
+        self, batch: PerInput, among: Tensor | None, delta: Tensor
+    ) -> Iterator[tuple[Tensor, Search, PerInput]]:
+        if not len(delta):
+            return
+        batch = batch if among is None else batch.select(among)
         for rows, search in self.suited(batch, delta):
             if len(rows):
                 part = batch if len(rows) == len(delta) else batch.select(rows)
@@ -137,9 +142,9 @@ class Explorer:
     def _where_it_ended(self, batch: PerInput, leader: Leader) -> None:
         """An attacked input may have met a blocker that its clean one does not."""
         rows = _where(leader.open)
-        if not len(rows) or not self.search.diagnosis.may_differ:
+        if not self.search.diagnosis.may_differ:
             return
-        for own, search, part in self._parts(batch.select(rows), leader.delta[rows]):
+        for own, search, part in self._parts(batch, rows, leader.delta[rows]):
             if search is not self.search:
                 found = search.carried_on(part, leader.delta[rows[own]])
                 leader.offer(rows[own], Best(found.delta, part.judge(found.delta)), found.methods)
@@ -148,22 +153,27 @@ class Explorer:
         rows = _where(leader.open)
         if not len(rows) or not self.pilot.routes:
             return
-        batch, arrivals, found = batch.select(rows), [], []
-        for route, crossing in self.crossings(batch):
-            over, gains = _where(crossing.over), torch.full_like(leader.gain[rows], -math.inf)
-            if len(over):
+        batch = batch.select(rows)
+        routes, crossings = zip(*self.crossings(batch), strict=True)
+        arrivals = torch.full((len(routes), len(rows)), -math.inf).to(leader.gain)
+        for route, crossing, gains in zip(routes, crossings, arrivals, strict=True):
+            if len(over := _where(crossing.over)):
                 gains[over] = batch.select(over).judge(crossing.delta[over])
             if self.search.diagnosis.has_repairs and not (route[-1].decides or route[-1].exact):
                 gains[gains < _WORTH_FOLLOWING * leader.gain[rows]] = -math.inf
-            arrivals.append(gains)
-            found.append((route, crossing))
-        places = torch.stack(arrivals).argsort(dim=0, descending=True, stable=True).argsort(dim=0)
-        for (route, crossing), gains, place in zip(found, arrivals, places, strict=True):
-            own = _where((gains > -math.inf) & (place < _ROUTES_EACH))
-            groups = self._parts(batch.select(own), crossing.delta[own]) if len(own) else ()
-            for some, search, part in groups:
-                arrived = Crossing(*(tensor[own[some]] for tensor in crossing))
-                self._far_side(search, part, leader, rows[own[some]], route, arrived)
+        stacked = [torch.stack(part) for part in zip(*crossings, strict=True)]
+        # A few rows take as long as many, so each takes its own route in one batch of its kind.
+        kinds = [2 * route[0].exact + (route[0].gate.kind == "kink") for route in routes]
+        ranked = (
+            part[:_ROUTES_EACH] for part in arrivals.sort(dim=0, descending=True, stable=True)
+        )
+        for (gains, taken), kind in itertools.product(zip(*ranked, strict=True), sorted({*kinds})):
+            own = _where((gains > -math.inf) & (taken.new_tensor(kinds)[taken] == kind))
+            for some, search, part in self._parts(batch, own, stacked[0][taken[own], own]):
+                numbers = taken[own[some]]
+                arrived = Crossing(*(tensor[numbers, own[some]] for tensor in stacked))
+                each = [routes[number] for number in numbers.tolist()]
+                self._far_side(search, part, leader, rows[own[some]], each, arrived)
 
     def _far_side(
         self,
@@ -171,30 +181,30 @@ class Explorer:
         batch: PerInput,
         leader: Leader,
         rows: Tensor,
-        route: Route,
+        routes: list[Route],
         crossing: Crossing,
     ) -> None:
-        method = ACROSS + " and ".join(switch.gate.name for switch in route)
+        exact, kink = routes[0][0].exact, routes[0][0].gate.kind == "kink"
         # The best point on the near side shows which way the rest of the model is most sensitive.
         near = leader.delta[rows]
         starts = [crossing.delta] if batch.region.max_changed else [crossing.delta, near]
         best = Best(crossing.delta, batch.judge(crossing.delta))
-        # A few rows take as long as twice as many, so both starts run together if there is room.
-        together = len(starts) if route[0].exact and 2 * len(rows) <= len(leader.delta) else 1
+        together = len(starts) if exact and 2 * len(rows) <= len(leader.delta) else 1
         part = batch.select(torch.arange(len(rows)).to(rows).repeat(together))
         guide = (
-            along_route(self.pilot.gates, route, part)
-            if route[0].exact
+            along_routes(self.pilot.gates, routes * together, part)
+            if exact
             else Threshold.before(part, crossing.delta, crossing.normal)
         )
         for start in torch.cat(starts).split(len(part.inputs)):
             found = climb_held(part, search.losses[0], guide, start, self._steps)
             for own in zip(found.delta.chunk(together), found.score.chunk(together), strict=True):
                 best = best.keep(*own)
-        if search.diagnosis.has_repairs or not route[0].exact or route[0].gate.kind == "kink":
+        if search.diagnosis.has_repairs or not exact or kink:
             freed = search.carried_on(batch, best.delta).delta
             best = best.keep(freed, batch.judge(freed))
-        leader.offer(rows, best, method)
+        names = (" and ".join(switch.gate.name for switch in route) for route in routes)
+        leader.offer(rows, best, [ACROSS + name for name in names])
 
     def _from_starts(
         self, batch: Batch, leader: Leader, inputs: Tensor, more: Sequence[Tensor] = ()

@@ -38,7 +38,7 @@ def searches_for(search: Search, batch: PerInput, delta: Tensor) -> list[tuple[T
 
 def _ill_served(search: Search, points: Tensor, batch: PerInput) -> list[int]:
     clean, noisy, wanted = search.trial_at(points, batch.indices)
-    repaired, widths = search.losses[0].repaired, Relaxation(points.new_full((len(points),), 2))
+    repaired, widths = search.losses[0].repaired, Relaxation.even(points, 2)
 
     def run(images: Tensor) -> Trace:
         if repaired:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.gates import Address, Gate, Gates, Reading
-from alma.gradients.switches import Switch, lead_of
+from alma.gradients.switches import Switch, lead_along
 from alma.gradients.trials import failures_as_none
 from alma.problem import Problem
 from alma.rows import generator_for, row_sum
@@ -163,7 +163,8 @@ class Scout:
         for part in self.gates.parts(len(found.rows), self._at_once):
             rows, units = found.rows[part], found.units[part]
             own = points[rows], [indices[row] for row in rows.tolist()]
-            gradient = lead_of(self.gates, gate, units, found.bound, *own).gradient
+            trials = [(Switch(gate, each, found.bound, False),) for each in units]
+            gradient = found.bound * lead_along(self.gates, trials, *own).gradient
             step = self._problem.threat.around(*own).at_full_budget(gradient)
             reach = row_sum(gradient * step)
             shifts = _OPTIMISM * reach + found.luck[part]
@@ -181,10 +182,7 @@ class Scout:
     def _effects(self, gate: Gate, shifts: Tensor, points: Tensor, indices: list[int]) -> Tensor:
         problem, goal = self._problem, self._problem.goal
         clean = problem.clean(points, indices, self.gates.seeds(indices), goal.wanted)
-        wanted, exact = (
-            problem.reading(goal.wanted, clean),
-            Relaxation(points.new_ones(len(points))),
-        )
+        wanted, exact = problem.reading(goal.wanted, clean), Relaxation.even(points)
         live, forcing = points.clone().requires_grad_(), self.gates.forcing(gate, shifts)
         trace = self._diagnosis.trace(clean.tracer, live, wanted, clean.seeds, exact, forcing)
         with torch.no_grad():

@@ -148,9 +148,7 @@ class Search:
         return Found(delta.contiguous(), [first if won else last for won, first, last in rows])
 
     def _from(self, batch: Batch, start: Tensor, optimizer: Optimizer, steps: int) -> Run:
-        region = batch.region
-        if region.max_changed:
-            region = region.only(region.leading(region.by_column(start.square())))
+        region = batch.region.settled_on(start)
         restarts = Restarts(batch.within(region), self.losses, steps, self.settings.seed, silent)
         return restarts.single(optimizer, region.project(start))
 
@@ -161,8 +159,8 @@ class Search:
         rest = max(budget // _FOR_COLUMNS, 1)
         choosing = part_of(progress, 0, 0.8)
         best = Columns(batch, self.losses[0], self.settings.seed, budget - rest, choosing).best()
-        chosen = region.only(region.leading(region.by_column(best.delta.square())))
-        run = self._restarts(batch.within(chosen), rest, part_of(progress, 0.8, 0.2))
+        chosen = batch.within(region.settled_on(best.delta))
+        run = self._restarts(chosen, rest, part_of(progress, 0.8, 0.2))
         best = best.keep(run.delta, run.score)
         return run._replace(delta=best.delta, score=best.score)
 
@@ -194,8 +192,7 @@ class Search:
             batch = replace(self.batch(sample, indices), execution=execution)
             delta = batch.region.random(generator_for("trial"))
             with execution.applied_to(tracer.model.module):
-                relaxation = Relaxation(sample.new_ones(len(sample)))
-                return batch.slope(delta, self.losses[0], relaxation, coarse=True)[1].flatten()
+                return batch.slope(delta, self.losses[0], Relaxation.even(delta), True)[1].flatten()
 
         expected = gradient(plain)
         for option in options:

@@ -18,7 +18,7 @@ _FINE_STEPS = 30
 
 
 def _gradient(batch: Batch, loss: Loss, delta: Tensor) -> tuple[Tensor | None, Tensor]:
-    return batch.slope(delta, loss, Relaxation(delta.new_ones(len(delta))), False)
+    return batch.slope(delta, loss, Relaxation.even(delta), False)
 
 
 def _jittered(delta: Tensor, towards: Tensor, share: float, *seed: object) -> Tensor:
@@ -48,12 +48,5 @@ def averaged(batch: Batch, loss: Loss, steps: int, seed: int) -> Best:
 
 def polished(batch: Batch, loss: Loss, start: Tensor) -> Best:
     """Take each value to the top of its own ripple, by steps that are shorter than one."""
-    optimizer = SignSteps(sizes=(0.04, 0.002))
-    return climb(
-        lambda delta, _: _gradient(batch, loss, delta),
-        batch.judge,
-        batch.region,
-        start,
-        optimizer,
-        _FINE_STEPS,
-    )
+    optimizer, slope = SignSteps(sizes=(0.04, 0.002)), lambda at, _: _gradient(batch, loss, at)
+    return climb(slope, batch.judge, batch.region, start, optimizer, _FINE_STEPS)

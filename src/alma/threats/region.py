@@ -134,6 +134,10 @@ class Region:
         low, high = self.low * columns, self.high * columns
         return replace(self, low=low, high=high, max_changed=None)
 
+    def settled_on(self, delta: Tensor) -> "Region":
+        """Where only some columns may change, freeze all but those that `delta` moves most."""
+        return self.only(self.leading(self.by_column(delta.square()))) if self.max_changed else self
+
     def within(self, radii: Tensor) -> "Region":
         """Give each row an eps of its own, no larger than the threat's."""
         reach = spread(radii, self.low) * (1 if self.tolerance is None else self.tolerance)
