@@ -155,25 +155,33 @@ class Explorer:
             return
         batch = batch.select(rows)
         routes, crossings = zip(*self.crossings(batch), strict=True)
-        arrivals = torch.full((len(routes), len(rows)), -math.inf).to(leader.gain)
-        for route, crossing, gains in zip(routes, crossings, arrivals, strict=True):
-            if len(over := _where(crossing.over)):
-                gains[over] = batch.select(over).judge(crossing.delta[over])
-            if self.search.diagnosis.has_repairs and not (route[-1].decides or route[-1].exact):
-                gains[gains < _WORTH_FOLLOWING * leader.gain[rows]] = -math.inf
+        arrivals = self._arrivals(batch, leader.gain[rows], routes, crossings)
         stacked = [torch.stack(part) for part in zip(*crossings, strict=True)]
         # A few rows take as long as many, so each takes its own route in one batch of its kind.
         kinds = [2 * route[0].exact + (route[0].gate.kind == "kink") for route in routes]
-        ranked = (
-            part[:_ROUTES_EACH] for part in arrivals.sort(dim=0, descending=True, stable=True)
-        )
-        for (gains, taken), kind in itertools.product(zip(*ranked, strict=True), sorted({*kinds})):
+        ranked = zip(*arrivals.sort(dim=0, descending=True, stable=True), strict=True)
+        for (gains, taken), kind in itertools.product([*ranked][:_ROUTES_EACH], sorted({*kinds})):
             own = _where((gains > -math.inf) & (taken.new_tensor(kinds)[taken] == kind))
             for some, search, part in self._parts(batch, own, stacked[0][taken[own], own]):
                 numbers = taken[own[some]]
                 arrived = Crossing(*(tensor[numbers, own[some]] for tensor in stacked))
                 each = [routes[number] for number in numbers.tolist()]
                 self._far_side(search, part, leader, rows[own[some]], each, arrived)
+
+    def _arrivals(
+        self, batch: PerInput, best: Tensor, routes: Sequence[Route], crossings: Sequence[Crossing]
+    ) -> Tensor:
+        """Return routes × rows: the gain on the far side, or −∞ where that deserves no search."""
+        gains = best.new_full((len(routes), len(best)), -math.inf)
+        for own, crossing in zip(gains, crossings, strict=True):
+            if len(over := _where(crossing.over)):
+                own[over] = batch.select(over).judge(crossing.delta[over])
+        if self.search.diagnosis.has_repairs:  # surrogates have tried a wide layer's units already
+            minor = [number for number, route in enumerate(routes) if not route[-1].decides]
+            for number in (number for number in minor if not routes[number][-1].exact):
+                gains[number, gains[number] < _WORTH_FOLLOWING * best] = -math.inf
+            gains[minor] = gains[minor].where(gains[minor] >= gains.amax(0), -math.inf)
+        return gains
 
     def _far_side(
         self,
@@ -196,8 +204,10 @@ class Explorer:
             if exact
             else Threshold.before(part, crossing.delta, crossing.normal)
         )
+        # Behind a repair, the run with surrogates that follows does the rest.
+        steps = self._steps // 2 if search.diagnosis.has_repairs else self._steps
         for start in torch.cat(starts).split(len(part.inputs)):
-            found = climb_held(part, search.losses[0], guide, start, self._steps)
+            found = climb_held(part, search.losses[0], guide, start, steps)
             for own in zip(found.delta.chunk(together), found.score.chunk(together), strict=True):
                 best = best.keep(*own)
         if search.diagnosis.has_repairs or not exact or kink:
