@@ -16,6 +16,7 @@ from alma.cli import terminal
 from alma.cli.findings import show_audit
 from alma.cli.inputs import open_job
 from alma.cli.terminal import working
+from alma.compute.workers import launched_workers
 from alma.errors import choose
 from alma.goals import Hide
 from alma.loading.goals import Question
@@ -25,7 +26,6 @@ from alma.runs.gate import Gate
 from alma.runs.job import Job, Labels
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
-from alma.search.workers import launched_workers
 from alma.threats import Threat
 
 

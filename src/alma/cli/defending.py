@@ -11,6 +11,7 @@ from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
+from alma.compute.workers import launched_workers
 from alma.defence.fitting import checked_perturbations
 from alma.defence.plan import LIMITS, Plan
 from alma.errors import AlmaError
@@ -21,7 +22,6 @@ from alma.results.wording import number
 from alma.runs.defence import run_defence
 from alma.runs.options import pick, takes
 from alma.search.settings import Settings
-from alma.search.workers import launched_workers
 from alma.store import files
 from alma.threats import Threat
 from alma.threats.eps import parse_number

@@ -8,9 +8,9 @@ from typer import Context
 from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli.terminal import complain, show_left_out, working
+from alma.compute.workers import Workers
 from alma.loading.models import load
 from alma.runs.job import Job, Labels
-from alma.search.workers import Workers
 from alma.threats.eps import DEFAULT_EPS
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from alma.compute.batch_size import BatchSize
 from alma.data import Samples
 from alma.defence.plan import Plan
 from alma.errors import AlmaError, tolerating
@@ -16,7 +17,6 @@ from alma.problem import Problem
 from alma.results import CleanCost
 from alma.rows import row_sum
 from alma.search.attack import joined
-from alma.search.batch_size import BatchSize
 
 Figures = dict[str, Tensor]
 """Some numbers for each input."""

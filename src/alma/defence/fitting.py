@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.defence.attacker import Attacker
 from alma.defence.costs import Costs, weakened
@@ -29,7 +30,6 @@ from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
 from alma.results import CleanCost
 from alma.rows import evenly_spaced
-from alma.search.workers import Workers
 
 _BLOCKS = 40
 _FEWEST = 4

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from alma.compute.workers import Workers
 from alma.defence.costs import Costs, flattened, hinge, past_threshold, squares
 from alma.goals.goal import Clean
 from alma.model import Trace
-from alma.search.workers import Workers
 
 _FIRST_PRICE = 0.2
 _LATENT_WEIGHT = 0.5

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.defence.attacker import Attacker, seeds_for
 from alma.defence.objective import Objective
@@ -16,7 +17,6 @@ from alma.defence.plan import Plan
 from alma.errors import AlmaError
 from alma.progress import Progress
 from alma.rows import derive_seed, generator_for
-from alma.search.workers import Workers
 from alma.store import files
 
 _FILTER_RATE = 3e-3

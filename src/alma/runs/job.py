@@ -13,6 +13,8 @@ import torch
 from alma import __version__
 from alma.analysis.conditioning import profile
 from alma.analysis.proofs.options import Proving
+from alma.compute.batch_size import BatchSize
+from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.data.copies import copy_names
 from alma.errors import AlmaError
@@ -23,9 +25,7 @@ from alma.problem import Problem
 from alma.progress import Progress, silent
 from alma.results import Conditioning, GoalWords, Origin
 from alma.search.attack import Attack
-from alma.search.batch_size import BatchSize
 from alma.search.settings import Settings
-from alma.search.workers import Workers
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
 from alma.threats import Threat

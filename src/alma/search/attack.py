@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alma.compute.batch_size import BatchSize
+from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.problem import Outcome, Problem
 from alma.progress import Progress, part_of, silent
 from alma.results import AttackResult, Blocker
 from alma.rows import evenly_spaced
 from alma.search.batch import Batch
-from alma.search.batch_size import BatchSize
 from alma.search.exploring import Explorer
 from alma.search.search import Found, Search
 from alma.search.settings import Settings
 from alma.search.smallest import shrunk
 from alma.search.universal import Universal, split
-from alma.search.workers import Workers
 
 Deltas = Callable[[Sequence[int]], Tensor]
 Find = Callable[[Batch, Sequence[int]], Found]

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from alma.compute.execution import Execution
 from alma.goals.goal import Clean
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.trials import input_gradient
@@ -16,7 +17,6 @@ from alma.model import Trace, Wanted
 from alma.model.memory import recomputed
 from alma.problem import Problem
 from alma.rows import derive_seed
-from alma.search.execution import Execution
 from alma.search.losses import Loss
 from alma.threats.region import Region
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from alma.compute.execution import Execution, gains_from_bfloat16, gains_from_channels_last
 from alma.data import Samples
 from alma.errors import AlmaError, tolerating
 from alma.goals.goal import Clean
@@ -18,7 +19,6 @@ from alma.progress import Progress, part_of, silent
 from alma.rows import generator_for, spread
 from alma.search.batch import Batch, PerInput
 from alma.search.columns import Columns
-from alma.search.execution import Execution, gains_from_bfloat16, gains_from_channels_last
 from alma.search.losses import losses_for
 from alma.search.optimizers import OPTIMIZERS, Optimizer
 from alma.search.restarts import Restarts, Run

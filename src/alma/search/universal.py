@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from alma.compute.workers import Workers
 from alma.errors import AlmaError
 from alma.gradients import Relaxation
 from alma.rows import evenly_spaced, generator_for
 from alma.search.batch import PerInput
 from alma.search.losses import Loss
-from alma.search.workers import Workers
 from alma.threats.region import Region
 
 MINIBATCH = 32

@@ -1,0 +1,1 @@
+"""Fit work to the machine: batch sizes, memory layout, precision and workers."""
