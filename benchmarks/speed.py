@@ -35,6 +35,8 @@ class Race:
         self.measured = cache(self._measured)
         subject.attack(steps=2)  # the first call loads what it needs
         self.layout = min(self._layouts(), key=self._seconds_in)
+        for peer in pgds:
+            self._attack(peer, 1, 1)()
 
     def times_as_fast(self, peer: str, steps: int, size: float | None = None) -> tuple[float, str]:
         """Race the peer at a step size, or at the best for these inputs and this many steps."""
