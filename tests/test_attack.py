@@ -31,6 +31,12 @@ def test_a_linear_model_is_attacked_along_its_top_singular_vector(optimizer, uni
     assert (damage >= 0.99 * best).all() and (damage <= 1.0001 * best).all()
 
 
+@pytest.mark.parametrize("seed", [2, 7, 12])
+def test_lbfgs_stays_at_the_optimum_where_gradients_differ_only_by_rounding(seed):
+    torch.manual_seed(seed)
+    test_a_linear_model_is_attacked_along_its_top_singular_vector("lbfgs", universal=True)
+
+
 def test_a_rank_one_model_is_attacked_at_the_best_corner():
     encoder, decoder = nn.Linear(30, 1), nn.Linear(1, 30)
     best = 0.05 * encoder.weight.abs().sum() * decoder.weight.norm()

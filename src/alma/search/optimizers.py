@@ -187,6 +187,8 @@ class LBFGS:
             curvature = _dot(moved, fall)
             # Damage is mostly convex; a pair without concave curvature would point downhill.
             concave = curvature > 1e-3 * (_dot(moved, moved) * _dot(fall, fall)).sqrt()
+            # Near the optimum, two gradients differ by their rounding alone.
+            concave &= _dot(fall, fall) > 1e-6 * _dot(gradient, gradient)
             self._pairs = [*self._pairs[-9:], (moved, fall, torch.where(concave, 1 / curvature, 0))]
         self._last = delta, gradient
         direction = region.norm.rescaled(self._newton(gradient).nan_to_num(0, 0, 0))
