@@ -54,11 +54,8 @@ def lead_along(
         for row, route in enumerate(taken):
             groups.setdefault(route, []).append(row)
         read = gates.margins([s.gate for route in groups for s in route], own, indices[rows])
-        value, flipped, climbed = (
-            own.new_zeros(len(own)),
-            own.new_zeros(len(own)),
-            own.new_zeros(()),
-        )
+        value, flipped = own.new_zeros(len(own)), own.new_zeros(len(own))
+        climbed = own.new_zeros(())
         for route, some in groups.items():
             leads = (_lead(switch, read.get(switch.gate.address), own, some) for switch in route)
             values, counts = map(torch.stack, zip(*leads, strict=True))

@@ -121,19 +121,14 @@ class Explorer:
 
     def _searched(self, batch: PerInput, progress: Progress) -> Found:
         delta, methods, done = torch.zeros_like(batch.inputs), [""] * len(batch.inputs), 0
-        for rows, search, part in self._parts(batch, None, torch.zeros_like(delta)):
+        for rows, search, part in self._parts(batch, torch.zeros_like(delta)):
             found = search.run(part, part_of(progress, done / len(delta), len(rows) / len(delta)))
             delta[rows], done = found.delta, done + len(rows)
             for row, method in zip(rows.tolist(), found.methods, strict=True):
                 methods[row] = method
         return Found(delta.contiguous(), methods)
 
-    def _parts(
-        self, batch: PerInput, among: Tensor | None, delta: Tensor
-    ) -> Iterator[tuple[Tensor, Search, PerInput]]:
-        if not len(delta):
-            return
-        batch = batch if among is None else batch.select(among)
+    def _parts(self, batch: PerInput, delta: Tensor) -> Iterator[tuple[Tensor, Search, PerInput]]:
         for rows, search in self.suited(batch, delta):
             if len(rows):
                 part = batch if len(rows) == len(delta) else batch.select(rows)
@@ -142,9 +137,9 @@ class Explorer:
     def _where_it_ended(self, batch: PerInput, leader: Leader) -> None:
         """An attacked input may have met a blocker that its clean one does not."""
         rows = _where(leader.open)
-        if not self.search.diagnosis.may_differ:
+        if not len(rows) or not self.search.diagnosis.may_differ:
             return
-        for own, search, part in self._parts(batch, rows, leader.delta[rows]):
+        for own, search, part in self._parts(batch.select(rows), leader.delta[rows]):
             if search is not self.search:
                 found = search.carried_on(part, leader.delta[rows[own]])
                 leader.offer(rows[own], Best(found.delta, part.judge(found.delta)), found.methods)
@@ -156,13 +151,18 @@ class Explorer:
         batch = batch.select(rows)
         routes, crossings = zip(*self.crossings(batch), strict=True)
         arrivals = self._arrivals(batch, leader.gain[rows], routes, crossings)
-        stacked = [torch.stack(part) for part in zip(*crossings, strict=True)]
+        stacked = Crossing(*map(torch.stack, zip(*crossings, strict=True)))
         # A few rows take as long as many, so each takes its own route in one batch of its kind.
-        kinds = [2 * route[0].exact + (route[0].gate.kind == "kink") for route in routes]
+        kinds = [_kind(route) for route in routes]
         ranked = zip(*arrivals.sort(dim=0, descending=True, stable=True), strict=True)
         for (gains, taken), kind in itertools.product([*ranked][:_ROUTES_EACH], sorted({*kinds})):
-            own = _where((gains > -math.inf) & (taken.new_tensor(kinds)[taken] == kind))
-            for some, search, part in self._parts(batch, own, stacked[0][taken[own], own]):
+            alike = torch.tensor([each == kind for each in kinds], device=taken.device)
+            own = _where((gains > -math.inf) & alike[taken])
+            if not len(own):
+                continue
+            for some, search, part in self._parts(
+                batch.select(own), stacked.delta[taken[own], own]
+            ):
                 numbers = taken[own[some]]
                 arrived = Crossing(*(tensor[numbers, own[some]] for tensor in stacked))
                 each = [routes[number] for number in numbers.tolist()]
@@ -192,7 +192,7 @@ class Explorer:
         routes: list[Route],
         crossing: Crossing,
     ) -> None:
-        exact, kink = routes[0][0].exact, routes[0][0].gate.kind == "kink"
+        exact, kink = _kind(routes[0])
         # The best point on the near side shows which way the rest of the model is most sensitive.
         near = leader.delta[rows]
         starts = [crossing.delta] if batch.region.max_changed else [crossing.delta, near]
@@ -283,6 +283,11 @@ class Explorer:
             if len(rows):
                 methods = [f"{leader.methods[row]}, then {name}" for row in rows.tolist()]
                 leader.offer(rows, way(batch.select(rows), leader.delta[rows]), methods)
+
+
+def _kind(route: Route) -> tuple[bool, bool]:
+    """Return what decides how a far side is searched: whether its switch is exact, and a kink."""
+    return route[0].exact, route[0].gate.kind == "kink"
 
 
 def _where(marks: Tensor) -> Tensor:

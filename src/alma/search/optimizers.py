@@ -184,11 +184,11 @@ class LBFGS:
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         if self._last is not None:
             moved, fall = delta - self._last[0], self._last[1] - gradient
-            curvature = _dot(moved, fall)
+            curvature, change = _dot(moved, fall), _dot(fall, fall)
             # Damage is mostly convex; a pair without concave curvature would point downhill.
-            concave = curvature > 1e-3 * (_dot(moved, moved) * _dot(fall, fall)).sqrt()
+            concave = curvature > 1e-3 * (_dot(moved, moved) * change).sqrt()
             # Near the optimum, two gradients differ by their rounding alone.
-            concave &= _dot(fall, fall) > 1e-6 * _dot(gradient, gradient)
+            concave &= change > 1e-6 * _dot(gradient, gradient)
             self._pairs = [*self._pairs[-9:], (moved, fall, torch.where(concave, 1 / curvature, 0))]
         self._last = delta, gradient
         direction = region.norm.rescaled(self._newton(gradient).nan_to_num(0, 0, 0))
