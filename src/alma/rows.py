@@ -52,3 +52,8 @@ def evenly_spaced(count: int, most: int) -> list[int]:
     """Pick up to `most` indices below `count`, since sorted data is unlike its first rows."""
     taken = min(count, most)
     return [position * count // taken for position in range(taken)]
+
+
+def marked(marks: Tensor) -> Tensor:
+    """Return the numbers of the rows that are true."""
+    return torch.nonzero(marks)[:, 0]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from alma.results import Check
+from alma.rows import marked
 from alma.search.attack import Attack, Deltas
-from alma.search.exploring import ACROSS
+from alma.search.far_sides import ACROSS
 
 _MOST_NAMED = 3
 _HELD_VALUES = 2**24
@@ -56,12 +57,12 @@ def _pushed_over(attack: Attack, holding: Callable[[Sequence[int]], Deltas]) -> 
             name, never = route[-1].gate.name, never & ~crossing.over
             over[name] = over.get(name, crossing.over) | crossing.over
             if diagnoses and crossing.over.any():
-                rows = torch.nonzero(crossing.over)[:, 0]
+                rows = marked(crossing.over)
                 explorer.suited(batch.select(rows), crossing.delta[rows])
         if diagnoses:
             explorer.suited(batch, torch.zeros_like(batch.inputs))
         if diagnoses and never.any():  # the others may lie on a switch, where noise proves nothing
-            rows = torch.nonzero(never)[:, 0]
+            rows = marked(never)
             found = deltas(indices).to(attack.device).clamp(*batch.region.box)
             explorer.suited(batch.select(rows), found[rows])
         return {name: int(marks.sum()) for name, marks in over.items() if marks.any()}

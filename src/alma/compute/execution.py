@@ -32,6 +32,15 @@ class Execution:
             yield
 
 
+@cache
+def keep_freed_memory() -> None:
+    """Let a step reuse the last step's memory, where it would fault every page in anew.
+
+    glibc keeps twice the largest block under 32 MiB that it has seen freed: see mallopt(3).
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 # The device is timed on a reference convolution, not on the user's model, and the margins are wide.
 # A choice that flipped with timing noise would make one seed give two results.
 

@@ -34,6 +34,11 @@ _ABOUT_THE_LAYOUT = frozenset("shape size dim ndim numel len dtype device".split
 _IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
 )
+_LAYERS = frozenset(
+    """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear batch_norm
+    group_norm layer_norm""".split()  # noqa: SIM905
+)
+"""The commonest operations that no rule knows. They need care only where an input has a twin."""
 _LONGEST_CURVE = 24
 
 
@@ -67,6 +72,8 @@ class Repair(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
         self._border.arrive(inputs)
+        if name in _LAYERS and self._keeps_its_graph(inputs):
+            return func(*args, **kwargs)
         live = any(map(self.twins.is_live, inputs))
         if not (live or any(map(self._derived.get, inputs))):
             return func(*args, **kwargs)
@@ -80,6 +87,10 @@ class Repair(TorchFunctionMode):
             if not tensor.is_floating_point():
                 self._derived.put(tensor, True)
         return result
+
+    def _keeps_its_graph(self, inputs: list[Tensor]) -> bool:
+        recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        return recording and not any(map(self.twins.is_replaced, inputs))
 
     def _repaired(self, op: Operation, inputs: list[Tensor], in_place: bool) -> Any:
         name, func, args, site = op.name, op.func, op.args, op.site
@@ -131,7 +142,7 @@ class Repair(TorchFunctionMode):
             source = twins.live(op.args[0])
             return source.view_as(source)
         args, kwargs = op.args, op.kwargs
-        if any(twins.get(tensor) is not None or tensor.is_inference() for tensor in inputs):
+        if any(map(twins.is_replaced, inputs)):
             args, kwargs = map_tensors(twins.live, (args, kwargs))
         if self._watcher:
             args = self._watcher.before(op, args, kwargs)

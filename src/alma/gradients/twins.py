@@ -38,6 +38,10 @@ class Twins(Notes[Twin]):
         """Whether `tensor` depends on the input. The weights are frozen, so only those do."""
         return tensor.requires_grad or self.get(tensor) is not None
 
+    def is_replaced(self, tensor: Tensor) -> bool:
+        """Whether an operation must read something else for its gradient to arrive."""
+        return self.get(tensor) is not None or tensor.is_inference()
+
     def is_discrete(self, tensor: Tensor) -> bool:
         return not tensor.is_floating_point() and self.get(tensor) is not None
 

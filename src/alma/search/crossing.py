@@ -149,7 +149,7 @@ class HeldSteps:
 def climb_held(batch: Batch, loss: Loss, guide: Guide, start: Tensor, steps: int) -> Best:
     """Climb `loss` from `start`, on the side of the switch where `guide` is positive."""
     region, best = batch.region.settled_on(start), start.new_full((len(start),), -math.inf)
-    batch = batch.within(region) if batch.region.max_changed else batch
+    batch = batch.within(region)  # also a copy, so that earlier climbs do not change its draws
 
     def slope(delta: Tensor, done: float) -> tuple[Tensor | None, Tensor]:
         nonlocal best

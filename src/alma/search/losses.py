@@ -16,7 +16,7 @@ from alma.rows import generator_for
 from alma.search.distances import DISTANCES
 from alma.search.objectives import Objective, layer_weights
 from alma.search.settings import Settings
-from alma.search.step_sizes import DIRECTED, NOISY, ROUGH, SMOOTH, StepSizes
+from alma.search.step_sizes import BRIEF, DIRECTED, NOISY, ROUGH, SMOOTH, StepSizes
 
 HARD = 0.7
 """The share of a relaxed run after which its forward values are exact."""
@@ -40,6 +40,10 @@ class Loss:
 
     def softness(self, done: float) -> float:
         return max(0.0, 1 - done / HARD) if self.relaxed else 0.0
+
+    def hardened(self) -> "Loss":
+        """Return only what matters to a refinement, whose values are exact."""
+        return replace(self, name="", relaxed=False, widths=())
 
 
 def narrowing(done: float) -> float:
@@ -72,6 +76,8 @@ def _by_gradient(
     if diagnosis.own_gradient_leads:
         return [own[0], relaxed, *own[1:]]
     others = [replace(loss, repaired=not diagnosis.own_gradient_runs) for loss in own[1:]]
+    if diagnosis.own_gradient_runs and not diagnosis.blind:
+        others = [loss if loss.is_proxy else replace(loss, steps=BRIEF) for loss in others]
     widths = (1.0,) if diagnosis.measured.irregular else (1.0, 0.5, 2.0)
     return [replace(relaxed, widths=widths), exact, *others]
 

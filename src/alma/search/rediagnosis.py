@@ -10,6 +10,7 @@ from torch import Tensor
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.trials import SOUND, attempt
 from alma.model import Trace
+from alma.rows import marked
 from alma.search.batch import PerInput
 from alma.search.search import Search
 
@@ -50,7 +51,7 @@ def _ill_served(search: Search, points: Tensor, batch: PerInput) -> list[int]:
         return list(range(len(points)))
     # Noise may flip nothing in a repaired model, but it must move a smooth one.
     shares = trial.by_row.nan_to_num(1.0 if repaired else 0.0)
-    return torch.nonzero(shares < (_REPAIRED if repaired else SOUND))[:, 0].tolist()
+    return marked(shares < (_REPAIRED if repaired else SOUND)).tolist()
 
 
 def _beside(known: Diagnosis, own: Diagnosis) -> Diagnosis | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma.gradients import Relaxation
 from alma.progress import Progress, part_of, silent
-from alma.rows import generator_for
+from alma.rows import generator_for, marked
 from alma.search.batch import Batch
 from alma.search.losses import HARD, Loss, narrowing
 from alma.search.optimizers import Best, Optimizer, PowerSteps, climb
@@ -67,8 +67,9 @@ class Restarts:
         chosen, result = numbers.gather(0, leading)[0], self._ranked(0)
         done = self.spent / self.budget
         left = 1 - done
+        chosen = chosen.new_tensor([*map(self._finishing, range(len(self.losses)))])[chosen]
         for number in chosen.unique().tolist():
-            rows = torch.nonzero(chosen == number)[:, 0]
+            rows = marked(chosen == number)
             share = left * len(rows) / len(chosen)
             group = self._narrowed(rows, part_of(self.progress, done, share))
             result, done = _merged(result, rows, group._finish(number)), done + share
@@ -83,15 +84,25 @@ class Restarts:
 
     def _explore(self, number: int, width: Tensor | float, opposite: Run | None = None) -> bool:
         """Add a run from a new point, or from the mirror image of one, if the budget allows."""
-        sizes = self.losses[number].steps
-        # Each stand-in for the goal is owed a run, and so is the first mirror image.
-        owed = 2 + sum(loss.is_proxy for loss in self.losses[:-1])
-        steps = min(max(int(_EXPLORING * self.budget / owed), sizes.shortest), sizes.longest)
-        if self.runs and self.spent + steps > _EXPLORING * self.budget:
+        steps, sizes = self._next_run(number), self.losses[number].steps
+        if not steps:
             return False
         start = self._start() if opposite is None else self.batch.region.mirror(opposite.delta)
         self.runs.append(self._run(number, start, width, replace(sizes.fresh), steps - 1))
         return True
+
+    def _next_run(self, number: int) -> int:
+        """Return the steps of one more run from a new start, or 0 if there is no room for it."""
+        sizes = self.losses[number].steps
+        # Each stand-in for the goal is owed a run, and so is the first mirror image.
+        owed = 2 + sum(loss.is_proxy for loss in self.losses[:-1])
+        steps = min(max(int(_EXPLORING * self.budget / owed), sizes.shortest), sizes.longest)
+        return 0 if self.runs and self.spent + steps > _EXPLORING * self.budget else steps
+
+    def _finishing(self, number: int) -> int:
+        """Return the first loss that would finish as this one does, so that they share a batch."""
+        hardened = [loss.hardened() for loss in self.losses]
+        return number if self._next_run(number) else hardened.index(hardened[number])
 
     def _finish(self, number: int) -> Run:
         """Spend what is left on one loss: restarts, then refinement."""

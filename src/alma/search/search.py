@@ -8,7 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from alma.compute.execution import Execution, gains_from_bfloat16, gains_from_channels_last
+from alma.compute.execution import (
+    Execution,
+    gains_from_bfloat16,
+    gains_from_channels_last,
+    keep_freed_memory,
+)
 from alma.data import Samples
 from alma.errors import AlmaError, tolerating
 from alma.goals.goal import Clean
@@ -23,7 +28,7 @@ from alma.search.losses import losses_for
 from alma.search.optimizers import OPTIMIZERS, Optimizer
 from alma.search.restarts import Restarts, Run
 from alma.search.settings import Settings
-from alma.search.step_sizes import SMOOTH
+from alma.search.step_sizes import BRIEF, ROUGH, SMOOTH
 from alma.search.universal import MINIBATCH, Universal
 from alma.search.until_won import AllWon, UntilWon
 
@@ -46,6 +51,7 @@ class Search:
 
     def __init__(self, problem: Problem, settings: Settings, samples: Samples, count: int) -> None:
         self.problem, self.settings, tracer = problem, settings, problem.tracer
+        keep_freed_memory()
         sample, indices = samples.probe().to(tracer.device), samples.probed
         self.at_once = len(indices)
         """How many inputs a pass may have, whatever the batch size."""
@@ -125,8 +131,11 @@ class Search:
             explores = settings.explores and not self.problem.tracer.encoder_only
             return budget - settings.exploring_steps * explores
         # A random model's steps each need a clean pass, and a smooth model settles sooner.
-        smooth = self.losses[0].steps is SMOOTH and settings.effort != "quick"
-        budget = budget * 3 // 4 if self.problem.tracer.random or smooth else budget
+        ample = settings.effort != "quick"
+        if self.problem.tracer.random or (ample and self.losses[0].steps is SMOOTH):
+            budget = budget * 3 // 4
+        elif ample and self.losses[-1].steps is BRIEF:  # more refinement would add next to nothing
+            budget -= ROUGH.longest - BRIEF.longest
         return budget * (_FOR_COLUMNS if self.problem.threat.max_changed else 1)
 
     def _finished(self, batch: Batch, search: Callable[[Batch], Run]) -> Found:
