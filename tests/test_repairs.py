@@ -1,5 +1,6 @@
 """Diagnosis and repair of blocked gradients, over many spellings of each kind."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch.distributions import Normal
 
 import alma
 from alma import demo
-from alma.gradients import Relaxation, diagnose
+from alma.gradients import Diagnosis, Relaxation, diagnose
 from alma.model import Wanted, traced
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked, expert_damage, rounded
 from tests.support import Wrapped, damage_of
@@ -77,6 +78,33 @@ def test_the_blocker_is_named_by_kind_and_operation(family, kind, operation):
 )
 def test_a_smooth_model_raises_no_alarm(step):
     assert alma.attack(Bottlenecked(step), IMAGES, EPS, steps=1).blockers == ()
+
+
+@pytest.mark.parametrize("context", [nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("cut", [lambda z: z, torch.Tensor.detach])
+def test_a_layer_carries_the_gradient_past_a_cut(context, cut):
+    def step(z):
+        with context():
+            z = nn.functional.linear(cut(z), torch.eye(64))
+        return z.clone()
+
+    model, plain = Bottlenecked(step), Bottlenecked(lambda z: z)
+    with traced(alma.Autoencoder(model), IMAGES) as tracer:
+        images, widths = IMAGES.clone().requires_grad_(), Relaxation(torch.ones(6))
+        output = Diagnosis().trace(tracer, images, Wanted(), [], widths).output
+        found, true = (torch.autograd.grad(y.sum(), images)[0] for y in (output, plain(images)))
+    torch.testing.assert_close(found, true)
+
+
+def test_inputs_that_prefer_different_surrogates_are_refined_in_the_same_calls():
+    model, calls = Bottlenecked(rounded), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    # A chosen distance leaves out the pilot and the informed starts.
+    result = alma.attack(model, demo.crops(12).take(range(12)), EPS, distance="wasserstein")
+    assert {"relaxed surrogates", "surrogate gradient"} <= {
+        m.split(", ")[-1] for m in result.methods
+    }
+    assert len(calls) <= 400 + 30  # the budget, and the diagnosis
 
 
 def test_a_side_branch_without_a_gradient_raises_no_alarm(vae):

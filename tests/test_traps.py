@@ -117,6 +117,21 @@ def test_crossing_does_not_depend_on_the_batch_size(vae, forward):
     torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
 
 
+def gain_with_noise(vae, x):
+    return traps.gain_by_where(lambda x: vae(x + 0.01 * torch.randn_like(x)), x)
+
+
+def test_a_random_models_far_side_does_not_depend_on_the_batch_size(vae):
+    # Only half can cross, so a whole batch has room for both of each one's starts.
+    model, images = (
+        Wrapped(vae.double(), gain_with_noise),
+        with_means(0.42, 0.5, 0.41, 0.55).double(),
+    )
+    one, all_ = (alma.attack(model, images, EPS, effort="quick", batch_size=n) for n in (1, 4))
+    assert [method.startswith("across") for method in all_.methods] == [True, False] * 2
+    torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
+
+
 class Bypass(nn.Module):
     """Reconstructs a row by half, or exactly once its last value passes 1."""
 
