@@ -130,10 +130,11 @@ class Search:
         if settings.steps:
             explores = settings.explores and not self.problem.tracer.encoder_only
             return budget - settings.exploring_steps * explores
-        # A random model's steps each need a clean pass, and a smooth model settles sooner.
         ample = settings.effort != "quick"
-        if self.problem.tracer.random or (ample and self.losses[0].steps is SMOOTH):
+        if self.problem.tracer.random:  # each step needs a clean pass
             budget = budget * 3 // 4
+        elif ample and self.losses[0].steps is SMOOTH:  # it settles sooner
+            budget = budget * 7 // 10
         elif ample and self.losses[-1].steps is BRIEF:  # more refinement would add next to nothing
             budget -= ROUGH.longest - BRIEF.longest
         return budget * (_FOR_COLUMNS if self.problem.threat.max_changed else 1)
