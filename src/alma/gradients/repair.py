@@ -72,7 +72,7 @@ class Repair(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
         self._border.arrive(inputs)
-        if name in _LAYERS and self._keeps_its_graph(inputs):
+        if name in _LAYERS and not self._watcher and self._keeps_its_graph(inputs):
             return func(*args, **kwargs)
         live = any(map(self.twins.is_live, inputs))
         if not (live or any(map(self._derived.get, inputs))):
@@ -90,7 +90,8 @@ class Repair(TorchFunctionMode):
 
     def _keeps_its_graph(self, inputs: list[Tensor]) -> bool:
         recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        return recording and not any(map(self.twins.is_replaced, inputs))
+        plain = (t.is_floating_point() and not self.twins.is_replaced(t) for t in inputs)
+        return recording and all(plain)
 
     def _repaired(self, op: Operation, inputs: list[Tensor], in_place: bool) -> Any:
         name, func, args, site = op.name, op.func, op.args, op.site
