@@ -6,6 +6,8 @@ from torch import nn
 
 import alma
 from alma import demo
+from alma.gradients.flow import is_irregular
+from alma.model import traced
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
 from tests import traps
 from tests.support import Wrapped, damage_of, damages_in, table_of
@@ -130,6 +132,70 @@ def test_a_random_models_far_side_does_not_depend_on_the_batch_size(vae):
     one, all_ = (alma.attack(model, images, EPS, effort="quick", batch_size=n) for n in (1, 4))
     assert [method.startswith("across") for method in all_.methods] == [True, False] * 2
     torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
+
+
+class SideBranches(nn.Module):
+    """A linear map, and branches that each wake once their own eight values have all moved."""
+
+    def __init__(self, count, wakes):
+        super().__init__()
+        draws = torch.Generator().manual_seed(1)
+        self.register_buffer("mixing", torch.eye(64) + 0.15 * torch.randn(64, 64, generator=draws))
+        self.signs, self.effect = torch.randn(2, 64, generator=draws).sign()
+        self.count, self.wakes = count, wakes
+
+    def forward(self, rows):
+        readings = ((rows - 0.5) * self.signs / 0.05).unflatten(1, (8, 8)).mean(2)
+        awake = self.wakes(readings[:, : self.count] - 0.7)
+        return 0.5 + (rows - 0.5) @ self.mixing + 0.15 * awake[:, None] * self.effect
+
+
+WAKING = {
+    "a ReLU each": lambda z: sum(3 * unit.relu() for unit in z.unbind(1)),
+    "one ReLU": lambda z: 3 * z.relu().sum(1),
+    "a comparison each": lambda z: sum((unit > 0).to(z) for unit in z.unbind(1)),
+    "one comparison": lambda z: (z > 0).to(z).sum(1),
+}
+NEAR_HALF = 0.5 + 0.002 * torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.parametrize("spelling", WAKING)
+def test_switches_whose_effects_add_up_are_all_crossed(count, spelling):
+    model = SideBranches(count, WAKING[spelling])
+    all_awake = damage_of(model, NEAR_HALF, NEAR_HALF + 0.05 * model.signs)
+    assert (alma.attack(model, NEAR_HALF, 0.05, effort="quick").damage >= 0.95 * all_awake).all()
+
+
+def test_combining_switches_does_not_depend_on_the_batch_size():
+    model, rows = SideBranches(4, WAKING["a ReLU each"]).double(), NEAR_HALF[:3].double()
+    rows[1, :8] -= 0.05 * model.signs[:8]  # which puts its first branch out of reach
+    one, all_ = (alma.attack(model, rows, 0.05, effort="quick", batch_size=n) for n in (1, 3))
+    torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
+
+
+class RoundsLowRows(nn.Module):
+    def forward(self, rows):
+        low = rows.mean(1) < 0.2
+        return rows.index_put((low,), (rows[low] * 8).round() / 8) if low.any() else rows
+
+
+def test_the_steps_of_an_input_with_repairs_of_its_own_are_counted():
+    rows = 0.5 + 0.02 * torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
+    rows[1] -= 0.4  # the diagnosis sees every second
+    result = alma.audit(RoundsLowRows(), rows, 0.05).results[0]
+    assert "round" in [blocker.operation for blocker in result.blockers]
+    assert result.steps >= 400
+
+
+@pytest.mark.parametrize("rows_of", [torch.unbind, lambda rows: rows.split(1)])
+def test_a_loop_over_the_batch_that_calls_only_a_layer_is_noticed(rows_of):
+    def forward(layer, rows):
+        return torch.vstack([layer(row) for row in rows_of(rows)])
+
+    rows = torch.linspace(0, 1, 12).reshape(3, 4)
+    with traced(alma.Autoencoder(Wrapped(nn.Linear(4, 4), forward)), rows) as tracer:
+        assert is_irregular(tracer, rows, True)
 
 
 class Bypass(nn.Module):

@@ -38,13 +38,14 @@ class Crossing(NamedTuple):
     normal: Tensor
 
 
-def cross(gates: Gates, route: Route, batch: PerInput) -> Crossing:
-    """Climb the route's lead as far as it goes."""
-    region = batch.region
+def cross(gates: Gates, routes: Sequence[Route], batch: PerInput) -> Crossing:
+    """Climb each row's lead as far as it goes. Routes may differ if all join exact switches."""
+    region, route = batch.region, routes[0]
 
     def lead(rows: Tensor, delta: Tensor) -> tuple[Tensor, ...]:
         indices = [batch.indices[row] for row in rows.tolist()]
-        return lead_along(gates, [route] * len(rows), batch.inputs[rows] + delta, indices)
+        own = [routes[row] for row in rows.tolist()]
+        return lead_along(gates, own, batch.inputs[rows] + delta, indices)
 
     rows = torch.arange(len(batch.inputs), device=batch.inputs.device)
     # A faint change, since a margin such as a variance may have no gradient at the input itself.

@@ -51,8 +51,8 @@ class Explorer:
             leader = self._leader(batch, self.search.run(batch, progress))
             self._from_starts(batch, leader, torch.zeros_like(leader.delta), self.pilot.far_starts)
             return Found(leader.delta, leader.methods)
-        leader = self._leader(batch, self._searched(batch, part_of(progress, 0, 0.95)))
-        batch.stepped = Counter()
+        found, batch.stepped = self._searched(batch, part_of(progress, 0, 0.95))
+        leader = self._leader(batch, found)
         self._where_it_ended(batch, leader)
         self._across_switches(batch, leader)
         self._from_starts(batch, leader, batch.inputs)
@@ -68,7 +68,7 @@ class Explorer:
 
     def crossings(self, batch: PerInput) -> Iterator[tuple[Route, Crossing]]:
         for route in self.pilot.routes:
-            crossing = cross(self.pilot.gates, route, batch)
+            crossing = cross(self.pilot.gates, [route] * len(batch.inputs), batch)
             if route[0].gate.kind == "number":
                 jump = Threshold.before(batch, crossing.delta, crossing.normal).jump
                 crossing = crossing._replace(over=jump > 0)
@@ -88,14 +88,17 @@ class Explorer:
         gain = batch.judge(found.delta)
         return Leader(found.delta.clone(), gain, list(found.methods), WON if stops else math.inf)
 
-    def _searched(self, batch: PerInput, progress: Progress) -> Found:
+    def _searched(self, batch: PerInput, progress: Progress) -> tuple[Found, Counter[int]]:
+        """Also return the steps past the usual budget, for inputs with a search of their own."""
         delta, methods, done = torch.zeros_like(batch.inputs), [""] * len(batch.inputs), 0
+        further = Counter[int]()
         for rows, search, part in self._parts(batch, torch.zeros_like(delta)):
             found = search.run(part, part_of(progress, done / len(delta), len(rows) / len(delta)))
             delta[rows], done = found.delta, done + len(rows)
             for row, method in zip(rows.tolist(), found.methods, strict=True):
                 methods[row] = method
-        return Found(delta.contiguous(), methods)
+                further[batch.indices[row]] = max(search.budget - self.search.budget, 0)
+        return Found(delta.contiguous(), methods), further
 
     def _parts(self, batch: PerInput, delta: Tensor) -> Iterator[tuple[Tensor, Search, PerInput]]:
         for rows, search in self.suited(batch, delta):

@@ -11,6 +11,7 @@ from alma.gradients.gates import Gates
 from alma.gradients.switches import Route
 from alma.rows import marked
 from alma.search.batch import PerInput
+from alma.search.combining import combined
 from alma.search.crossing import Crossing, Threshold, along_routes, climb_held
 from alma.search.leader import Leader
 from alma.search.optimizers import Best
@@ -21,8 +22,10 @@ ACROSS = "across "
 _WORTH_FOLLOWING = 0.7
 """Behind a repair, waking one channel of a wide layer must at once gain this share of the best."""
 _ROUTES_EACH = 2
-"""How many far sides each input searches: those where it gains most on arrival."""
+"""How many far sides each input searches besides a `combined` one: the best on arrival."""
 
+Table = Sequence[Sequence[Route]]
+"""Ranks × rows."""
 Parts = Callable[[PerInput, Tensor], Iterator[tuple[Tensor, Search, PerInput]]]
 """Splits a batch by the search that suits each row at a perturbation."""
 
@@ -40,32 +43,54 @@ class FarSides:
         self, batch: PerInput, rows: Tensor, leader: Leader, crossed: dict[Route, Crossing]
     ) -> None:
         """Offer `leader` what lies beyond each route for `batch`, which holds these of its rows."""
-        routes, near = list(crossed), leader.delta[rows]
-        arrivals = _arrivals(batch, leader.gain[rows], crossed)
+        routes, arrived, gains = self._chosen(batch, leader.gain[rows], crossed)
+        # A route that adds a switch waits for the first one's result, and starts from that too.
+        firsts = [{*route} for route in routes[0]]
+        adds = [[not firsts[row].issuperset(r) for row, r in enumerate(rank)] for rank in routes]
+        waits = torch.tensor(adds, device=gains.device)
+        for now in (~waits, waits):
+            due = gains.where(now, -math.inf)
+            found = self._searched(batch, routes, arrived, due, leader.delta[rows])
+            for delta, gain, rank in zip(found.delta, found.score, routes, strict=True):
+                leader.offer(rows, Best(delta, gain), [*map(_method, rank)])
+
+    def _chosen(
+        self, batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]
+    ) -> tuple[Table, Crossing, Tensor]:
+        """Return ranks × rows: the routes to search, the ways over them, and the gains there."""
+        routes, arrivals = list(crossed), _arrivals(batch, best, crossed)
         ranked = arrivals.sort(dim=0, descending=True, stable=True)
         gains, taken = (tensor[:_ROUTES_EACH] for tensor in ranked)
-        stacked = Crossing(*map(torch.stack, zip(*crossed.values(), strict=True)))
-        deltas = near.new_zeros(len(gains), *near.shape)
-        for ranks, own in self._batches(routes, taken, gains > -math.inf):
-            numbers = taken[ranks, own]
-            for some, search, part in self.parts(batch.select(own), stacked.delta[numbers, own]):
-                arrived = Crossing(*(tensor[numbers[some], own[some]] for tensor in stacked))
-                each = [routes[number] for number in numbers[some].tolist()]
-                best = self._beyond(search, part, each, arrived, near[own[some]])
-                places = ranks[some], own[some]
-                deltas[places], gains[places] = best.delta, best.score
-        names = [ACROSS + " and ".join(switch.gate.name for switch in route) for route in routes]
-        for delta, gain, numbers in zip(deltas, gains, taken, strict=True):
-            leader.offer(rows, Best(delta, gain), [names[number] for number in numbers.tolist()])
+        grown, crossing, gain = combined(self.gates, batch, routes, arrivals)
+        places = taken, torch.arange(len(best), device=taken.device)
+        stacked = (torch.stack(ways)[places] for ways in zip(*crossed.values(), strict=True))
+        arrived = (
+            torch.cat([ways, way[None]]) for ways, way in zip(stacked, crossing, strict=True)
+        )
+        table = [[routes[number] for number in numbers] for numbers in taken.tolist()]
+        return [*table, grown], Crossing(*arrived), torch.cat([gains, gain[None]])
 
-    def _batches(self, routes: Sequence[Route], taken: Tensor, worth: Tensor) -> Iterator[Tensor]:
-        """From two tables of ranks × rows, yield the ranks and the rows to search together."""
+    def _searched(
+        self, batch: PerInput, routes: Table, arrived: Crossing, gains: Tensor, near: Tensor
+    ) -> Best:
+        """Return ranks × rows: the best beyond each route whose gain on arrival is not −∞."""
+        found = Best(arrived.delta.clone(), gains.clone())
+        for ranks, own in self._batches(routes, gains > -math.inf):
+            for some, search, part in self.parts(batch.select(own), arrived.delta[ranks, own]):
+                places = ranks[some], own[some]
+                each = [routes[rank][row] for rank, row in torch.stack(places, 1).tolist()]
+                crossing = Crossing(*(tensor[places] for tensor in arrived))
+                best = self._beyond(search, part, each, crossing, near[own[some]])
+                found.delta[places], found.score[places] = best.delta, best.score
+        return found
+
+    def _batches(self, routes: Table, worth: Tensor) -> Iterator[Tensor]:
+        """Yield the ranks and the rows to search together."""
         # A few rows take as long as many, so all the routes of one kind share their batches.
-        kinds = [_kind(route) for route in routes]
+        places = torch.nonzero(worth)
+        kinds = [_kind(routes[rank][row]) for rank, row in places.tolist()]
         for kind in sorted({*kinds}):
-            alike = torch.tensor([each == kind for each in kinds], device=taken.device)
-            if len(places := torch.nonzero(worth & alike[taken])):
-                yield from places.T.split(self.at_once, dim=1)
+            yield from places[[each == kind for each in kinds]].T.split(self.at_once, dim=1)
 
     def _beyond(
         self, search: Search, batch: PerInput, routes: list[Route], crossing: Crossing, near: Tensor
@@ -105,6 +130,10 @@ def _arrivals(batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]) -> 
             gains[number, gains[number] < _WORTH_FOLLOWING * best] = -math.inf
         gains[minor] = gains[minor].where(gains[minor] >= gains.amax(0), -math.inf)
     return gains
+
+
+def _method(route: Route) -> str:
+    return ACROSS + " and ".join(dict.fromkeys(switch.gate.name for switch in route))
 
 
 def _kind(route: Route) -> tuple[bool, bool]:

@@ -65,7 +65,7 @@ class Pilot:
         for first in range(0, len(self._inputs), self._search.at_once):
             rows = slice(first, first + self._search.at_once)
             batch = self._search.batch(self._inputs[rows], self._indices[rows])
-            delta, over, normal = cross(self.gates, (switch,), batch)
+            delta, over, normal = cross(self.gates, [(switch,)] * len(batch.inputs), batch)
             points.append((batch.inputs + delta)[over].contiguous())
             indices += [index for index, o in zip(batch.indices, over.tolist(), strict=True) if o]
             normals.append(batch.region.norm.rescaled(normal))

@@ -36,7 +36,7 @@ ROUGH = StepSizes(
 """A surrogate's gradient holds only nearby and on average, and its relaxation hardens slowly."""
 BRIEF = replace(ROUGH, shortest=16, longest=16)
 """A blocked model's own gradient competes in case the surrogates mislead. It has no relaxation to
-harden, and sees only the layers before the blocker, so it settles soon."""
+harden, and so settles soon."""
 NOISY = StepSizes(
     SignSteps(power=0.4, gains=(1, 3), sizes=(1, 0.05), power_momentum=0.6, momentum=0.8),
     SignSteps(sizes=(0.6, 0.02), momentum=0.9),
