@@ -174,6 +174,36 @@ def test_combining_switches_does_not_depend_on_the_batch_size():
     torch.testing.assert_close(one.damage, all_.damage, rtol=1e-6, atol=0)
 
 
+class LinearExperts(nn.Module):
+    """Runs all four and picks one by an argmax, or runs each on its own rows."""
+
+    def __init__(self, dispatches, seed):
+        super().__init__()
+        draws, self.dispatches = torch.Generator().manual_seed(seed), dispatches
+        self.maps = torch.eye(32) + 0.3 * torch.randn(4, 32, 32, generator=draws)
+        self.offsets = 0.08 * torch.randn(4, 32, generator=draws)
+        self.router = torch.randn(32, 4, generator=draws)
+
+    def forward(self, rows):
+        rows = rows - 0.5
+        chosen = (rows @ self.router + 0.7 * torch.eye(4)[0]).argmax(1)
+        if not self.dispatches:
+            every = torch.einsum("bi,eij->bej", rows, self.maps) + self.offsets
+            return 0.5 + every[torch.arange(len(rows)), chosen]
+        output = torch.zeros_like(rows)
+        for expert in range(4):
+            if (own := chosen == expert).any():
+                output[own] = 0.5 + rows[own] @ self.maps[expert] + self.offsets[expert]
+        return output
+
+
+@pytest.mark.parametrize("seed", [4, 11])  # where the argmax's surrogate points the wrong way
+def test_a_mixture_is_attacked_as_hard_however_it_picks_its_expert(seed):
+    models = (LinearExperts(dispatches, seed) for dispatches in (False, True))
+    picked, dispatched = (alma.attack(m, NEAR_HALF[:3, :32], 0.05, effort="quick") for m in models)
+    assert picked.mean_damage == pytest.approx(dispatched.mean_damage, rel=0.02)
+
+
 class RoundsLowRows(nn.Module):
     def forward(self, rows):
         low = rows.mean(1) < 0.2

@@ -40,6 +40,8 @@ class Gate:
     levels_off: bool
     axis: int | None
     units: int
+    chooses: bool
+    """Whether its units are options, of which one that leads keeps the others out."""
 
     def arranged(self, values: Tensor, rows: int) -> Tensor | None:
         """Return the margins as rows × units × positions, if they still have that many units."""
@@ -182,7 +184,8 @@ class Gates:
         name = f"{address.key[0]} in {module or 'the model’s forward'}"
         units = 1 if axis is None else margin.values.shape[axis]
         name += f" ({source})" if source else ""
-        return Gate(address, name, margin.kind, margin.depth, margin.levels_off, axis, units)
+        shape = margin.kind, margin.depth, margin.levels_off
+        return Gate(address, name, *shape, axis, units, chooses=margin.axis is not None)
 
 
 def _weigher(gate: Gate, reading: Reading) -> Callable[[Tensor | None], None]:

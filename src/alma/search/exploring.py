@@ -120,7 +120,8 @@ class Explorer:
         rows = marked(leader.open)
         if len(rows) and self.pilot.routes:
             batch = batch.select(rows)
-            far_sides = FarSides(self.pilot.gates, self._parts, self._steps, len(leader.delta))
+            gates, usual = self.pilot.gates, self.search.diagnosis
+            far_sides = FarSides(gates, usual, self._parts, self._steps, len(leader.delta))
             far_sides.search(batch, rows, leader, dict(self.crossings(batch)))
 
     def _from_starts(

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from alma.gradients import Diagnosis
 from alma.gradients.gates import Gates
 from alma.gradients.switches import Route
 from alma.rows import marked
@@ -30,11 +32,21 @@ Parts = Callable[[PerInput, Tensor], Iterator[tuple[Tensor, Search, PerInput]]]
 """Splits a batch by the search that suits each row at a perturbation."""
 
 
+class _Kind(NamedTuple):
+    """What decides how a far side is searched."""
+
+    exact: bool
+    kink: bool
+    smooth: bool
+    """Whether the route decides all that the usual diagnosis repairs, so no surrogate is needed."""
+
+
 @dataclass(frozen=True)
 class FarSides:
     """No pass has more than `at_once` rows."""
 
     gates: Gates
+    usual: Diagnosis
     parts: Parts
     steps: int
     at_once: int
@@ -88,14 +100,14 @@ class FarSides:
         """Yield the ranks and the rows to search together."""
         # A few rows take as long as many, so all the routes of one kind share their batches.
         places = torch.nonzero(worth)
-        kinds = [_kind(routes[rank][row]) for rank, row in places.tolist()]
+        kinds = [self._kind(routes[rank][row]) for rank, row in places.tolist()]
         for kind in sorted({*kinds}):
             yield from places[[each == kind for each in kinds]].T.split(self.at_once, dim=1)
 
     def _beyond(
         self, search: Search, batch: PerInput, routes: list[Route], crossing: Crossing, near: Tensor
     ) -> Best:
-        exact, kink = _kind(routes[0])
+        exact, kink, smooth = self._kind(routes[0])
         # The best point on the near side shows which way the rest of the model is most sensitive.
         starts = [crossing.delta] if batch.region.max_changed else [crossing.delta, near]
         best = Best(crossing.delta, batch.judge(crossing.delta))
@@ -106,16 +118,25 @@ class FarSides:
             if exact
             else Threshold.before(part, crossing.delta, crossing.normal)
         )
-        # Behind a repair, the run with surrogates that follows does the rest.
-        steps = self.steps // 2 if search.diagnosis.has_repairs else self.steps
+        loss, steps = search.losses[0], self.steps
+        if smooth and search.diagnosis.repaired == self.usual.repaired:
+            loss = replace(loss, repaired=False)
+        elif search.diagnosis.has_repairs:  # the run with surrogates that follows does the rest
+            steps //= 2
         for start in torch.cat(starts).split(len(part.inputs)):
-            found = climb_held(part, search.losses[0], guide, start, steps)
+            found = climb_held(part, loss, guide, start, steps)
             for own in zip(found.delta.chunk(together), found.score.chunk(together), strict=True):
                 best = best.keep(*own)
         if search.diagnosis.has_repairs or not exact or kink:
             freed = search.carried_on(batch, best.delta).delta
             best = best.keep(freed, batch.judge(freed))
         return best
+
+    def _kind(self, route: Route) -> _Kind:
+        gates, usual = [switch.gate for switch in route if switch.exact], self.usual
+        decided = {gate.address.key for gate in gates if gate.chooses or gate.units == 1}
+        smooth = usual.own_gradient_runs and bool(usual.repaired) and usual.repaired <= decided
+        return _Kind(route[0].exact, route[0].gate.kind == "kink", smooth)
 
 
 def _arrivals(batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]) -> Tensor:
@@ -134,8 +155,3 @@ def _arrivals(batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]) -> 
 
 def _method(route: Route) -> str:
     return ACROSS + " and ".join(dict.fromkeys(switch.gate.name for switch in route))
-
-
-def _kind(route: Route) -> tuple[bool, bool]:
-    """Return what decides how a far side is searched: whether its switch is exact, and a kink."""
-    return route[0].exact, route[0].gate.kind == "kink"
