@@ -10,6 +10,7 @@ from alma.errors import AlmaError
 from alma.goals.goal import Clean
 from alma.gradients import Diagnosis
 from alma.model import Trace, Tracer, Wanted
+from alma.model.integers import is_quantised
 from alma.model.layer_spectra import layer_spectra
 from alma.problem import Problem
 from alma.rows import generator_for
@@ -65,10 +66,14 @@ def losses_for(
 def _by_gradient(
     problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor, noisy: bool
 ) -> list[Loss]:
-    steps = ROUGH if not diagnosis.own_gradient_leads else NOISY if noisy else SMOOTH
+    # An integer model's values jump, but its gradient is that of a float copy.
+    copied = is_quantised(problem.tracer.model.module) and not diagnosis.has_repairs
+    steps = ROUGH if not (diagnosis.own_gradient_leads or copied) else NOISY if noisy else SMOOTH
     directed = problem.goal.stops_at_threshold and not problem.goal.rewards_distortion
     steps, rough = (DIRECTED, DIRECTED) if directed else (steps, ROUGH)
     own = [replace(loss, steps=steps) for loss in _own(problem, diagnosis, settings, sample)]
+    if copied and diagnosis.blind:  # which loss the jumps disturb least differs between inputs
+        return [replace(loss, is_proxy=True) for loss in own]
     if not diagnosis.has_repairs:
         return own
     exact = replace(own[0], name=f"{own[0].name}, surrogate gradient", steps=rough, repaired=True)
