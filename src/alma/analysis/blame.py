@@ -12,7 +12,7 @@ from alma.analysis.natural import naturally_changed
 from alma.analysis.passes import Followed, Passes, seeds_for
 from alma.model import Tracer
 from alma.results import Blame
-from alma.rows import evenly_spaced
+from alma.rows import evenly_spaced, marked
 
 MOST_INPUTS = 8
 MOST_NATURAL = 16
@@ -52,7 +52,7 @@ def blame(
 
     It is empty if the model has no layer to tap, the attack changed nothing, or no input varies.
     """
-    changed = (clean != attacked).flatten(1).any(1).nonzero()[:, 0].tolist()
+    changed = marked((clean != attacked).flatten(1).any(1)).tolist()
     if not tracer.layers() or not changed:
         return ()
     rows = [changed[row] for row in evenly_spaced(len(changed), MOST_INPUTS)]

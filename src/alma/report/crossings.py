@@ -10,7 +10,7 @@ from torch import Tensor
 from alma.report import charts
 from alma.results import Summary, verdict
 from alma.results.wording import printable
-from alma.rows import evenly_spaced
+from alma.rows import evenly_spaced, marked
 
 MOST_OF_EACH_KIND = 600
 _MOST_STEPS = 400
@@ -62,7 +62,7 @@ def each(summary: Summary, scores: dict[str, Tensor]) -> Figure:
 
     def draw(rows: Tensor, values: Tensor, colour: str, label: str) -> None:
         if rows.any():
-            shown = rows.nonzero()[:, 0][evenly_spaced(int(rows.sum()), MOST_OF_EACH_KIND)]
+            shown = marked(rows)[evenly_spaced(int(rows.sum()), MOST_OF_EACH_KIND)]
             at = scores["index"][shown] + 1
             axes.plot(at, values[shown], color=colour, label=label, rasterized=True, **dots)
 

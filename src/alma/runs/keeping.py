@@ -8,7 +8,7 @@ from torch import Tensor
 
 from alma.analysis.checks import MARGIN, Rival
 from alma.problem import Outcome
-from alma.rows import spread
+from alma.rows import marked, spread
 from alma.search.attack import Attack, Deltas, joined
 from alma.search.search import Found
 from alma.store import files
@@ -47,7 +47,7 @@ class Keeper:
             merit = self._merit(outcome.scores).cpu()
             leads = self._leads(merit, torch.tensor([merits[i] for i in outcome.indices]))
             deltas = (outcome.tensors["attacked"] - outcome.tensors["original"]).cpu()
-            found |= {outcome.indices[row]: deltas[row] for row in leads.nonzero()[:, 0].tolist()}
+            found |= {outcome.indices[row]: deltas[row] for row in marked(leads).tolist()}
         self._offer(list(found), lambda rows: torch.stack([found[i] for i in rows]), rival.method)
 
     def _merit(self, scores: dict[str, Tensor]) -> Tensor:
@@ -86,7 +86,7 @@ class Keeper:
 
         take(places, attack.replay([rows[place] for place in places], deltas))
         # A clear lead means that the search missed something, and there may be more of it.
-        far = self._leads(merit, before, MARGIN).nonzero()[:, 0].tolist()
+        far = marked(self._leads(merit, before, MARGIN)).tolist()
         place_of = {index: place for place, index in enumerate(rows)}
 
         def kept(indices: Sequence[int]) -> Tensor:
@@ -95,7 +95,7 @@ class Keeper:
         if far:
             take(far, attack.carry_on([rows[place] for place in far], kept))
         if (merit > before).any():
-            for place in (merit > before).nonzero()[:, 0].tolist():
+            for place in marked(merit > before).tolist():
                 methods[place] = method.format(methods[place])
             parts = list(attack.replay(rows, kept))
             tensors, scores = joined(p.tensors for p in parts), joined(p.scores for p in parts)

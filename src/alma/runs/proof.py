@@ -13,7 +13,7 @@ from alma.model import Tracer
 from alma.problem import Outcome
 from alma.progress import Progress, part_of, silent
 from alma.results.proof import Proof, Shares
-from alma.rows import spread
+from alma.rows import marked, spread
 from alma.runs.job import Job
 from alma.search.attack import Attack, joined
 from alma.store.shards import Shards
@@ -87,7 +87,7 @@ def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress
     trivial = torch.inf if goal.higher_is_worse else 0.0
     bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
     left = ~_broken(attack, outcome) | prover.options.tighten
-    chunks = left.nonzero()[:, 0].split(_ROWS_AT_ONCE) if left.any() else ()
+    chunks = marked(left).split(_ROWS_AT_ONCE) if left.any() else ()
     for number, rows in enumerate(chunks, 1):
         for side in ("original", "attacked"):
             prover.confirm(tensors[side][rows], tensors[f"{side}_output"][rows])

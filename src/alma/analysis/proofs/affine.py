@@ -14,6 +14,7 @@ from torch.fx import Node
 from alma.analysis.proofs.graph import Graph, described, name_of
 from alma.analysis.proofs.network import UNDERFLOW, rounding_of
 from alma.analysis.proofs.refusals import refusal
+from alma.rows import marked
 
 
 def _names(text: str) -> frozenset[str]:
@@ -122,7 +123,7 @@ def through(graph: Graph, node: Node, known: dict[Node, Affine]) -> Affine:
 def _moved(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]:
     """Number the values, and see where each arrives."""
     bias, arrived = run(zeros), run(torch.arange(1.0, len(zeros) + 1))
-    rows = (arrived != bias).nonzero()[:, 0].numpy() if bias.isfinite().all() else np.arange(0)
+    rows = marked(arrived != bias).numpy() if bias.isfinite().all() else np.arange(0)
     places = rows, arrived.numpy()[rows].astype(int) - 1
     return sparse.csr_array((np.ones(len(rows)), places), shape=(len(bias), len(zeros))), bias
 

@@ -14,7 +14,7 @@ from alma.analysis.proofs.splitting import Question, Splitting
 from alma.analysis.proofs.zonotopes import enclose
 from alma.goals import Damage, FalseAlarm, Hide
 from alma.problem import Problem
-from alma.rows import generator_for
+from alma.rows import generator_for, marked
 from alma.threats import Threat
 
 _SPLITS = 200
@@ -47,7 +47,7 @@ class Prover:
         gaps = (outputs - last.linear(values)).abs()
         # The last layer's margin is the cheap part of the whole, and often enough.
         unsure = ~(gaps <= last.error([value.abs() for value in values])).all(1)
-        for row in unsure.nonzero()[:, 0].tolist():
+        for row in marked(unsure).tolist():
             doubt = self._doubt(inputs[row : row + 1])
             if doubt.isfinite().all() and not (gaps[row] <= doubt).all():
                 raise refusal(
