@@ -63,6 +63,67 @@ def test_every_spelling_is_read_as_it_runs():
     assert_read_as_it_runs(raw(forward), 2 * torch.randn(200, 4))
 
 
+def writing_through(share):
+    def forward(linear, x):
+        z = linear(x)
+        share(z).relu_()
+        return z + x
+
+    return forward
+
+
+RETURN_THEIR_INPUT = {
+    "dropout": lambda z: F.dropout(z, 0.5, training=False),
+    "dropout of none": lambda z: F.dropout(z, 0.0, training=True),
+    "dropout in place": lambda z: F.dropout(z, 0.5, training=False, inplace=True),
+    "channel dropout": lambda z: F.dropout1d(z[..., None], 0.5, training=False),
+    "alpha dropout": lambda z: F.alpha_dropout(z, 0.5, training=False),
+    "type_as": lambda z: z.type_as(z),
+    "atleast_2d": torch.atleast_2d,
+    "chunk": lambda z: z.chunk(2, 1)[0],
+}
+
+
+@pytest.mark.parametrize("name", RETURN_THEIR_INPUT)
+def test_a_write_reaches_every_tensor_that_shares_its_memory(name):
+    assert_read_as_it_runs(raw(writing_through(RETURN_THEIR_INPUT[name])), torch.randn(50, 4))
+
+
+def test_a_write_in_inference_mode_is_followed():
+    forward = torch.inference_mode()(writing_through(RETURN_THEIR_INPUT["dropout"]))
+    assert_read_as_it_runs(raw(forward), torch.randn(50, 4))
+
+
+SHARE_UNDECLARED = {
+    "unsafe_chunk": lambda z: z.unsafe_chunk(2, 1)[0],
+    "unsafe_split": lambda z: z.unsafe_split(2, 1)[0],
+    "broadcast_tensors": lambda z: torch.broadcast_tensors(z, z[:1])[0],
+    "einsum": lambda z: torch.einsum("ij->ji", z),
+}
+
+
+@pytest.mark.parametrize("name", SHARE_UNDECLARED)
+def test_a_write_that_a_graph_would_lose_is_refused(name):
+    with pytest.raises(alma.AlmaError, match=f"writes in place to memory that {name} shares"):
+        read(raw(writing_through(SHARE_UNDECLARED[name])), torch.randn(1, 4))
+
+
+def test_a_residual_block_with_dropout_and_a_write_in_place_gets_a_true_bound():
+    # The write changes nothing where z is positive, as it is at every point near the input.
+    def forward(layer, x):
+        z = layer(x)
+        kept = z.clone()
+        F.relu(F.dropout(z, 0.1, training=False), inplace=True)
+        return x + z - kept
+
+    layer = nn.Linear(2, 2)
+    layer.weight.data, layer.bias.data = torch.tensor([[1.0, 0], [0, 0]]), torch.tensor([1e3, 1])
+    rows = torch.zeros(1, 2)
+    proof = alma.prove(raw(forward, layer), rows, 1002.0, goal=FalseAlarm(3.0), tighten=True)
+    # At x₀ = −1002, z₀ = −2, and the output is off by 2 in one of two values.
+    assert proof.proved.all() and proof.bound.item() == pytest.approx(2, rel=0.01)
+
+
 def test_convolutions_batch_norm_and_the_wrappers_units_are_read():
     module = nn.Sequential(
         nn.Conv2d(2, 4, 3, 2, 1, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ReLU(inplace=True),

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
-from torch.overrides import TorchFunctionMode
 
+from alma.analysis.proofs.aliasing import hidden_write, require_declared_views
+from alma.analysis.proofs.calls import Calls
 from alma.analysis.proofs.refusals import refusal, refusing
 from alma.model import Autoencoder
 from alma.model.feeding import has_rows
@@ -27,12 +27,14 @@ def export(model: Autoencoder, inputs: Tensor) -> Any:
     _require_plain(model)
     with borrowed(model.module, inputs.device), torch.no_grad():
         model.run(inputs)  # the first pass may look at values, to find the reconstruction
-        real, exported = _real_calls(model, inputs), _Calls()
+        real = _real_calls(model, inputs)
+        exported = Calls(real.passed_on)
         try:
             with refusing("torch.export cannot read the model"), _quiet():
                 program = torch.export.export(
                     _Run(model, exported), (inputs.clone(),), strict=False
                 )
+                require_declared_views(program.graph)
                 # An einsum may add up its constant first, which rounds unlike a plain product.
                 einsum = torch.ops.aten.einsum.default
                 table = {einsum: torch.export.default_decompositions()[einsum]}
@@ -46,39 +48,18 @@ def export(model: Autoencoder, inputs: Tensor) -> Any:
     for ours, theirs in itertools.zip_longest(real.made, exported.made, fillvalue=("nothing",)):
         if ours != theirs:
             raise refusal(f"a real pass calls {ours[0]}, and an exported one does otherwise")
+    writes = itertools.zip_longest(real.writes, exported.writes, fillvalue=set[int]())
+    for reached, in_graph in writes:
+        if reached != in_graph:
+            raise hidden_write(real.made[max(reached ^ in_graph)][0])
     for spec in program.graph_signature.output_specs:
         if spec.target is not None:
             raise refusal(f"the model changes {spec.target.removeprefix('module.')} as it runs")
     return program
 
 
-class _Calls(TorchFunctionMode):
-    """Note each call that gives a tensor, with the plain numbers that it was given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[tuple[str, ...]] = []
-        self.failed: list[str] = []
-        self.read: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = "." + getattr(func.__self__, "__name__", "")
-        map_aggregate((args, kwargs), lambda given: self.read.add(id(given)))
-        try:
-            returned = func(*args, **kwargs)
-        except Exception:
-            self.failed.append(name.strip("_"))
-            raise
-        if isinstance(returned, Tensor) or name == ".data":
-            numbers = (a for a in (*args, *kwargs.values()) if isinstance(a, int | float))
-            self.made.append((name, *map(repr, numbers)))
-        return returned
-
-
 class _Run(nn.Module):
-    def __init__(self, model: Autoencoder, calls: _Calls) -> None:
+    def __init__(self, model: Autoencoder, calls: Calls) -> None:
         super().__init__()
         # A copy, because the wrapper would keep the stand-in tensors of the export.
         self.module, self.run, self.calls = model.module, copy.copy(model).run, calls
@@ -88,10 +69,10 @@ class _Run(nn.Module):
             return self.run(inputs)[0]
 
 
-def _real_calls(model: Autoencoder, inputs: Tensor) -> _Calls:
+def _real_calls(model: Autoencoder, inputs: Tensor) -> Calls:
     """Run the model, and refuse it if the pass leaves anything behind for the next one."""
     before = _state(model.module)
-    with _Calls() as calls:
+    with Calls() as calls:
         model.run(inputs)
     for name, now in _state(model.module).items():
         old = before.get(name)
