@@ -94,19 +94,6 @@ def test_a_splits_counterexample_is_stored_and_no_proof_outlives_its_model(tmp_p
         run([5.03, 5.06])
 
 
-def test_proofs_survive_when_a_later_search_rewrites_their_batch(tmp_path, monkeypatch):
-    def rewriting(keeper, smaller):
-        rows, zeros = [0, 1], torch.zeros(2, 2)
-        (outcome,) = keeper.attack.replay(rows, lambda _: zeros)
-        keeper.write(replace(outcome, methods=["rewritten"] * 2))
-
-    monkeypatch.setattr("alma.runs.keeping.Keeper.from_smaller", rewriting)
-    model, rows = raw(Wrapped(nn.Identity(), lambda _, x: x / 2)), torch.full((2, 2), 2.0)
-    audit = alma.audit(model, rows, [0.1, 0.2], goal="hide:0.25", steps=5, prove=True, out=tmp_path)
-    assert [result.proved for result in audit.results] == [2, 2]
-    assert 0.25 < float(table_of(tmp_path)[-1]["bound"]) <= 1.8**2 / 4
-
-
 def test_no_proof_is_kept_for_a_model_that_is_now_refused(tmp_path):
     def run(function):
         model, rows = raw(Wrapped(nn.Identity(), function)), torch.tensor([[2.0, 2.1], [3, -2]])

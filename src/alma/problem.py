@@ -1,7 +1,7 @@
 """Problem = Model + Goal + Threat. Every figure that alma reports is scored here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from alma.goals import Damage, Goal
 from alma.goals.goal import Clean
 from alma.model import Tracer, Wanted
+from alma.results.record import Record
 from alma.rows import derive_seed, normal_rows
 from alma.threats import Threat
 from alma.threats.through import passage
@@ -32,8 +33,7 @@ class Outcome:
     scores: dict[str, Tensor]
     """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
     methods: Sequence[str] = ()
-    further_steps: int = 0
-    """The most that one input took after the search's own budget."""
+    record: Record = field(default_factory=Record)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from alma.model.layer_spectra import attempted_spectrum, layer_spectra
 from alma.model.layout import Tap
 from alma.model.nested import map_tensors
 from alma.model.returns import first_tensor
+from alma.model.spectra import UNKNOWN
 from alma.model.tracer import tapping
 from alma.progress import Progress, part_of, silent
 from alma.results import Conditioning, LayerConditioning, Spectrum
@@ -27,11 +28,23 @@ _LATENT_LIKE = 2
 
 
 def profile(
-    tracer: Tracer, image: Tensor, estimator: str, cap: float | None, progress: Progress = silent
+    tracer: Tracer,
+    image: Tensor,
+    estimator: str,
+    cap: float | None,
+    progress: Progress = silent,
+    of_layers: bool = True,
+    of_halves: bool = True,
 ) -> Conditioning:
-    """Measure every layer, and Eq. 10, at one `image` (a batch of one)."""
+    """Measure every layer, and Eq. 10, at one `image` (a batch of one).
+
+    Either part may be left out. A layer with weights then has NaN for its figures.
+    """
     image, taps = image.to(tracer.device), tracer.layers(tracer.searched.output)
-    spectra = layer_spectra(tracer, taps, image, estimator, part_of(progress, 0, 0.6))
+    if of_layers:
+        spectra = layer_spectra(tracer, taps, image, estimator, part_of(progress, 0, 0.6))
+    else:
+        spectra = [UNKNOWN if list(tap.module.parameters()) else Spectrum(1, 1) for tap in taps]
     weights = layer_weights([spectrum.kappa for spectrum in spectra], cap)
     layers = tuple(
         LayerConditioning(
@@ -46,9 +59,9 @@ def profile(
         )
         for depth, (tap, spectrum, weight) in enumerate(zip(taps, spectra, weights, strict=True))
     )
-    halves = _halves(tracer, image)
+    halves = _halves(tracer, image) if of_halves else (None, None)
     progress(1)
-    return Conditioning(estimator, layers, *halves)
+    return Conditioning(estimator, layers, *halves, measured=of_layers)
 
 
 def _halves(tracer: Tracer, image: Tensor) -> tuple[Spectrum | None, Spectrum | None]:

@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from alma.analysis.proofs.options import Proving
+from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
-from alma.progress import Progress, silent
+from alma.progress import Progress
 from alma.results import AttackResult, Conditioning
+from alma.runs.attack import run_attack
 from alma.runs.audit import Audit, run_audit
 from alma.runs.options import takes
 from alma.search.settings import Settings
@@ -33,7 +35,7 @@ def attack(
     *,
     goal: Goal | Callable[..., Tensor] | str | None = None,
     threat: type[Threat] = Threat,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> AttackResult:
     """Find the change of at most `eps` that is worst for each input.
@@ -47,18 +49,21 @@ def attack(
         goal: One of `alma.goals`, or a function `(model, attacked, clean)` of one value per
             input, to raise. The default is `Damage`.
         threat: A subclass of `alma.threats.Threat`, for a rule of your own.
-        progress: Called with the share of the work that is done.
+        progress: Called with the share of the work that is done. The default is a bar, on a
+            terminal or in a notebook.
     """
     job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
     warn(job.model.about.warnings)
-    with job.traced() as tracer:
-        return job.attack(tracer).result(progress)
+    with own_or_bar(progress, "Attacking") as report:
+        result, warnings = run_attack(job, report)
+    warn(warnings)
+    return result
 
 
 @takes(Reading, "size", "layout")
 @takes(Settings, "estimator", "kappa_cap")
 def conditioning(
-    model: nn.Module, images: Any, *, progress: Progress = silent, **options: Any
+    model: nn.Module, images: Any, *, progress: Progress | None = None, **options: Any
 ) -> Conditioning:
     """Measure σ_max, σ_min and κ of every layer, in execution order.
 
@@ -66,8 +71,8 @@ def conditioning(
         images: Only the first few are read.
     """
     job = job_for(model, images, 0, options | {"limit": 4})
-    with job.traced() as tracer:
-        return job.conditioning(tracer, progress)
+    with own_or_bar(progress, "Measuring") as report, job.traced() as tracer:
+        return job.conditioning(tracer, report)
 
 
 @takes(Reading, *READING)
@@ -85,21 +90,23 @@ def audit(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     export_png: bool = False,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Audit:
     """Attack at each `eps`, check the verdict, measure the conditioning, and write a report.
 
     Args:
         goal, threat: See `attack`.
-        out: Write finished work here as it goes, so that the same call can resume.
-            Without it, call `save` on the result.
+        out: Write finished work here as it goes, so that the same call can resume. After
+            an interrupt, it holds a report of the best so far. Without it, call `save`
+            on the result.
         overwrite: Replace a different run in `out`.
         export_png: Also write the attacked images as PNG files.
     """
     job = job_for(model, images, eps, options | _asked(goal, threat))
     folder = None if out is None else Path(out)
-    return run_audit(replace(job, export_png=export_png), folder, overwrite, progress)
+    with own_or_bar(progress, "Auditing") as report:
+        return run_audit(replace(job, export_png=export_png), folder, overwrite, report)
 
 
 def _asked(goal: Any, threat: type[Threat]) -> dict[str, Any]:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alma.api.jobs import READING, job_for, warn
+from alma.api.bar import own_or_bar
+from alma.api.jobs import READING, job_for, require_one_budget, warn
 from alma.data import Reading
 from alma.defence.defended import Defended
 from alma.defence.fitting import checked_perturbations
 from alma.defence.plan import LIMITS, Plan
 from alma.goals import Goal
 from alma.loading.goals import Question
-from alma.progress import Progress, silent
+from alma.progress import Progress
 from alma.results import defence_wording, wording
 from alma.runs.defence import defend_in_memory, run_defence
 from alma.runs.options import pick, takes
@@ -25,7 +26,7 @@ from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
 @takes(Reading, *READING, "crops")
-@takes(Settings, "effort", "seed")
+@takes(Settings, "effort", "time", "seed")
 @takes(Plan)
 @takes(Question, "threshold")
 @takes(Threat, *LIMITS)
@@ -39,7 +40,7 @@ def defend(
     perturbations: Tensor | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Defended:
     """Return a tougher copy of `model`. It is an `Autoencoder`, with a `save` method.
@@ -55,15 +56,16 @@ def defend(
             The same call can resume.
     """
     named = (places,) if isinstance(places, str) else None if places is None else tuple(places)
+    require_one_budget(options)
     plan = pick(Plan, options, eps=parse_number(eps), places=named)
     job = job_for(model, images, plan.eps, options | {"steps": None, "goal": goal})
     given = checked_perturbations(perturbations, job.samples, plan)
     warn(job.model.about.warnings)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), own_or_bar(progress, "Defending") as report:
         if out is None:
-            defended, headline = defend_in_memory(job, plan, given, progress)
+            defended, headline = defend_in_memory(job, plan, given, report)
         else:
-            defended, summary = run_defence(job, plan, given, Path(out), overwrite, progress)
+            defended, summary = run_defence(job, plan, given, Path(out), overwrite, report)
             assert summary is not None
             headline = summary.headline
             warn(

@@ -1,6 +1,7 @@
 """From what users have to what the core needs."""
 
 import os
+import time
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from alma.analysis.proofs.options import Proving
+from alma.api.bar import announce, is_watched
 from alma.data import Reading, Samples
 from alma.data.sheets import is_table
 from alma.errors import AlmaError
@@ -33,6 +35,8 @@ def job_for(
     model: nn.Module, data: Any, eps: Any, options: dict[str, Any], progress: Progress = silent
 ) -> Job:
     """Check every option, and open the data. The functions and the commands all start here."""
+    begun = time.monotonic()
+    require_one_budget(options)
     wrapped, goal = wrap(model), pick(Question, options).as_goal()
     if is_table(data) and wrapped.value_range is not None:
         wrapped = wrapped.changed(value_range=None)
@@ -59,6 +63,8 @@ def job_for(
         goal,
         proving=proving,
         keywords=_written(options, samples),
+        begun=begun,
+        announce=announce if is_watched() else Job.announce,
     )
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:
@@ -66,6 +72,11 @@ def job_for(
     files = (*samples.files, *masks, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+
+
+def require_one_budget(options: dict[str, Any]) -> None:
+    if options.get("time") is not None and options.get("steps") is not None:
+        raise AlmaError("time and steps both decide how long the work is. Give one of them.")
 
 
 def warn(sentences: Iterable[str]) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 from torch import nn
 
 from alma.analysis.proofs.options import Proving
+from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
-from alma.progress import Progress, silent
+from alma.progress import Progress
 from alma.results.proof import Proof
 from alma.runs.options import takes
 from alma.runs.proof import run_proof
@@ -30,7 +31,7 @@ def prove(
     *,
     goal: Goal | str | None = None,
     threat: type[Threat] = Threat,
-    progress: Progress = silent,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Proof:
     """Break each input with an attack, or prove that no legal change can, or leave it open.
@@ -47,4 +48,5 @@ def prove(
     asked = {"goal": goal, "threat": threat, "prove": True}
     job = job_for(model, data, parse_number(eps), options | asked)
     warn(job.model.about.warnings)
-    return run_proof(job, progress)
+    with own_or_bar(progress, "Proving") as report:
+        return run_proof(job, report)

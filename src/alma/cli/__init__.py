@@ -4,10 +4,11 @@ import errno
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -29,6 +30,12 @@ COMMANDS = {
 INTERRUPTED = 128 + signal.SIGINT
 _signals: list[int] = []
 """The interrupts so far. C extensions may drop one from the chain of the error that it causes."""
+
+
+class Invocation(NamedTuple):
+    words: list[str]
+    begun: float
+    """By `time.monotonic`. A time that the user gives covers loading the model too."""
 
 
 def app_with(loaded: Collection[str]) -> typer.Typer:
@@ -71,10 +78,11 @@ def _common(version: Annotated[bool, _VERSION] = False) -> None:
 
 def main(argv: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
+    invocation = Invocation(list(argv), time.monotonic())
     spell_out_what_cannot_be_encoded()
     try:
         named = [word for word in argv if not word.startswith("-")][:1]
-        app_with(named)(list(argv), prog_name="alma", obj=list(argv))
+        app_with(named)(list(argv), prog_name="alma", obj=invocation)
     except SystemExit as finished:
         return int(finished.code or 0)
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:

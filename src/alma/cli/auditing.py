@@ -20,8 +20,9 @@ from alma.compute.workers import launched_workers
 from alma.errors import choose
 from alma.goals import Hide
 from alma.loading.goals import Question
+from alma.results import Summary
 from alma.results.gate import exit_code
-from alma.runs.audit import run_audit
+from alma.runs.audit import Interrupted, run_audit
 from alma.runs.gate import Gate
 from alma.runs.job import Job, Labels
 from alma.runs.options import pick, takes
@@ -83,19 +84,26 @@ def audit(
     with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
         job = open_job(context, workers, mixed_sizes=True)
         export = context.info_name == "attack" and job.samples.are_pictures
-        with working("Attacking", workers.leads) as progress:
-            job = replace(job, export_png=export)
-            done = run_audit(job, out, options["overwrite"], progress, gate)
-    if not workers.leads:
-        return
-    if options["json"]:
-        terminal.print_json(done.summary)
+        try:
+            with working("Attacking", workers.leads) as progress:
+                job = replace(job, export_png=export)
+                done = run_audit(job, out, options["overwrite"], progress, gate)
+        except Interrupted as interrupted:
+            _show(interrupted.summary, out, options["json"])
+            raise
+    if workers.leads:
+        _show(done.summary, out, options["json"])
+        raise typer.Exit(exit_code(done.summary.gate))
+
+
+def _show(summary: Summary, out: Path, as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(summary)
     else:
-        show_audit(done.summary, out)
-    for ruling in done.summary.gate:
+        show_audit(summary, out)
+    for ruling in summary.gate:
         if ruling.code:
             terminal.complain(ruling.detail, "Failed: ")
-    raise typer.Exit(exit_code(done.summary.gate))
 
 
 ATTACK_HELP = """Audit a model, and also write the attacked pictures as PNG files within the budget.

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from torch import Tensor
 from typer import Context
 
+from alma.api.jobs import require_one_budget
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
@@ -27,7 +28,7 @@ from alma.threats import Threat
 from alma.threats.eps import parse_number
 
 
-@takes(Settings, "effort", "seed")
+@takes(Settings, "effort", "time", "seed")
 @takes(Threat, *LIMITS)
 @takes(Question)
 @o.on_model_and_data
@@ -46,6 +47,7 @@ def defend(
 
     Example: alma defend model.py:make_model photos/ --size 64 --crops 4000 --method tune
     """
+    require_one_budget(options)
     plan = pick(Plan, options, eps=parse_number(eps), places=tuple(place) if place else None)
     with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
         job, given = open_job(context, workers, steps=None), None

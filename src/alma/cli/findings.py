@@ -7,6 +7,8 @@ from alma.cli.terminal import say
 from alma.results import Summary, proof_wording, verdict, wording
 from alma.results.next_step import next_step
 from alma.results.wording import number
+from alma.store.run_store import RunStore
+from alma.store.shards import Shards
 
 _WRITTEN = {
     "tables/{:02}/attacked.csv": "The attacked table",
@@ -54,7 +56,8 @@ def _show_causes(summary: Summary) -> None:
 
 
 def _show_files(summary: Summary, out: Path) -> None:
-    for position, result in enumerate(summary.results):
+    for result in summary.results:
+        position = Shards.at(RunStore(out), result.eps).number
         for pattern, what in _WRITTEN.items():
             if (path := out / pattern.format(position)).exists():
                 damage = result.mean_png_damage

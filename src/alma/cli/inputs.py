@@ -5,6 +5,7 @@ from typing import Any
 
 from typer import Context
 
+from alma.api.bar import announce
 from alma.api.jobs import job_for
 from alma.cli import options as o
 from alma.cli.terminal import complain, show_left_out, working
@@ -24,6 +25,5 @@ def open_job(context: Context, workers: Workers | None = None, **changed: Any) -
         show_left_out(job.samples.notes)
         for warning in job.model.about.warnings if workers.leads else ():
             complain(warning, "Warning: ")
-    return replace(
-        job, workers=workers, labels=Labels(given["model"], given["data"], o.command_line(context))
-    )
+    labels = Labels(given["model"], given["data"], o.command_line(context))
+    return replace(job, workers=workers, labels=labels, begun=context.obj.begun, announce=announce)

@@ -98,7 +98,7 @@ def with_flags(command: Any) -> Any:
 
 
 def command_line(context: Context) -> str:
-    return shlex.join(["alma", *(context.obj or ())])
+    return shlex.join(["alma", *context.obj.words])
 
 
 def parse_size(text: str | None) -> tuple[int, int] | str | None:

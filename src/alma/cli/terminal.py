@@ -7,11 +7,12 @@ from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
 from pathlib import Path
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from alma.api.bar import bar
 from alma.progress import Progress
 from alma.results.next_step import Step
 from alma.results.plain import to_plain
@@ -76,19 +77,5 @@ def print_json(result: object) -> None:
 @contextmanager
 def working(label: str, shown: bool = True) -> Iterator[Progress]:
     """Show a bar with the time left on a terminal. Keep the model's own prints off our output."""
-    bar = progress.Progress(
-        progress.TextColumn(label),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=Console(stderr=True),
-        transient=True,
-        refresh_per_second=4,
-        speed_estimate_period=120,
-        disable=not (shown and sys.stderr.isatty()),
-    )
-    with redirect_stdout(sys.stderr), bar:
-        task = bar.add_task(label, total=1000)
-        # Whole thousandths, since Rich estimates the time left from its last 1,000 changes.
-        yield lambda done: bar.update(task, completed=int(1000 * done))
+    with redirect_stdout(sys.stderr), bar(label, shown) as progress:
+        yield progress

@@ -3,28 +3,34 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from alma.data import Samples
 from alma.defence.costs import flattened, squares
+from alma.defence.short_steps import PowerSteps, ShrinkingSteps
 from alma.goals.goal import Clean
 from alma.gradients import Relaxation
 from alma.gradients.choices import PICKS
 from alma.model import Trace, Tracer, Wanted
 from alma.problem import Problem
 from alma.rows import derive_seed, generator_for
-from alma.search.losses import narrowing
-from alma.search.optimizers import SignSteps, climb
+from alma.search.climb import softness, stepped
 from alma.search.search import Search
 from alma.search.settings import Settings
 
 _WIDTHS = (2.5, 0.7)
 """Of the surrogates, as training goes on. Wide ones let a latent move from one code to another.
 Narrow ones teach it to keep clear of the boundaries between them."""
-_TO_PICK_COLUMNS = 12
-"""How many times more steps an attack takes if it must also choose what to change."""
+_TO_PICK_COLUMNS = 1.5
+"""A factor on the steps of an attack that must choose what to change, beside the search's own."""
+
+
+def _narrowing(done: float) -> float:
+    """Return the surrogates' width during an attack, which is too short to end on narrow ones."""
+    return 3.5 ** (1 - done)
 
 
 class Attacker:
@@ -37,11 +43,11 @@ class Attacker:
         self.problem, self.weights = problem, weights
         # Damage is near its worst after three steps of a power iteration. Other goals need more.
         self.steps = steps or (3 if problem.goal.rewards_distortion else 6)
-        budget = self.steps * (_TO_PICK_COLUMNS if problem.threat.max_changed else 1)
+        budget = round(self.steps * (_TO_PICK_COLUMNS if problem.threat.max_changed else 1))
         self.search = Search(problem, Settings(steps=budget, seed=seed), samples, count)
         # A few steps cannot try out several losses, and a repaired one is the safer choice.
-        self._loss = max(self.search.losses, key=lambda loss: loss.repaired)
-        self._repairs = self.search.diagnosis if self._loss.repaired else None
+        self._method = max(self.search.methods, key=lambda method: bool(method.loss.repairs))
+        self._repairs = self._method.loss.repairs
 
     @property
     def picks_codes(self) -> bool:
@@ -49,25 +55,27 @@ class Attacker:
 
     def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
         """Return a change for each input. Only rounding may have it break a limit."""
-        loss, batch = self._loss, replace(self.search.batch(clean, rows), seed=seed)
+        method, batch = self._method, replace(self.search.batch(clean, rows), seed=seed)
         if self.problem.threat.max_changed:
             return self.search.run(batch).delta
 
-        def slope(delta: Tensor, done: float) -> tuple[None, Tensor]:
-            widths = clean.new_full((len(clean),), narrowing(done))
-            return None, batch.slope(delta, loss, Relaxation(widths, loss.softness(done)), True)[1]
+        def gradient(taken: int, delta: Tensor) -> Tensor:
+            done = taken / self.steps
+            relaxation = Relaxation.even(clean, _narrowing(done), softness(done) * method.relaxed)
+            return batch.slope(delta, method.loss, relaxation, taken, coarse=True)[1]
 
-        start = batch.region.at_full_budget(torch.randn(clean.shape, generator=generator_for(seed)))
-        distorts = self.problem.goal.rewards_distortion
-        optimizer = SignSteps(power=1, gains=(3, 6)) if distorts else SignSteps(sizes=(1.5, 0.1))
-        last_wins = clean.new_zeros(len(clean))
-        return climb(slope, lambda _: last_wins, batch.region, start, optimizer, self.steps).delta
+        region = batch.region
+        delta = region.at_full_budget(torch.randn(clean.shape, generator=generator_for(seed)))
+        optimizer = PowerSteps() if self.problem.goal.rewards_distortion else ShrinkingSteps()
+        for taken in range(self.steps):
+            delta = stepped(region, optimizer, delta, taken / self.steps, partial(gradient, taken))
+        return region.legal(delta) if region.is_discrete else delta
 
     def relaxation(self, done: float) -> tuple[float, float]:
         """Return the surrogates' width for learning, and the softness at which to take the gain."""
         if self.picks_codes and self._repairs and not self.problem.goal.stops_at_threshold:
             # Exact picks with a stand-in's gradient lead the weights astray. Soft picks do not.
-            return narrowing(0.5), 1.0
+            return _narrowing(0.5), 1.0
         if self.search.diagnosis.has("saturated"):
             # Under a wide surrogate, shrinking a steep curve's input would only seem to help.
             return 1.0, 0.0

@@ -1,5 +1,6 @@
 """Make a defence from a model and data, and hold it to the clean cost that the user allows."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -103,6 +104,12 @@ class Fitting:
 
     def __post_init__(self) -> None:
         self.split = Split.of(len(self.samples))
+
+    def of_length(self, steps: int | None) -> "Fitting":
+        """Return this fitting with other training steps, and the split that `check` settled."""
+        other = copy.copy(self)
+        other.plan = replace(self.plan, steps=steps)
+        return other
 
     def check(self) -> None:
         """Settle the split, and refuse a plan that cannot work, before any folder is taken."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from alma.data import Samples
 from alma.errors import AlmaError
 from alma.model import Trace, Tracer, Wanted
+from alma.model.nested import map_tensors, tensors_in
 from alma.threats.eps import parse_number
 
 
@@ -27,6 +28,18 @@ class Clean(Trace):
     @cached_property
     def score(self) -> Tensor:
         return self.goal.score(self, self)
+
+    def select(self, rows: Tensor, indices: Sequence[int]) -> "Clean | None":
+        """Return the pass over some rows, which have these `indices`, if it can be cut out."""
+        parts = {name: getattr(self, name) for name in Trace.__dataclass_fields__}
+        # What else the model returns, or keeps inside, need not have its rows first.
+        if self.watched or not isinstance(self.returned, Tensor | None):
+            return None
+        if any(tensor.shape[:1] != self.input.shape[:1] for tensor in tensors_in(parts)):
+            return None
+        seeds = [self.seeds[row] for row in rows.tolist()] if self.seeds else self.seeds
+        cut = map_tensors(lambda tensor: tensor[rows], parts)
+        return replace(self, **cut, tracer=self.tracer.on(indices), indices=indices, seeds=seeds)
 
 
 class Goal:

@@ -18,7 +18,7 @@ from alma.model import Trace, Tracer, Wanted
 from alma.results import Blocker
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Diagnosis:
     blockers: tuple[Blocker, ...] = ()
     own_gradient_runs: bool = True
@@ -61,7 +61,7 @@ def diagnose(
 ) -> Diagnosis:
     """Compare the model's own gradient, and a repaired one, with what noise really does."""
     clean, seeds = reference.input, seeds or range(len(noisy))
-    survey = Survey(tracer.model.module, is_irregular(tracer, clean, wanted.output))
+    survey = Survey(tracer.model.module)
 
     def clean_pass(sites: Sites) -> Trace:
         return repaired_trace(tracer, clean.clone().requires_grad_(), wanted, seeds, sites)
@@ -72,6 +72,11 @@ def diagnose(
         return repaired_trace(tracer, images, wanted, seeds, survey)
 
     repaired = attempt(surveyed, clean, noisy, reference)
+    # The course of a pass matters only where something may have to be repaired.
+    suspect = repaired is None or survey.branches or survey.candidates or survey.closed
+    if suspect and is_irregular(tracer, clean, wanted.output):
+        survey = Survey(tracer.model.module, irregular=True)
+        repaired = attempt(surveyed, clean, noisy, reference)
     closed = examine_closed_places(survey, clean_pass) if repaired else []
     found = {key: blocker for key, blocker in survey.candidates.items() if key in survey.reached}
     own = attempt(lambda images: tracer.trace(images, wanted, seeds), clean, noisy, reference)

@@ -7,7 +7,7 @@ positions, where a unit is a channel, a feature or an option.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,11 @@ from alma.gradients.sites import Key, Relaxation
 from alma.gradients.trials import input_gradient
 from alma.gradients.twins import Operation
 from alma.model import Trace, Tracer, Wanted
+from alma.model.nested import tensors_in
 from alma.rows import derive_seed, generator_for
+
+_LEAST_SHARE = 0.1
+"""What a pass costs to set up, however early it ends."""
 
 
 class Address(NamedTuple):
@@ -85,6 +89,8 @@ class _Visitor:
     """Returns what to add to the operation's first argument, if anything."""
     only: Collection[Address] = ()
     on_result: Callable[[Any], None] = lambda _: None
+    work: int = 0
+    """The multiplications so far, roughly."""
     _visits: Counter[Key] = field(default_factory=Counter)
 
     def before(self, op: Operation, args: Any, kwargs: Any) -> Any:
@@ -100,7 +106,16 @@ class _Visitor:
         return args
 
     def after(self, op: Operation, result: Any) -> None:
+        self.work += _multiplications(op, result)
         self.on_result(result)
+
+
+def _multiplications(op: Operation, result: Any) -> int:
+    values = sum(tensor.numel() for tensor in tensors_in(result))
+    weights = [tensor for tensor in tensors_in(op.args[1:]) if tensor.ndim > 1 and tensor.numel()]
+    if weights and op.name.startswith(("conv", "linear")):
+        return values * weights[0].shape[1:].numel()
+    return values * (weights[0].shape[-2] if weights and op.name in ("matmul", "mm", "bmm") else 1)
 
 
 class Gates:
@@ -108,11 +123,13 @@ class Gates:
 
     def __init__(self, tracer: Tracer, diagnosis: Diagnosis, whole: bool, alone: bool) -> None:
         self.known: dict[Address, Gate] = {}
+        self.shares: dict[Address, float] = {}
+        """For each gate: how much of a pass's work comes before it."""
         self.alone = alone
         self._tracer, self._diagnosis, self._wanted = tracer, diagnosis, Wanted(output=whole)
 
     def parts(self, count: int, most: int | None = None) -> Iterator[slice]:
-        size = 1 if self.alone else most or count
+        size = 1 if self.alone else most or count or 1
         return (slice(first, first + size) for first in range(0, count, size))
 
     def seeds(self, indices: Sequence[int]) -> list[int]:
@@ -122,6 +139,7 @@ class Gates:
         """Read every gate in one pass. With `weigh`, find each unit's influence too."""
         rows, found = len(points), dict[Address, Reading]()
         waiting: list[tuple[Gate, Reading]] = []
+        work_before: dict[Address, int] = {}
 
         def visit(address: Address, margin: Margin) -> None:
             values = margin.values.detach()
@@ -133,6 +151,7 @@ class Gates:
                 low, top = arranged.aminmax(dim=2)
                 found[address] = Reading(values.shape, arranged.shape[2], top, low, 0 * top)
                 waiting.append((self.known[address], found[address]))
+                work_before[address] = visitor.work
 
         def on_result(result: Any) -> None:
             for gate, reading in waiting if weigh and isinstance(result, Tensor) else ():
@@ -141,7 +160,10 @@ class Gates:
             waiting.clear()
 
         points = points.clone().requires_grad_()
-        trace = self._run(points, indices, _Visitor(rows, visit, on_result=on_result))
+        visitor = _Visitor(rows, visit, on_result=on_result)
+        trace = self._run(points, indices, visitor)
+        for address, work in work_before.items():
+            self.shares.setdefault(address, max(work / max(visitor.work, 1), _LEAST_SHARE))
         if weigh:
             draws = generator_for("influence")
             probes = [end * torch.randn(end.shape, generator=draws).to(end) for end in trace.ends]
@@ -161,8 +183,12 @@ class Gates:
                 raise _Found
 
         with suppress(_Found):
-            self._run(points, indices, _Visitor(len(points), visit, wanted))
+            self._run(points, indices, _Visitor(len(points), visit, wanted), self.share_to(gates))
         return found
+
+    def share_to(self, gates: Collection[Gate]) -> float:
+        """Return the cost of `margins`, in steps for each input."""
+        return max(self.shares[gate.address] for gate in gates)
 
     def forcing(self, gate: Gate, shifts: Tensor) -> Watcher:
         """Return a watcher that raises the margins of each row's units by `shifts`."""
@@ -172,11 +198,12 @@ class Gates:
 
         return _Visitor(len(shifts), visit, [gate.address])
 
-    def _run(self, points: Tensor, indices: Sequence[int], watcher: Watcher) -> Trace:
+    def _run(
+        self, points: Tensor, indices: Sequence[int], watcher: Watcher, share: float = 1.0
+    ) -> Trace:
         tracer, exact = self._tracer.on(indices), Relaxation.even(points, 2)
-        return self._diagnosis.trace(
-            tracer, points, self._wanted, self.seeds(indices), exact, watcher
-        )
+        wanted = replace(self._wanted, share=share)
+        return self._diagnosis.trace(tracer, points, wanted, self.seeds(indices), exact, watcher)
 
     def _gate(self, address: Address, margin: Margin) -> Gate:
         axis = _unit_axis(margin.values, self.alone) if margin.axis is None else margin.axis

@@ -129,10 +129,14 @@ def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
 def find_layout(
     calls: list[Call],
     with_one_more_row: list[Call],
+    at_full_size: list[Call],
     layer_names: Sequence[str] | None,
     latent_names: Sequence[str] | None,
 ) -> Layout:
-    """Choose the taps from two passes, of two inputs and of three."""
+    """Choose the taps from two passes, of two inputs and of three.
+
+    If those were of crops, `at_full_size` is a pass of one whole input, and gives the sizes.
+    """
     larger = {call.name: call.shape for call in with_one_more_row}
     taps = {}
     # A module that is called more often for more inputs sees only some of them in each call.
@@ -146,7 +150,7 @@ def find_layout(
             taps[call.name] = Tap(
                 call.name, call.module, call.number, grown[0], len(shape), call.overwritten, single
             )
-    calls = [call for call in calls if call.name in taps]
+    calls = [call for call in at_full_size or calls if call.name in taps]
     innermost = [call for call in calls if call.innermost]
     layers = _named(calls, layer_names, "layers") if layer_names else innermost
     latents = _named(calls, latent_names, "latent") if latent_names else _guess_latent(calls)
@@ -156,7 +160,7 @@ def find_layout(
         tuple(taps[call.name] for call in layers),
         tuple(taps[call.name] for call in latents),
         depth,
-        sum(call.shape.numel() for call in innermost) // 2,
+        sum(call.shape.numel() for call in innermost) // (1 if at_full_size else 2),
     )
 
 

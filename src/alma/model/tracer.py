@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alma.errors import AlmaError, first_line, is_out_of_memory
+from alma.errors import AlmaError, first_line, is_out_of_memory, tolerating
 from alma.model import returns
+from alma.model.crops import Operations, centre, crop_sides
 from alma.model.layout import Call, EncoderFinished, Tap, find_layout, watching
+from alma.model.ledger import Ledger
 from alma.model.noise import SeededNoise
 from alma.model.state import borrowed
 from alma.model.wrapper import Autoencoder
@@ -62,6 +64,8 @@ class Wanted:
     last latent."""
     depths: range | None = None
     """Which of the layers to keep, if not all."""
+    share: float = 1.0
+    """How much of the model's work the pass does, where its mode ends it early."""
 
 
 class Tracer:
@@ -83,10 +87,17 @@ class Tracer:
         """False where the model has a source of noise that cannot be seeded."""
         self.mixes_rows = False
         """Whether one input's output depends on the others in its batch."""
+        self.ledger = Ledger(sample[0].numel())
+        """Shared by all the copies of this tracer."""
         rows = sample.to(self.device)[torch.arange(3) % len(sample)]
+        self.crop, at_full_size = self._find_crop(rows[:1])
+        """The side of a crop that the model treats as it does the whole input, if there is one."""
+        rows = centre(rows, self.crop)
         small, first = self._probe(rows[:2], first_seed=0)
         large, second = self._probe(rows, first_seed=0 if self.draws else 1)
-        self.layout = find_layout(small, large, model.hints.layers, model.hints.latent)
+        self.layout = find_layout(
+            small, large, at_full_size, model.hints.layers, model.hints.latent
+        )
         if first is not None and second is not None and not _agree(first, second[:2]):
             self._explain_disagreement(rows[:2], first)
 
@@ -115,6 +126,7 @@ class Tracer:
         return self.behind(None)
 
     def run(self, images: Tensor) -> tuple[Tensor, Any]:
+        self.ledger.charge(images)
         return self.model.run(self._received(images), self.indices)
 
     def trace(
@@ -146,6 +158,7 @@ class Tracer:
             if to_latent and all(latent.name in kept for latent in latents):
                 raise EncoderFinished
 
+        self.ledger.charge(images, wanted.share)
         output = returned = None
         seen: list[Tensor] = []
         watch = wanted.watch and wanted.watch(
@@ -207,6 +220,21 @@ class Tracer:
 
     def _received(self, images: Tensor) -> Tensor:
         return images if self.through is None else self.through(images)
+
+    def _find_crop(self, row: Tensor) -> tuple[int | None, list[Call]]:
+        """Return a side at which the model runs the same operations, and its calls at full size."""
+        sides = crop_sides(row.shape)
+        if not sides:
+            return None, []
+        with Operations() as whole:
+            calls = self._probe(row, first_seed=0)[0]
+        for side in sides:
+            part = centre(row, side)
+            with tolerating(AlmaError), Operations() as cropped:
+                self._probe(part, first_seed=0)
+                if cropped.names == whole.names:
+                    return side, calls
+        return None, []
 
     def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[Call], Tensor | None]:
         latent = self.model.hints.latent

@@ -19,8 +19,9 @@ _MOST_LISTED_LAYERS = 1500
 
 def audit_page(store: RunStore, summary: Summary) -> str:
     summary = completed(store, summary)
-    result, measured = summary.headline, summary.conditioning.layers
-    scores, _ = Shards(store, summary.results.index(result)).scores()
+    result = summary.headline
+    measured = summary.conditioning.layers if summary.conditioning.measured else ()
+    scores, _ = Shards.at(store, result.eps).scores()
     examples = files.read_tensors(store.folder / contents.EXAMPLES_FILE)
     return render(
         "audit.html",

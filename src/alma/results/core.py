@@ -60,6 +60,8 @@ class AttackResult:
     """In the goal's unit, like `clean_score` (with no attack) and `noise_score`."""
     clean_score: Tensor
     noise_score: Tensor
+    indices: Tensor
+    """Each row's place in the data. Only with `time` may some inputs be left out."""
     succeeded: Tensor | None
     """Whether the attack took the score across the goal's threshold, if it has one."""
     already: Tensor | None = None
@@ -109,3 +111,5 @@ class Conditioning:
     encoder: Spectrum | None
     """Of the whole encoder's Jacobian (Eq. 10). None where that could not be computed."""
     decoder: Spectrum | None
+    measured: bool = True
+    """False where an audit has left the layers' κ out, since it would have cost too much."""

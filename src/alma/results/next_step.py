@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
+from alma.durations import as_option
 from alma.results.calls import Call
 from alma.results.defence import DefenceSummary
-from alma.results.summary import Summary
+from alma.results.summary import Origin, Summary
 from alma.results.wording import OWN_ARGUMENTS, budget, doubts
 
 _GATE = ("fail_above", "min_psnr", "min_proved", "baseline", "fail_worse")
@@ -20,7 +21,7 @@ FOR_DEFEND = (
     *("through", "goal", "threshold", "crops", "device"),
 )
 _STANDARD, _THOROUGH = 300, 1200
-"""The fewest steps that these efforts take."""
+"""From so many steps on, a search is as long as these efforts."""
 _FEWEST_TO_DEFEND = 64
 _TRAINING_STEPS, _SPLITS = 1000, 200
 """The defaults of a defence and of a proof."""
@@ -38,6 +39,8 @@ def next_step(summary: Summary) -> Step:
     if call.function == "defend":  # one of a defence's own audits
         reason = "This audit is one side of a defence’s test. Its report sets both side by side:"
         return Step(reason, shlex.join(["alma", "report", call.value("out") or "defended"]))
+    if summary.unfinished:
+        return Step("The run is unfinished. This carries on:", str(call.without("overwrite")))
     step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
     return step or _to_act(summary, call.without("overwrite", "json"))
 
@@ -64,6 +67,14 @@ def after_defence(summary: DefenceSummary) -> Step:
     other = "fresh" if summary.method == "tune" else "tune"
     again = again.without("train", "place", "perturbations").given(method=other)
     return _step("Try the other kind of defence:", again, other)
+
+
+def within_an_hour(origin: Origin) -> str:
+    call = Call.of(origin)
+    if call.in_python or call.function not in ("audit", "attack", "defend"):
+        return 'Give time="1h" to fit it into an hour.' if call.in_python else ""
+    fitted = call.without("steps", "effort", "overwrite").given(time="1h")
+    return f"This fits it into an hour:\n  {_step('', fitted, '1h').command}"
 
 
 def _eps(summary: Summary | DefenceSummary, eps: float) -> str | float:
@@ -110,6 +121,8 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
 
 def _harder(reason: str, summary: Summary, call: Call) -> Step:
     steps, call = _budget(summary), call.without("baseline", "fail_worse")
+    if seconds := summary.origin.settings.get("time"):
+        return _step(reason, call.given(time=as_option(4 * seconds)), "longer")
     if steps >= _THOROUGH:
         return _step(reason, call.without("effort").given(steps=4 * steps), "longer")
     effort = "standard" if _was_short(summary) else "thorough"
@@ -121,8 +134,7 @@ def _was_short(summary: Summary) -> bool:
 
 
 def _budget(summary: Summary) -> int:
-    """Return the steps of the search itself, which are what a higher effort raises."""
-    return int(summary.origin.settings["steps"]) - max(r.further_steps for r in summary.results)
+    return int(summary.origin.settings["steps"])
 
 
 def _to_act(summary: Summary, call: Call) -> Step:

@@ -10,6 +10,7 @@ from alma.results.blame import Blame
 from alma.results.core import Blocker, Conditioning
 from alma.results.gate import LEAST_EXPLAINED, Baseline, Ruling
 from alma.results.proof import Shares
+from alma.results.time_plan import TimePlan
 
 NAMED_GOALS = ("damage", "quality", "rate", "tokens", "hide", "false-alarm")
 """The goals that have words of their own."""
@@ -103,7 +104,7 @@ class BudgetResult:
     blame: tuple[Blame, ...] = ()
     """The layers, most to blame first."""
     blame_note: str = ""
-    """Why `blame` is empty. Runs from before blame have neither."""
+    """Why `blame` is empty, or what limits it. Runs from before blame have neither."""
     succeeded: int | None = None
     """With a threshold: how many inputs the attack took across it."""
     already: int | None = None
@@ -116,9 +117,7 @@ class BudgetResult:
     columns: tuple[ColumnUse, ...] = ()
     """The columns that the attacks changed, the most used first."""
     steps: int | None = None
-    """The most steps that the search took for one input."""
-    further_steps: int = 0
-    """How many of those came after its own budget, from informed starts and across switches."""
+    """The most steps that one input was allowed."""
     by_noise: int | None = None
     """With a threshold: how many inputs random noise took across it."""
     least_radius: float | None = None
@@ -212,6 +211,9 @@ class Summary:
     gate: tuple[Ruling, ...] = ()
     proof_refusal: str = ""
     """Why the proof that was asked for could not be tried."""
+    unfinished: bool = False
+    """Whether an interrupt or the time cut the run short. It is then never trusted."""
+    plan: TimePlan | None = None
 
     @property
     def explains_too_little(self) -> bool:

@@ -63,7 +63,7 @@ def _is_scaled(summary: Summary) -> bool:
 
 def sentence(summary: Summary) -> str:
     said = _sentence(summary, summary.headline, _change(summary))
-    return said[0].upper() + said[1:]
+    return f"Unfinished: so far, {said}" if summary.unfinished else said[0].upper() + said[1:]
 
 
 def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:

@@ -128,6 +128,8 @@ def doubts(summary: Summary | DefenceSummary) -> list[str]:
         detail if len(sizes) == len(summary.results) else f"At {', '.join(sizes)}: {detail}"
         for detail, sizes in reasons.items()
     ]
+    if isinstance(summary, Summary) and summary.unfinished and not said:
+        said.append("The run was stopped before it was finished.")
     if isinstance(summary, Summary) and summary.explains_too_little:
         said.append(too_little_explained(summary))
     return said

@@ -1,36 +1,49 @@
 """Run an audit into a folder, picking up whatever is already finished there."""
 
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from torch import Tensor
-
-from alma.analysis.checks import unexplained
 from alma.analysis.proofs.prover import Prover
+from alma.durations import in_words
 from alma.errors import AlmaError
 from alma.model import Tracer
+from alma.model.ledger import OutOfTime
 from alma.progress import Progress, part_of, silent
-from alma.results import BudgetResult, Summary, quality
-from alma.results.summary import Case, Column
+from alma.results import BudgetResult, Summary
+from alma.results.plain import to_plain
+from alma.results.time_plan import TimePlan
 from alma.runs import baseline, png
+from alma.runs.conclusion import conclude
 from alma.runs.gate import Gate
 from alma.runs.job import PROVED_NETWORK, Job
-from alma.runs.listing import squared_errors, write_attacked_tables, write_listing
-from alma.runs.per_eps import attack_remaining, checked_count, conclude, still_holds
+from alma.runs.listing import write_attacked_tables, write_listing
+from alma.runs.per_eps import attack_remaining, still_holds, store_best_so_far
 from alma.runs.proof import prover_or_refusal
-from alma.search.attack import joined
+from alma.runs.shares import Shares
+from alma.runs.summary import summarise
+from alma.runs.timing import Clock, measured_plan, stored_plan
+from alma.search.attack import Attack
 from alma.store import contents, files
 from alma.store.run_store import RunStore
 from alma.store.shards import Shards
 
-_WORST_CASES = 4
 _NO_GATE = Gate()
+REPORTING = 3
+"""About the seconds that writing a report takes."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after a report of the best so far has been written."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__()
+        self.summary = summary
 
 
 class Audit:
@@ -71,7 +84,9 @@ def run_audit(
     if job.export_png and job.samples.own_size:
         job = replace(job, threats=tuple(map(png.in_whole_levels, job.threats)))
     gate.check(job)
-    earlier = baseline.opened_for(job, gate.baseline, folder) if gate.baseline else None
+    earlier = None
+    if gate.baseline:
+        earlier, job = baseline.opened_for(job, gate.baseline, folder)
     scratch = None
     if folder is None:
         scratch = TemporaryDirectory(prefix="alma-")
@@ -79,19 +94,29 @@ def run_audit(
     with job.traced() as tracer, ExitStack() as held:
         prover, refusal = prover_or_refusal(job, tracer)
         # Scoring a stored attack again would not show that a stored proof still holds.
-        proved = {PROVED_NETWORK: prover and prover.network.digest()}
-        claim = job.claimed(tracer, folder, "audit", overwrite, job.proving, **proved)
-        store = held.enter_context(claim)
-        results = _all_budgets(job, tracer, store, prover, part_of(progress, 0, 0.95))
+        more = {PROVED_NETWORK: prover and prover.network.digest(), "plan": to_plain(job.plan)}
+        store = held.enter_context(
+            job.claimed(tracer, folder, "audit", overwrite, job.proving, **more)
+        )
+        run = _Run(job, tracer, store, prover)
+        stop: BaseException | None = None
+        try:
+            run.attack_and_conclude(progress)
+        except OutOfTime as error:
+            stop = error
+        except KeyboardInterrupt as error:
+            if scratch or not job.workers.leads:
+                raise
+            stop = error
         if not job.workers.leads:
             return None
-        write_listing(job, store)
-        if job.samples.table:
-            write_attacked_tables(job, store)
-        summary = replace(_summarise(job, tracer, store, results), proof_refusal=refusal)
-        if earlier:
+        summary = replace(run.summary(stop, progress), proof_refusal=refusal)
+        if earlier and not stop:
             summary = replace(summary, baseline=baseline.beside(job, store, earlier))
-        finish(store, replace(summary, gate=gate.rulings(summary)))
+        summary = replace(summary, gate=gate.rulings(summary))
+        finish(store, summary)
+        if isinstance(stop, KeyboardInterrupt):
+            raise Interrupted(summary)
         progress(1)
         return Audit(folder, scratch, job.files)
 
@@ -103,99 +128,83 @@ def finish(store: RunStore, summary: object) -> None:
     write_page(store)
 
 
-def _all_budgets(
-    job: Job, tracer: Tracer, store: RunStore, prover: Prover | None, progress: Progress
-) -> list[Any]:
-    numbers, leads = sorted(range(len(job.threats)), key=job.budgets.__getitem__), job.workers.leads
-    parts = [(job.attack(tracer, n, thorough=True), Shards(store, n)) for n in numbers]
-    if leads and not all(still_holds(job, *part) for part in parts):
-        store.clear()
-    searching = len(job.samples) / (len(job.samples) + 0.7 * checked_count(job))
-    for position, (attack, shards) in enumerate(parts):
-        part = part_of(progress, position / len(parts), 1 / len(parts))
-        attack_remaining(job, attack, shards, prover, part_of(part, 0, searching))
-        if leads and not store.has(shards.result):
-            smaller = parts[position - 1][1] if position else None
-            result = conclude(job, attack, shards, smaller, part_of(part, searching, 1 - searching))
-            files.write_result(store.output(shards.result), result)
-    finished = (store.folder / Shards(store, n).result for n in sorted(numbers) if leads)
-    return [files.read_result(path, BudgetResult) for path in finished]
+def work_of_audit(attack: Attack, budgets: int) -> float:
+    shares = Shares(attack)
+    return budgets * (attack.work() + shares.cost()) + shares.cost_of_summary()
 
 
-def _summarise(job: Job, tracer: Tracer, store: RunStore, results: list[BudgetResult]) -> Summary:
-    shards = Shards(store, job.budgets.index(max(job.budgets)))
-    scores, _ = shards.scores()
-    gains = job.goal.gain(scores["score"], scores["clean_score"])
-    if (won := job.goal.succeeded(scores["score"], scores["clean_score"])) is not None:
-        gains = gains.where(won if won.any() else ~job.goal.met(scores["clean_score"]), -math.inf)
-    order = gains.argsort(descending=True, stable=True)[:_WORST_CASES]
-    worst = scores["index"][order].tolist()
-    attack = job.attack(tracer, shards.number)
-    cases = attack.replay(worst, shards.holding(worst), True)
-    examples = joined(_of_one_size([case.tensors for case in cases]))
-    examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
-    files.write_tensors(store.output(contents.EXAMPLES_FILE), examples)
-    clean_error = float(squared_errors(job, scores, "clean_error").mean())
-    origin = job.origin(tracer, "audit")
-    steps = max(result.steps or job.settings.budget for result in results)
-    return Summary(
-        format=files.FORMAT,
-        trusted=all(result.trusted for result in results),
-        results=tuple(results),
-        warnings=tuple(dict.fromkeys(_warnings(job, tracer))),
-        clean_psnr=quality.psnr(clean_error) if job.samples.bounded else None,
-        input_shape=job.samples.shape,
-        pictures=job.samples.are_pictures,
-        worst_cases=tuple(map(job.samples.name, worst)),
-        conditioning=job.conditioning(tracer),
-        origin=replace(origin, settings=origin.settings | {"steps": steps}),
-        sample_rate=job.samples.sample_rate,
-        explained=1 - unexplained(attack, scores, least_variance=255**-2),
-        column_axis=job.column_axis,
-        columns=_columns(job),
-        worst=_figures_of(job, {name: v[order] for name, v in scores.items()}, examples),
-    )
+class _Run:
+    """The attacks of one audit, from the smallest eps to the largest."""
 
+    def __init__(self, job: Job, tracer: Tracer, store: RunStore, prover: Prover | None) -> None:
+        self._tracer, self._store, self._prover = tracer, store, prover
+        numbers = sorted(range(len(job.threats)), key=job.budgets.__getitem__)
+        self._shards = [Shards(store, number) for number in numbers]
+        checked = (still_holds(job, job.attack(tracer, s.number), s) for s in self._shards)
+        if job.workers.leads and not all(checked):
+            store.clear()
+        is_new = not store.has(contents.PLAN_FILE)
+        plans = job.settings.time and job.plan is None
+        if plans:
+            job = replace(job, plan=stored_plan(job, store, lambda: self._plan(job)))
+        if job.plan and job.workers.leads:
+            job.announce(job.plan.sentence())
+        self._job, self._attacks = job, [job.attack(tracer, number) for number in numbers]
+        self._work = work_of_audit(self._attacks[0], len(numbers))
+        self._clock = Clock(job, tracer, self._work, "audit")
+        self._clock.hurries = bool(plans and is_new)
+        self._in_hand = 0
 
-def _columns(job: Job) -> tuple[Column, ...]:
-    table = job.samples.table
-    return tuple(map(Column, table.names, table.mean.tolist(), table.std.tolist())) if table else ()
+    def _plan(self, job: Job) -> TimePlan:
+        work = partial(work_of_audit, budgets=len(job.threats))
+        return measured_plan(job, self._tracer, work, job.seconds_left - REPORTING)
 
+    def attack_and_conclude(self, progress: Progress) -> None:
+        job, store, ledger = self._job, self._store, self._tracer.ledger
+        searching, concluding = self._attacks[0].work(), Shares(self._attacks[0]).cost()
+        for place, (attack, shards) in enumerate(zip(self._attacks, self._shards, strict=True)):
+            self._in_hand, attack.on_pace = place, self._clock.on_pace
+            begun = place * (searching + concluding) / self._work
+            smaller = self._shards[place - 1] if place else None
+            with ledger.until(self._clock.deadline):
+                part = part_of(progress, begun, searching / self._work)
+                attack_remaining(job, attack, shards, smaller, self._prover, self._clock, part)
+            if job.workers.leads and not store.has(shards.result):
+                part = part_of(progress, begun + searching / self._work, concluding / self._work)
+                with ledger.reporting(part, concluding):
+                    result = conclude(job, attack, shards, smaller)
+                files.write_result(store.output(shards.result), result)
+            self._clock.skip(concluding)
 
-def _figures_of(
-    job: Job, scores: dict[str, Tensor], examples: dict[str, Tensor]
-) -> tuple[Case, ...]:
-    names = ("score", "clean_score", "real_score", "real_clean_score")
-    figures = {name: examples[name].tolist() for name in names if name in examples}
-    if job.samples.bounded:
-        for name, error in (("psnr", "error_to_original"), ("clean_psnr", "clean_error")):
-            figures[name] = [*map(quality.psnr, squared_errors(job, scores, error).tolist())]
-    rows = range(len(scores["index"]))
-    return tuple(Case(**{name: values[row] for name, values in figures.items()}) for row in rows)
+    def summary(self, stop: BaseException | None, progress: Progress) -> Summary:
+        """Write the tables, and sum up. After a `stop`, that is of the best so far."""
+        job, store = self._job, self._store
+        results = self._results(self._after(stop) if stop else "")
+        if not results:
+            too_short = AlmaError("The time ran out before one input was attacked. Give more.")
+            raise stop if isinstance(stop, KeyboardInterrupt) else too_short
+        write_listing(job, store)
+        if job.samples.table:
+            write_attacked_tables(job, store)
+        share = Shares(self._attacks[0]).cost_of_summary() / self._work
+        part = silent if stop else part_of(progress, 1 - share, share)
+        return summarise(job, self._tracer, store, results, stop is not None, part)
 
+    def _after(self, stop: BaseException) -> str:
+        """Store the best so far, and say what is left."""
+        wanted = in_words(self._clock.seconds_wanted)
+        store_best_so_far(self._job, self._attacks[self._in_hand], self._shards[self._in_hand])
+        cause = "The time ran out" if isinstance(stop, OutOfTime) else "The run was interrupted"
+        return f"{cause} before it was finished. It wants up to about {wanted} more."
 
-def _of_one_size(cases: list[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Keep the centre that all the pictures have. Resizing would blur the change."""
-    sides = [min(case["original"].shape[axis] for case in cases) for axis in (-2, -1)]
-
-    def centre(pictures: Tensor) -> Tensor:
-        for axis, side in zip((2, 3), sides, strict=True) if pictures.ndim == 4 else ():
-            pictures = pictures.narrow(axis, (pictures.shape[axis] - side) // 2, side)
-        return pictures
-
-    return ({name: centre(tensor) for name, tensor in case.items()} for case in cases)
-
-
-def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:
-    yield from job.model.about.warnings
-    if tracer.encoder_only:
-        yield "The search used the encoder alone. One through the decoder may do more damage."
-    if tracer.mixes_rows:
-        yield (
-            "The model's output for one input depends on the others in its batch, and so do these "
-            "figures. Use the batch size that you deploy with (--batch-size)."
-        )
-    if job.samples.bounded and 0 < job.samples.probe().max() <= 1.001 / 255:
-        yield "The inputs are almost black. If they are masks of 0 and 1, save them as floats."
-    if job.export_png and not all(map(png.can_hold, job.budgets)):
-        yield "An eps under one grey level (1/255) cannot be kept in a PNG file, so it has none."
+    def _results(self, cut_short: str) -> list[BudgetResult]:
+        """Return those that there are, in the order of the user's eps."""
+        results = {}
+        for attack, finished in zip(self._attacks, self._shards, strict=True):
+            shards = replace(finished, with_unfinished=True)
+            if self._store.has(shards.result):
+                path = self._store.folder / shards.result
+                results[shards.number] = files.read_result(path, BudgetResult)
+            elif any(shards):
+                results[shards.number] = conclude(self._job, attack, shards, None, cut_short)
+        return [results[number] for number in sorted(results)]

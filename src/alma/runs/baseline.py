@@ -12,6 +12,7 @@ from alma.errors import AlmaError
 from alma.results import Summary, quality
 from alma.results.gate import Baseline, Change
 from alma.results.plain import to_plain
+from alma.results.time_plan import TimePlan
 from alma.results.verdict import counted
 from alma.runs.job import DEFAULTS, PROVED_NETWORK, Job
 from alma.runs.listing import squared_errors
@@ -32,6 +33,7 @@ _MAY_DIFFER = {
     "seed",
     "precision",
     "effort",
+    "time",
 }
 _OTHER_INPUTS = (
     "its inputs differ. Give the same data, with the same --size, --limit, --crops and --columns"
@@ -53,11 +55,17 @@ class Finished:
             raise AlmaError(
                 f"{folder} comes from `alma {record['kind']}`. Give the folder of an audit."
             )
-        if not store.has(contents.SUMMARY_FILE):
+        summary = read_summary(store) if store.has(contents.SUMMARY_FILE) else None
+        if summary is None or summary.unfinished:
             raise AlmaError(
                 f"The run in {folder} is unfinished. Repeat its command to continue it."
             )
-        return cls(store, read_summary(store), record["identity"])
+        return cls(store, summary, record["identity"] | _planned(summary.plan))
+
+    def plan(self) -> TimePlan:
+        """Return the steps and the sample that a run must take over, to be compared with this."""
+        steps, images = _question(self.identity)["steps"], self.summary.headline.images
+        return self.summary.plan or TimePlan(steps, images, images)
 
     def number_of(self, eps: float) -> int | None:
         alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
@@ -73,6 +81,13 @@ class Finished:
                 "repeat the command that made it."
             )
         return scores
+
+
+def _planned(plan: TimePlan | None) -> dict[str, Any]:
+    """Return a plan as entries of an identity."""
+    if plan is None:
+        return {}
+    return {"steps": plan.steps, "plan": None, "sample": plan.inputs if plan.is_sample else None}
 
 
 def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
@@ -95,12 +110,14 @@ def _question(identity: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in asked.items() if name not in _MAY_DIFFER}
 
 
-def opened_for(job: Job, folder: Path, out: Path | None) -> Finished:
-    """Open a baseline, or refuse it before any work is done."""
+def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]:
+    """Open a baseline, or refuse it before any work is done. A job with no steps takes its plan."""
     if out is not None and folder.resolve() == out.resolve():
         raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
     earlier = Finished.open(folder)
-    found = difference(earlier.identity, job.question())
+    if job.settings.time or (earlier.summary.plan and not job.settings.steps):
+        job = replace(job, plan=earlier.plan())
+    found = difference(earlier.identity, job.question() | _planned(job.plan))
     if not found and (absent := [eps for eps in job.budgets if earlier.number_of(eps) is None]):
         held = ",".join(f"{result.eps:.7g}" for result in earlier.summary.results)
         found = f"it has no result at eps {absent[0]:.7g}. Give --eps {held}"
@@ -108,7 +125,7 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> Finished:
         raise AlmaError(f"The baseline {folder} cannot be compared with this run: {found}.")
     for eps in job.budgets:
         earlier.scores(eps)
-    return earlier
+    return earlier, job
 
 
 def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:

@@ -40,7 +40,8 @@ def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
     plan = defended.plan
     steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.length // 20, 3), 20), 16)
     job = only(job, some_of(held_out, _enough(job, count)))
-    job = replace(job, settings=replace(job.settings, steps=steps))  # and so few scoring draws
+    settings = replace(job.settings, steps=steps, time=None)  # and so few scoring draws
+    job = replace(job, settings=settings, plan=None)
 
     def attacked(side: Job) -> Scores:
         with side.traced() as tracer:
@@ -63,9 +64,14 @@ def evaluate(
     eps, held_out = job.budgets[0], fitting.split.report
     others = (eps / 2, 2 * eps) if 2 * eps <= 1 or not job.samples.bounded else (eps / 2,)
     sizes = (eps, *others) if math.isfinite(eps) else (eps,)
-    few, more = (only(job, some_of(held_out, _enough(job, n))) for n in _REPORTED_IMAGES)
+    counts, untimed = [_enough(job, count) for count in _REPORTED_IMAGES], job
+    if job.plan:
+        counts = [min(counts[0], job.plan.inputs), min(counts[1], 2 * job.plan.inputs)]
+        settings = replace(job.settings, steps=job.plan.steps, time=None)
+        untimed = replace(job, settings=settings, plan=None)
+    few, more = (only(untimed, some_of(held_out, count)) for count in counts)
     few = replace(few, threats=tuple(replace(few.threats[0], eps=size) for size in sizes))
-    more = replace(more, settings=replace(job.settings, universal=True))
+    more = replace(more, settings=replace(more.settings, universal=True))
     sides = {"before": few, "after": replace(few, model=_like(few, defended))}
     for number, (name, side) in enumerate(sides.items()):
         part = part_of(progress, number / 2, 0.5)
@@ -100,6 +106,11 @@ def evaluate(
         audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
         job.samples.are_pictures, origin, _floor(few), fitting.cost_of(defended, held_out),
     )  # fmt: skip
+
+
+def reported(job: Job, held_out: Sequence[int]) -> Job:
+    """Return the job for the most inputs that a report attacks one by one."""
+    return only(job, some_of(held_out, _enough(job, _REPORTED_IMAGES[0])))
 
 
 def only(job: Job, rows: Sequence[int]) -> Job:
@@ -163,6 +174,7 @@ def _row(name: str, eps: float, before: Tensor, after: Tensor) -> Row:
 
 
 def _audit(job: Job, folder: Path, progress: Progress) -> Any:
+    job = replace(job, announce=lambda sentence: None)  # its estimate would be of one part alone
     # Where there is no run, overwriting only lets the user's own files stay beside ours.
     return run_audit(job, folder, not RunStore(folder).has(RUN_FILE), progress)
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from alma.analysis.blame import MOST_INPUTS, MOST_NATURAL, blame
+from alma.analysis.blame import MOST_NATURAL, blame
 from alma.errors import first_line, is_out_of_memory
+from alma.model.crops import centre
 from alma.rows import evenly_spaced
+from alma.runs.shares import Shares
 from alma.search.attack import Attack, Deltas
 
 _VALUES = 2**17
@@ -22,20 +24,23 @@ def blamed(attack: Attack, scores: dict[str, Tensor], deltas: Deltas) -> dict[st
     if not moved:
         return _none("The attack did not change the output")
     chosen, others = _chosen(attack, moved)
+    side = Shares(attack).blamed_side
     try:
         clean = attack.inputs(chosen)
         attacked = attack.problem.threat.apply(clean, chosen, deltas(chosen))
-        found = blame(attack.problem.tracer, clean, attacked, chosen, attack.inputs(others))
+        clean, attacked, natural = (
+            centre(x, side) for x in (clean, attacked, attack.inputs(others))
+        )
+        found = blame(attack.problem.tracer, clean, attacked, chosen, natural)
     except Exception as error:
         # The attack is finished and scored. A model that rejects a changed input must not cost it.
         if is_out_of_memory(error):
             return _none("Following two inputs through every layer ran out of memory")
         return _none(f"The model could not be followed through its layers ({first_line(error)})")
-    return (
-        {"blame": found}
-        if found
-        else _none("The inputs show no natural variation to set the attack against")
-    )
+    if not found:
+        return _none("The inputs show no natural variation to set the attack against")
+    note = f"To save time, only the central {side}×{side} pixels were followed." if side else ""
+    return {"blame": found, "blame_note": note}
 
 
 def _chosen(attack: Attack, moved: list[int]) -> tuple[list[int], list[int]]:
@@ -48,8 +53,7 @@ def _chosen(attack: Attack, moved: list[int]) -> tuple[list[int], list[int]]:
             [i for i in part if samples.shape_of(i) == shape] for part in (alike, moved)
         )
     fitting = _VALUES // math.prod(shape)
-    # A small audit follows fewer, or blame would cost a large share of its attack.
-    count = max(2, min(MOST_INPUTS, fitting, max(4, len(samples) // 8)))
+    count = Shares(attack).blamed
     others = evenly_spaced(len(alike), max(4, min(MOST_NATURAL, 2 * fitting)))
     return [moved[i] for i in evenly_spaced(len(moved), count)], [alike[i] for i in others]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -16,9 +17,12 @@ from alma.model.fingerprints import weights_digest
 from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
 from alma.results import DefenceSummary, Headline
+from alma.results.time_plan import TimePlan
 from alma.runs.audit import finish
 from alma.runs.before_after import estimate, evaluate, only
+from alma.runs.defence_timing import plan_in_time
 from alma.runs.job import Job
+from alma.runs.timing import stored_plan
 from alma.search.settings import Settings
 from alma.store import files
 
@@ -29,6 +33,8 @@ def defend_in_memory(
     job: Job, plan: Plan, given: Tensor | None, progress: Progress
 ) -> tuple[Defended, Headline]:
     fitting = _fitting(job, plan)
+    if job.settings.time:
+        job, fitting = _following(job, fitting, plan_in_time(job, fitting, with_report=False))
     if plan.method == "paper" and given is None:
         given = _universal_perturbation(job, fitting, silent)
     defended = fitting.fit(given, progress=part_of(progress, 0, 0.97))
@@ -49,6 +55,9 @@ def run_defence(
         with job.traced() as tracer:
             claim = job.claimed(tracer, folder, "defend", overwrite, plan, perturbation=digest)
             store = held.enter_context(claim)
+        if job.settings.time:
+            timed = stored_plan(job, store, partial(plan_in_time, job, fitting, with_report=True))
+            job, fitting = _following(job, fitting, timed)
         if workers.from_leader(lambda: not store.has(_OLD)):
             if given is None:
                 given = _universal_perturbation(job, fitting, part_of(progress, 0, 0.05))
@@ -71,6 +80,12 @@ def run_defence(
     return defended, summary
 
 
+def _following(job: Job, fitting: Fitting, timed: TimePlan) -> tuple[Job, Fitting]:
+    if job.workers.leads:
+        job.announce(f"To fit the time, the defence is trained for {timed.training_steps:,} steps.")
+    return replace(job, plan=timed), fitting.of_length(timed.training_steps)
+
+
 def _fitting(job: Job, plan: Plan) -> Fitting:
     @contextmanager
     def posed(model: Autoencoder) -> Iterator[Problem]:
@@ -87,6 +102,6 @@ def _universal_perturbation(job: Job, fitting: Fitting, progress: Progress) -> T
     """Fit the default universal attack to the undefended model."""
     plan = fitting.plan
     settings = Settings(universal=True, seed=plan.seed, steps=min(max(plan.length // 5, 10), 400))
-    shared = replace(only(job, fitting.split.training), settings=settings)
+    shared = replace(only(job, fitting.split.training), settings=settings, plan=None)
     with shared.traced() as tracer:
         return shared.attack(tracer).fit_shared(job.workers, progress).delta.cpu()

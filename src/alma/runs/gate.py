@@ -70,6 +70,8 @@ class Gate:
     def rulings(self, summary: Summary) -> tuple[Ruling, ...]:
         if not self._limits():
             return ()
+        if summary.unfinished:
+            return (Ruling(UNTRUSTED, "The run is unfinished, and so passes no gate."),)
         return (*self._on_figures(summary), *_on_the_measurement(summary))
 
     def _on_figures(self, summary: Summary) -> Iterator[Ruling]:

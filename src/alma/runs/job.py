@@ -1,9 +1,11 @@
 """What a run is asked to do, and what identifies it."""
 
+import math
 import platform
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_
 from alma.problem import Problem
 from alma.progress import Progress, silent
 from alma.results import Conditioning, GoalWords, Origin
+from alma.results.time_plan import TimePlan
 from alma.search.attack import Attack
 from alma.search.settings import Settings
 from alma.store.contents import RUN_FILE
@@ -60,6 +63,15 @@ class Job:
     """Of a window, for the report: the axis that is not time."""
     keywords: dict[str, str] = field(default_factory=dict)
     """Those that read the data, as Python. An empty one is a limit that the data itself set."""
+    plan: TimePlan | None = None
+    """The steps and the sample, where a time or a baseline has decided them."""
+    begun: float = field(default_factory=time.monotonic)
+    announce: Callable[[str], None] = lambda sentence: None
+    """Tells the user of the work to come."""
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.settings.time or math.inf) - (time.monotonic() - self.begun)
 
     @property
     def budgets(self) -> list[float]:
@@ -80,13 +92,20 @@ class Job:
         with traced(self.model, self.samples.probe(), *how) as tracer:
             yield tracer
 
-    def attack(self, tracer: Tracer, number: int = 0, thorough: bool = False) -> Attack:
+    def attack(self, tracer: Tracer, number: int = 0) -> Attack:
         problem = Problem(tracer, self.goal, self.threats[number])
-        return Attack(problem, self.samples, self.settings, thorough)
+        if self.plan is None:
+            return Attack(problem, self.samples, self.settings)
+        settings = replace(self.settings, steps=self.plan.steps)
+        return Attack(problem, self.samples, settings, self.plan.inputs)
 
-    def conditioning(self, tracer: Tracer, progress: Progress = silent) -> Conditioning:
+    def conditioning(
+        self, tracer: Tracer, progress: Progress = silent, weights: bool = True, halves: bool = True
+    ) -> Conditioning:
         estimator, cap = self.settings.estimator, self.settings.kappa_cap
-        work = partial(profile, tracer, self.samples.take([0]), estimator, cap, progress)
+        work = partial(
+            profile, tracer, self.samples.take([0]), estimator, cap, progress, weights, halves
+        )
         return BatchSize.whole(tracer, self.samples, 1).retrying(work)
 
     @contextmanager
@@ -106,7 +125,7 @@ class Job:
                 **{k: v for group in groups for k, v in options_of(group).items()},
                 **more,
             }
-            if self.settings.steps:  # which then means nothing
+            if self.settings.steps or self.settings.time:  # effort then means nothing
                 del identity["effort"]
             behaviour = behaviour_of(tracer, self.samples.take([0]))
             code = code_digest(self.model, self.goal, self.threats[0])
@@ -132,7 +151,7 @@ class Job:
             self.labels.model or source or type(self.model.module).__name__,
             self.labels.data,
             self.labels.command or f"alma.{function}(model, images, eps={self.budgets}{changed})",
-            options | {"steps": self.settings.budget},
+            options | {"steps": self.plan.steps if self.plan else self.settings.budget},
             torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions | {"python": platform.python_version()},
             (*tracer.guesses(), *self.goal.notes),

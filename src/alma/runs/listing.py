@@ -35,8 +35,13 @@ def write_listing(job: Job, store: RunStore) -> None:
         if table
         else []
     )
-    rows = (row for n in range(len(job.threats)) for row in _rows(job, Shards(store, n), later))
+    rows = (row for shards in _with_results(job, store) for row in _rows(job, shards, later))
     files.write_table(store.output(contents.TABLE_FILE), [*header, *labels], rows)
+
+
+def _with_results(job: Job, store: RunStore) -> list[Shards]:
+    every = (Shards(store, number, with_unfinished=True) for number in range(len(job.threats)))
+    return [shards for shards in every if any(shards)]
 
 
 def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
@@ -69,9 +74,10 @@ def _cells(values: Tensor) -> list[Any]:
 def write_attacked_tables(job: Job, store: RunStore) -> None:
     from alma.runs.tables import write_attacked  # Arrow is slow to import
 
-    for number, threat in enumerate(job.threats):
+    for shards in _with_results(job, store):
+        number, threat = shards.number, job.threats[shards.number]
         batches = (
             (indices, threat.apply(job.samples.take(indices), indices, delta))
-            for indices, delta in Shards(store, number).in_order()
+            for indices, delta in shards.in_order()
         )
         write_attacked(store.output(f"tables/{number:02}/attacked.csv"), job.samples, batches)

@@ -15,8 +15,7 @@ from alma.progress import Progress, part_of, silent
 from alma.results.proof import Proof, Shares
 from alma.rows import marked, spread
 from alma.runs.job import Job
-from alma.search.attack import Attack, joined
-from alma.store.shards import Shards
+from alma.search.attack import Attack, Find, joined
 
 METHOD = "proof"
 """The method of an input whose worst change came from the proof's splitting."""
@@ -57,18 +56,25 @@ def _prover_for(job: Job, tracer: Tracer) -> Prover:
 
 
 def settled(
-    prover: Prover, attack: Attack, indices: Sequence[int], progress: Progress
+    prover: Prover,
+    attack: Attack,
+    indices: Sequence[int],
+    progress: Progress,
+    find: Find | None = None,
 ) -> Iterator[Outcome]:
     """Yield the attack's batches, with `proved` and `bound` among their scores.
 
     It raises a `Refusal` if the real model contradicts a proof.
     """
-    done = 0
-    for outcome in attack.run(indices):
-        part = part_of(progress, done / len(indices), len(outcome.indices) / len(indices))
-        yield _settle(prover, attack, outcome, part)
-        done += len(outcome.indices)
-        progress(done / len(indices))
+    size = attack.batches.size
+    for first in range(0, len(indices), size):
+        rows = indices[first : first + size]
+        part = part_of(progress, first / len(indices), len(rows) / len(indices))
+        outcomes = list(attack.run(rows, part_of(part, 0, 0.3), find))
+        for number, outcome in enumerate(outcomes):
+            share = 0.7 / len(outcomes)
+            yield _settle(prover, attack, outcome, part_of(part, 0.3 + number * share, share))
+        part(1)
 
 
 def counted_proofs(job: Job, scores: dict[str, Tensor]) -> dict[str, Any]:
@@ -99,17 +105,6 @@ def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress
     _require_within(attack, outcome, bound)
     proved = prover.proves(bound) & left & ~_broken(attack, outcome)
     return replace(outcome, scores=outcome.scores | {"proved": proved, "bound": bound})
-
-
-def with_stored_proofs(attack: Attack, shards: Shards, outcome: Outcome) -> Outcome:
-    """Give a batch whose attacks were improved later its proofs back, if they still hold."""
-    stored = shards.scores()[0]
-    if "proved" not in stored:
-        return outcome
-    rows = torch.searchsorted(stored["index"], torch.tensor(outcome.indices))
-    proved, bound = (stored[name][rows].to(attack.device) for name in ("proved", "bound"))
-    _require_within(attack, outcome, bound)
-    return replace(outcome, scores=outcome.scores | {"proved": proved.bool(), "bound": bound})
 
 
 def _require_within(attack: Attack, outcome: Outcome, bound: Tensor) -> None:

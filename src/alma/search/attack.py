@@ -1,9 +1,10 @@
 """Attack a whole data set, batch by batch."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,106 +14,158 @@ from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.problem import Outcome, Problem
 from alma.progress import Progress, part_of, silent
-from alma.results import AttackResult, Blocker
+from alma.results import Blocker
+from alma.results.record import Record
 from alma.rows import evenly_spaced
+from alma.search import smallest
 from alma.search.batch import Batch
-from alma.search.exploring import Explorer
-from alma.search.search import Found, Search
+from alma.search.search import FOR_COLUMNS, Found, Known, Search
 from alma.search.settings import Settings
-from alma.search.smallest import shrunk
-from alma.search.universal import Universal, split
+from alma.search.universal import MINIBATCH, Universal, split
 
 Deltas = Callable[[Sequence[int]], Tensor]
 Find = Callable[[Batch, Sequence[int]], Found]
 """From a batch, and the numbers of its rows, to their perturbations."""
 
-_PILOTED = 3
-"""The pilot's sample has so many times as many inputs as the diagnosis has."""
+SCORING = 1.5
+"""The steps that score one input: a clean, an attacked and a noisy pass."""
+_EXAMINING = 2
+"""The steps for each input that examining the model takes, as far as a plan must allow for it."""
 
 
 class Attack:
-    """With `thorough`, the default method explores even where the user has counted its steps."""
+    """With `sample`, only so many of the inputs are attacked."""
 
     def __init__(
-        self, problem: Problem, samples: Samples, settings: Settings, thorough: bool = False
+        self, problem: Problem, samples: Samples, settings: Settings, sample: int | None = None
     ) -> None:
         self.problem, self.samples, self.settings = problem, samples, settings
-        self.can_explore = problem.threat.eps > 0 and not problem.tracer.encoder_only
-        wanted = settings.is_default_method if thorough else settings.explores
-        self.explores = self.can_explore and wanted
-        self.device = problem.tracer.device
+        self.device, self.ledger = problem.tracer.device, problem.tracer.ledger
         size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
         self.batches = BatchSize.suited_to(problem.tracer, samples, size)
         self.fitted: list[int] = []
         self.scored: Sequence[int] = range(len(samples))
         if settings.universal:
             self.fitted, self.scored = split(len(samples), samples.values_each)
+        if sample and sample < len(self.scored):
+            self.scored = [self.scored[row] for row in evenly_spaced(len(self.scored), sample)]
         self.shared: Found | None = None
         """The universal perturbation, once it is fitted."""
+        self.on_pace: Callable[[float], None] | None = None
+        """Is told once, after the first steps, how many seconds a step takes."""
+        self._in_hand: tuple[Sequence[int], float] | None = None
+        """The rows that are being searched, and the ledger's count when they were begun."""
+
+    def like(self, problem: Problem, settings: Settings) -> "Attack":
+        """Return another attack on these inputs, in batches that are known to fit."""
+        other = Attack(problem, self.samples, settings)
+        other.batches = self.batches
+        return other
 
     @cached_property
     def search(self) -> Search:
         problem, samples = self.problem, self.samples
         probes = BatchSize.whole(problem.tracer, samples, len(samples.probed))
-        return probes.retrying(partial(Search, problem, self.settings, samples, len(samples)))
-
-    @cached_property
-    def explorer(self) -> Explorer:
-        def sample() -> tuple[Tensor, list[int]]:
-            among: Sequence[int] = self.fitted or range(len(self.samples))
-            count = 1 if self.samples.mixed else _PILOTED * self.search.at_once
-            indices = [among[place] for place in evenly_spaced(len(among), count)]
-            return self.inputs(indices), indices
-
-        return Explorer(self.search, sample)
+        count = min(len(self.fitted), MINIBATCH) or len(self.scored)
+        among = self.fitted or self.scored
+        return probes.retrying(partial(Search, problem, self.settings, samples, count, among))
 
     @property
-    def blockers(self) -> tuple[Blocker, ...]:
-        """Those of the diagnosis, and those that the inputs have met so far."""
-        return tuple(
-            dict.fromkeys((*self.search.diagnosis.blockers, *sorted(self.explorer.met, key=str)))
-        )
+    def is_prepared(self) -> bool:
+        """Whether the model has been examined."""
+        return "search" in vars(self)
 
-    def find(self, batch: Batch, progress: Progress = silent) -> Found:
-        return (self.explorer if self.explores else self.search).run(batch, progress)
+    def blockers(self, record: Record) -> tuple[Blocker, ...]:
+        """Those of the diagnosis, and those that only some inputs have met."""
+        return tuple(dict.fromkeys((*self.search.diagnosis.blockers, *record.blockers)))
 
     def inputs(self, indices: Sequence[int]) -> Tensor:
         return self.samples.take(indices).to(self.device)
 
-    def fit_shared(self, workers: Workers, progress: Progress) -> Found:
-        self.shared = self._universal(workers, lambda batch, _: self.find(batch, progress))
+    def work(self, inputs: int | None = None) -> float:
+        """Return about the steps that attacking and scoring so many inputs takes."""
+        threat, settings = self.problem.threat, self.settings
+        inputs = len(self.scored) if inputs is None else inputs
+        search = settings.budget * (FOR_COLUMNS if threat.max_changed else 1) + _EXAMINING
+        if threat.smallest:
+            search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + 2)
+        scoring = SCORING * (settings.scoring_draws if self.problem.tracer.random else 1)
+        searched = min(len(self.fitted), MINIBATCH) if settings.universal else inputs
+        return self._mean_size * (searched * search + inputs * scoring)
+
+    @cached_property
+    def _mean_size(self) -> float:
+        """That of an input, as a multiple of the first, by which the ledger counts."""
+        sizes = [math.prod(size) for size in self.samples.sizes] or [1]
+        return sum(sizes) / len(sizes) / sizes[0]
+
+    def fit_shared(self, workers: Workers, progress: Progress, known: Known | None = None) -> Found:
+        with self.ledger.reporting(self._paced(progress), self.work(0) / workers.count):
+            self._begin(self.scored[: self.batches.size])
+            self.shared = self._universal(workers, lambda batch, _: self.search.run(batch, known))
         return self.shared
 
-    def run(self, indices: Sequence[int], progress: Progress = silent) -> Iterator[Outcome]:
+    def run(
+        self,
+        indices: Sequence[int],
+        progress: Progress = silent,
+        find: Find | None = None,
+    ) -> Iterator[Outcome]:
+        """Attack these inputs, with the search or with a `find` that calls it in its own way."""
         if self.settings.universal and not self.shared:
-            self.fit_shared(Workers(), progress)
-            progress = silent
+            share = self.work(0) / self.work(len(indices))
+            self.fit_shared(Workers(), part_of(progress, 0, share))
+            progress = part_of(progress, share, 1 - share)
+        each = self.work(1) - self.work(0)
+        if indices and not self.is_prepared:
+            share = min(_EXAMINING / each, 10 / (each * len(indices)), 0.5)
+            with self.ledger.reporting(part_of(progress, 0, share), share * each * len(indices)):
+                self.search  # noqa: B018
+            progress = part_of(progress, share, 1 - share)
         done = 0
 
-        def find(batch: Batch, rows: Sequence[int]) -> Found:
+        def attacked(rows: list[int]) -> Outcome:
             part = part_of(progress, done / len(indices), len(rows) / len(indices))
-            return self._smallest(batch, rows, self.shared or self.find(batch, part))
+            with self.ledger.reporting(self._paced(part), len(rows) * each):
+                return self._attacked(rows, found)
 
-        for outcome in self._each(indices, find):
+        def found(batch: Batch, rows: Sequence[int]) -> Found:
+            if self.shared:
+                return replace(self.shared, record=Record())
+            self._begin(rows)
+            return self._smallest(
+                batch, rows, find(batch, rows) if find else self.search.run(batch)
+            )
+
+        for outcome in self.batches.over(indices, attacked):
             done += len(outcome.indices)
-            progress(done / len(indices))
             yield outcome
+            self._in_hand = None
+            progress(done / len(indices))
+
+    def cut_short(self) -> Outcome | None:
+        """Score the best that was found for the batch in hand, when `run` was stopped."""
+        if self._in_hand is None or self.search.race is None:
+            return None
+        rows, begun = self._in_hand
+        steps = int((self.ledger.spent - begun) / (len(rows) * self._mean_size))
+        found = self.search.so_far()
+        methods = found.methods * (len(rows) // len(found.methods))
+        places = [place for place, method in enumerate(methods) if method != "none"]
+        if not places:
+            return None
+        rows = [rows[place] for place in places]
+        delta = found.delta if len(found.delta) == 1 else found.delta[places]
+        outcome = self._scored(self.inputs(rows), rows, delta)
+        return replace(outcome, methods=[methods[p] for p in places], record=Record(steps=steps))
 
     def try_out(self, indices: Sequence[int], find: Find) -> Iterator[Outcome]:
         """Attack some of the inputs with another search."""
         if not self.settings.universal:
-            return self._each(indices, find)
+            return self.batches.over(indices, lambda rows: self._attacked(rows, find))
         found = self._universal(Workers(), find)
-        return self.replay(indices, lambda _: found.delta)
-
-    def carry_on(self, indices: Sequence[int], delta: Deltas) -> Iterator[Outcome]:
-        """Search on from perturbations that something else has found."""
-
-        def find(batch: Batch, rows: Sequence[int]) -> Found:
-            start = batch.region.legal(delta(rows).to(self.device))
-            return self._smallest(batch, rows, self.explorer.carried_on(batch, start))
-
-        return self._each(indices, find)
+        outcomes = self.replay(indices, lambda _: found.delta)
+        return (replace(outcome, record=found.record) for outcome in outcomes)
 
     def replay(
         self, indices: Sequence[int], delta: Deltas, detailed: bool = False
@@ -128,36 +181,30 @@ class Attack:
         seed, draws = self.settings.seed, self.settings.scoring_draws
         return self.problem.measure(inputs, indices, attacked, seed, draws, detailed)
 
-    def result(self, progress: Progress = silent) -> AttackResult:
-        """Attack every input, and gather the results where the data is."""
-        home, parts, methods = self.samples.device, [], list[str]()
-        for outcome in self.run(range(len(self.samples)), progress):
-            attacked = outcome.tensors["attacked"]
-            own = {"adversarial": attacked, "perturbation": attacked - outcome.tensors["original"]}
-            parts.append({name: value.to(home) for name, value in (own | outcome.scores).items()})
-            methods += outcome.methods
-        pictures = ("adversarial", "perturbation") if self.samples.own_size else ()
-        listed = {name: [row for part in parts for row in part.pop(name)] for name in pictures}
-        found: dict[str, Any] = joined(parts) | listed
-        if self.shared:
-            delta = self.shared.delta.to(home)
-            found["perturbation"] = self.problem.threat.apply(torch.zeros_like(delta), None, delta)
-        held_out = torch.ones_like(found.pop("clean_damage"), dtype=torch.bool)
-        held_out[self.fitted] = False
-        goal, blockers = self.problem.goal, self.blockers
-        return AttackResult(
-            **found,
-            held_out=held_out,
-            methods=tuple(methods),
-            blockers=blockers,
-            succeeded=goal.succeeded(found["score"], found["clean_score"]),
-            already=None if goal.threshold is None else goal.met(found["clean_score"]),
-        )
+    def _begin(self, rows: Sequence[int]) -> None:
+        self.search.race = None
+        self._in_hand = rows, self.ledger.spent
+
+    def _paced(self, progress: Progress) -> Progress:
+        """Return `progress`, which now also times the first steps for `on_pace`."""
+        marks: list[tuple[float, float]] = []
+
+        def report(done: float) -> None:
+            if self.on_pace and self._in_hand:
+                marks.append((time.monotonic(), self.ledger.spent))
+                # The first two passes are the clean one, and the one that sets the kernels up.
+                (then, before), (now, spent) = marks[min(2, len(marks) - 1)], marks[-1]
+                if now - then > 1 and spent > before:
+                    tell, self.on_pace = self.on_pace, None
+                    tell((now - then) / (spent - before))
+            progress(done)
+
+        return report
 
     def _smallest(self, batch: Batch, rows: Sequence[int], found: Found) -> Found:
         if not self.problem.threat.smallest:
             return found
-        return shrunk(self.search, batch, found, partial(self._succeeds, rows))
+        return smallest.shrunk(self.search, batch, found, partial(self._succeeds, rows))
 
     def _succeeds(self, indices: Sequence[int], rows: Tensor, delta: Tensor) -> Tensor:
         chosen = [indices[row] for row in rows.tolist()]
@@ -173,17 +220,13 @@ class Attack:
         # A worker that started over by itself would be out of step with the others' sums.
         return self.batches.retrying(fit) if workers.count == 1 else fit()
 
-    def _each(self, indices: Sequence[int], find: Find) -> Iterator[Outcome]:
-        search = self.search
-
-        def work(rows: list[int]) -> Outcome:
-            inputs = self.inputs(rows)
-            found = find(search.batch(inputs, rows), rows)
-            methods = found.methods * (len(rows) // len(found.methods))
-            scored = self._scored(inputs, rows, found.delta)
-            return replace(scored, methods=methods, further_steps=found.further_steps)
-
-        return self.batches.over(indices, work)
+    def _attacked(self, rows: list[int], find: Find) -> Outcome:
+        inputs = self.inputs(rows)
+        found = find(self.search.batch(inputs, rows), rows)
+        methods = found.methods * (len(rows) // len(found.methods))
+        return replace(
+            self._scored(inputs, rows, found.delta), methods=methods, record=found.record
+        )
 
     def _scored(
         self, inputs: Tensor, indices: Sequence[int], delta: Tensor, detailed: bool = False

@@ -1,39 +1,55 @@
 """What a search sees of one batch: a gradient for each loss, and a gain for each point."""
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from alma.compute.execution import Execution
 from alma.goals.goal import Clean
-from alma.gradients import Diagnosis, Relaxation
+from alma.gradients import Relaxation
 from alma.gradients.trials import input_gradient
 from alma.model import Trace, Wanted
 from alma.model.memory import recomputed
 from alma.problem import Problem
-from alma.rows import derive_seed
+from alma.rows import derive_seed, normal_rows
 from alma.search.losses import Loss
 from alma.threats.region import Region
+
+
+class Costs(NamedTuple):
+    """In steps, for each row."""
+
+    slope: float
+    judge: float
 
 
 class Batch(Protocol):
     """All that a search needs to know. A perturbation has a row for each row of the region."""
 
     region: Region
-    noisy: bool
+    stops: bool
+    """Whether a row whose gain is `WON` is finished."""
+
+    @property
+    def costs(self) -> Costs: ...
 
     def slope(
-        self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
+        self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False
     ) -> tuple[Tensor | None, Tensor]:
-        """Return the exact gain, if this pass gives it, and the gradient."""
+        """Return the exact gain, if this pass gives it, and the gradient.
+
+        `draw` decides a random model's noise, and `coarse` allows a lower precision.
+        """
 
     def judge(self, delta: Tensor) -> Tensor:
         """Return the gain of each row of a legal perturbation."""
+
+    def noise(self, *label: object) -> Tensor:
+        """Return normal noise for each row, which follows its input and not its batch."""
 
     def select(self, rows: Tensor) -> "Batch": ...
 
@@ -45,7 +61,6 @@ class PerInput:
     """One perturbation for each input. Clean passes are computed once, and kept."""
 
     problem: Problem
-    diagnosis: Diagnosis
     execution: Execution
     inputs: Tensor
     indices: Sequence[int]
@@ -55,31 +70,31 @@ class PerInput:
     region: Region
     shared: bool = False
     """Whether the rows' gradients will be summed, for one perturbation."""
-    steps_taken: int = 0
-    stepped: Counter[int] | None = None
-    """If given, it counts each input's steps, also those in parts of this batch."""
 
     def __post_init__(self) -> None:
         self.inputs = self.execution.arrange(self.inputs)
         self.noisy = self.problem.tracer.random
         """Whether each gradient is of another draw, and so gives no gain."""
+        self.stops = self.problem.stops and not self.noisy
         self._kept: dict[tuple[Wanted, object], Clean] = {}
 
+    @property
+    def costs(self) -> Costs:
+        # Each new draw needs a clean pass of its own.
+        return Costs(1.5, self.judging_draws / 2) if self.noisy else Costs(1, 0.5)
+
     def slope(
-        self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
+        self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False
     ) -> tuple[Tensor | None, Tensor]:
-        self.steps_taken += 1
-        if self.stepped is not None:
-            self.stepped.update(self.indices)
-        clean = self._clean(loss.wanted, self.steps_taken if self.noisy else None)
+        clean = self._clean(loss.wanted, draw, keep=not self.noisy)
         tracer, wanted = clean.tracer, self.problem.reading(loss.wanted, clean)
         attacked = (self.inputs + delta).requires_grad_()
-        coarse = coarse and self.execution.bfloat16
+        coarse = coarse and self.execution.bfloat16 and not loss.repairs
 
         def forward() -> tuple[Trace, Tensor]:
             with torch.autocast(attacked.device.type, torch.bfloat16, enabled=coarse):
-                if loss.repaired:
-                    trace = self.diagnosis.trace(tracer, attacked, wanted, clean.seeds, relaxation)
+                if loss.repairs:
+                    trace = loss.repairs.trace(tracer, attacked, wanted, clean.seeds, relaxation)
                 else:
                     trace = tracer.trace(attacked, wanted, clean.seeds)
             return replace(trace, layers=()), loss.value(trace, clean)
@@ -90,7 +105,7 @@ class PerInput:
         gradient = input_gradient(value.sum(), attacked)
         own = self.problem.goal.wanted
         scored = wanted.output or loss.wanted == own or not (own.output or own.watch)
-        if self.noisy or coarse or relaxation.softness or not scored:
+        if self.noisy or coarse or (loss.repairs and relaxation.softness) or not scored:
             return None, gradient
         return self._if_legal(delta, self._gain(trace, clean)), gradient
 
@@ -98,15 +113,22 @@ class PerInput:
     def judge(self, delta: Tensor) -> Tensor:
         gains, wanted = [], self.problem.goal.wanted
         for draw in range(self.judging_draws if self.noisy else 1):
-            clean = self._clean(wanted, ("judge", draw) if self.noisy else None)
+            clean = self._clean(wanted, ("judge", draw), keep=True)
             reading = self.problem.reading(wanted, clean)
             trace = clean.tracer.trace(self.inputs + delta, reading, clean.seeds)
             gains.append(self._gain(trace, clean))
         return torch.stack(gains).mean(0)
 
+    def noise(self, *label: object) -> Tensor:
+        drawn = normal_rows(self.inputs.shape[1:], self.indices, self.seed, *label)
+        return torch.empty_like(self.inputs).copy_(drawn)
+
     def select(self, rows: Tensor) -> "PerInput":
         indices, region = [self.indices[row] for row in rows.tolist()], self.region.select(rows)
-        return replace(self, inputs=self.inputs[rows], indices=indices, region=region)
+        part = replace(self, inputs=self.inputs[rows], indices=indices, region=region)
+        selected = {key: clean.select(rows, indices) for key, clean in self._kept.items()}
+        part._kept = {key: clean for key, clean in selected.items() if clean}
+        return part
 
     def within(self, region: Region) -> "PerInput":
         narrower = copy.copy(self)  # which shares the clean passes
@@ -134,11 +156,12 @@ class PerInput:
         away = (goal.score(trace, clean) - goal.threshold) / (abs(goal.threshold) or 1)
         return ~goal.met(clean.score) / (1 + 4 * away.square())
 
-    def _clean(self, wanted: Wanted, draw: object) -> Clean:
-        if (wanted, draw) in self._kept:
-            return self._kept[wanted, draw]
+    def _clean(self, wanted: Wanted, draw: object, keep: bool) -> Clean:
+        key = wanted, draw if self.noisy else None
+        if key in self._kept:
+            return self._kept[key]
         seeds = [derive_seed(self.seed, "search", i, draw) for i in self.indices if self.noisy]
         clean = self.problem.clean(self.inputs, self.indices, seeds, wanted)
-        if not isinstance(draw, int):  # a step's own draw never comes again
-            self._kept[wanted, draw] = clean
+        if keep:
+            self._kept[key] = clean
         return clean

@@ -1,18 +1,17 @@
 """Pick each input's columns, where only a few may change."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from alma.gradients import Relaxation
-from alma.progress import Progress, silent
 from alma.rows import generator_for, spread
 from alma.search.batch import Batch
-from alma.search.losses import Loss
-from alma.search.optimizers import Best
-from alma.search.restarts import Restarts
+from alma.search.best import Best
+from alma.search.climb import Climb
+from alma.search.losses import Method
 
 _TRIAL_STEPS = 16
 """Enough to rank sets of columns. Only the winner gets a full search."""
@@ -31,21 +30,22 @@ class Columns:
     """
 
     batch: Batch
-    loss: Loss
+    method: Method
     seed: int
     budget: int
-    progress: Progress
     spent: int = 0
+
+    def __post_init__(self) -> None:
+        region = self.batch.region
+        assert region.max_changed is not None
+        self._count, self._steps = region.max_changed, min(_TRIAL_STEPS, max(self.budget // 24, 1))
+        self._movable = region.by_column(region.box[1] - region.box[0]) > 0
 
     def best(self) -> Best:
         """Return the best legal point. Its columns are the ones to search on."""
-        region = self.batch.region
-        assert region.max_changed is not None
-        self._count, self._steps = region.max_changed, min(_TRIAL_STEPS, max(self.budget // 24, 2))
-        self._movable = region.by_column(region.box[1] - region.box[0]) > 0
         best = self._pruned(self._movable)
         grown = self._grown((self.budget - self.spent) // (2 if self._count > 1 else 1))
-        best = best.keep(grown.delta, grown.score)
+        best = best.keep(grown.delta, grown.gain)
         return self._exchanged(best) if self._count > 1 else best
 
     def _pruned(self, columns: Tensor) -> Best:
@@ -53,7 +53,7 @@ class Columns:
         total = columns[0].numel()
         delta = self._nudged(columns)
         for halving in range(_HALVINGS):
-            delta = self._trial(columns, delta).delta
+            delta = self._trial(columns, delta, legal=False).delta
             left = self._count * (total / self._count) ** (1 - (halving + 1) / _HALVINGS)
             moved = region.by_column(delta.square())
             # At a corner all columns have moved alike, and the gradient tells them apart.
@@ -87,7 +87,7 @@ class Columns:
             if budget // 2 > _HALVINGS * self._steps:  # their partners may have to go with them
                 rivals.append(self._pruned(self._movable & ~dropped))
             for found in rivals:
-                best = best.keep(found.delta, found.score)
+                best = best.keep(found.delta, found.gain)
         return best
 
     def _with_more(
@@ -98,27 +98,32 @@ class Columns:
         gradient, (low, high) = self._gradient(delta + self._nudged(unused)), region.box
         promise = region.by_column(torch.maximum(gradient * low, gradient * high))
         groups = math.ceil(unused[0].numel() / more)
-        best, chosen = Best(delta, delta.new_full((len(delta),), -math.inf)), columns
+        best, chosen = Best.unjudged(delta), columns
         for _ in range(max(1, min(budget // (self._steps + 1), groups))):
             added = region.leading(promise.where(unused, -1), more)
             found = self._trial(columns | added, delta + self._nudged(added & ~columns))
-            chosen = torch.where(spread(found.score > best.score, chosen), columns | added, chosen)
-            best, unused = best.keep(found.delta, found.score), unused & ~added
+            chosen = torch.where(spread(found.gain > best.gain, chosen), columns | added, chosen)
+            best, unused = best.keep(found.delta, found.gain), unused & ~added
         return best, chosen
 
-    def _trial(self, columns: Tensor, start: Tensor) -> Best:
-        region = self.batch.region.only(columns)
+    def _trial(self, columns: Tensor, start: Tensor, legal: bool = True) -> Best:
+        """Climb on some columns. A win counts only if they are few enough to be `legal`."""
+        region, loss = self.batch.region.only(columns), self.method.loss
         batch = self.batch.within(region)
-        self.progress(min(self.spent / self.budget, 1))
+        batch.stops = batch.stops and legal
         self.spent += self._steps + 1
-        restarts = Restarts(batch, [self.loss], self._steps, self.seed, silent)
-        run = restarts.single(replace(self.loss.steps.fresh), region.project(start))
-        return Best(run.delta, run.score)
+        start, widths = region.project(start), start.new_ones(len(start))
+        climb = Climb(
+            batch, loss, loss.optimizer(1), Best.unjudged(start), self._steps, widths, self.spent
+        )
+        return climb.run()
 
     def _gradient(self, delta: Tensor) -> Tensor:
         self.spent += 1
         point, relaxation = self.batch.region.project(delta), Relaxation.even(delta)
-        return self.batch.slope(point, self.loss, relaxation, False)[1].nan_to_num(0, 0, 0)
+        return self.batch.slope(point, self.method.loss, relaxation, self.spent)[1].nan_to_num(
+            0, 0, 0
+        )
 
     def _nudged(self, columns: Tensor) -> Tensor:
         """Return a faint change, since a distance has no gradient where it is 0."""

@@ -1,157 +1,142 @@
-"""Choose for each input the switches that it gains most by crossing, and search beyond them."""
+"""Push each input over the switches, and choose the far sides that it gains most on."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from alma.gradients import Diagnosis
-from alma.gradients.gates import Gates
 from alma.gradients.switches import Route
 from alma.rows import marked
 from alma.search.batch import PerInput
-from alma.search.combining import combined
-from alma.search.crossing import Crossing, Threshold, along_routes, climb_held
-from alma.search.leader import Leader
-from alma.search.optimizers import Best
-from alma.search.search import Search
+from alma.search.best import Best
+from alma.search.crossing import cross
+from alma.search.routes import Routes
 
-ACROSS = "across "
-"""Begins the method of an input whose worst case lies beyond a switch."""
-_WORTH_FOLLOWING = 0.7
-"""Behind a repair, waking one channel of a wide layer must at once gain this share of the best."""
-_ROUTES_EACH = 2
-"""How many far sides each input searches besides a `combined` one: the best on arrival."""
-
-Table = Sequence[Sequence[Route]]
-"""Ranks × rows."""
-Parts = Callable[[PerInput, Tensor], Iterator[tuple[Tensor, Search, PerInput]]]
-"""Splits a batch by the search that suits each row at a perturbation."""
+_MOST_PASSES = 8
+"""Of a climb on a margin. One on a straight margin ends after two."""
+_CLEAR_GAIN = 0.005
+"""The share by which one more switch must raise the gain on arrival."""
 
 
-class _Kind(NamedTuple):
-    """What decides how a far side is searched."""
+class Arrival(NamedTuple):
+    """A way over some switches for each row. Its gain is −∞ where the row did not get over."""
 
-    exact: bool
-    kink: bool
-    smooth: bool
-    """Whether the route decides all that the usual diagnosis repairs, so no surrogate is needed."""
+    routes: list[Route]
+    best: Best
+    normal: Tensor
 
 
 @dataclass(frozen=True)
+class FarSide:
+    route: Route
+    rows: Tensor
+    best: Best
+    normal: Tensor
+
+
 class FarSides:
-    """No pass has more than `at_once` rows."""
+    """Costs each input of `batch` at most `allowed` steps. Every input is charged alike."""
 
-    gates: Gates
-    usual: Diagnosis
-    parts: Parts
-    steps: int
-    at_once: int
+    def __init__(self, found: Routes, batch: PerInput, allowed: float) -> None:
+        self._gates, self._batch, self._allowed = found.gates, batch, allowed
+        self.cost = 0.0
+        self.unexplored = list[str]()
+        share = self._gates.share_to([switch.gate for route in found.routes for switch in route])
+        # Each route is crossed by itself, and then in a combination.
+        each = allowed / (2 * len(found.routes)) - batch.costs.judge
+        self._passes = min(max(int(each / share), 2), _MOST_PASSES)
+        self._each = self._passes * share + batch.costs.judge
+        self._singly: dict[Route, Arrival] = {}
+        for route in found.routes:
+            if self._affords():
+                self._singly[route] = self._arrival([route] * len(batch.inputs))
+            elif route[-1].decides:
+                self.unexplored.append(route[-1].gate.name)
+        self._arrivals = [*self._singly.values(), *self._combined()]
 
-    def search(
-        self, batch: PerInput, rows: Tensor, leader: Leader, crossed: dict[Route, Crossing]
-    ) -> None:
-        """Offer `leader` what lies beyond each route for `batch`, which holds these of its rows."""
-        routes, arrived, gains = self._chosen(batch, leader.gain[rows], crossed)
-        # A route that adds a switch waits for the first one's result, and starts from that too.
-        firsts = [{*route} for route in routes[0]]
-        adds = [[not firsts[row].issuperset(r) for row, r in enumerate(rank)] for rank in routes]
-        waits = torch.tensor(adds, device=gains.device)
-        for now in (~waits, waits):
-            due = gains.where(now, -math.inf)
-            found = self._searched(batch, routes, arrived, due, leader.delta[rows])
-            for delta, gain, rank in zip(found.delta, found.score, routes, strict=True):
-                leader.offer(rows, Best(delta, gain), [*map(_method, rank)])
+    @property
+    def reachable(self) -> dict[str, int]:
+        """Count for each decision the inputs that can be pushed over it."""
+        over: dict[str, Tensor] = {}
+        for route, arrival in self._singly.items():
+            if route[-1].decides:
+                name, crossed = route[-1].gate.name, arrival.best.gain > -math.inf
+                over[name] = over.get(name, crossed) | crossed
+        return {name: int(marks.sum()) for name, marks in over.items() if marks.any()}
 
-    def _chosen(
-        self, batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]
-    ) -> tuple[Table, Crossing, Tensor]:
-        """Return ranks × rows: the routes to search, the ways over them, and the gains there."""
-        routes, arrivals = list(crossed), _arrivals(batch, best, crossed)
-        ranked = arrivals.sort(dim=0, descending=True, stable=True)
-        gains, taken = (tensor[:_ROUTES_EACH] for tensor in ranked)
-        grown, crossing, gain = combined(self.gates, batch, routes, arrivals)
-        places = taken, torch.arange(len(best), device=taken.device)
-        stacked = (torch.stack(ways)[places] for ways in zip(*crossed.values(), strict=True))
-        arrived = (
-            torch.cat([ways, way[None]]) for ways, way in zip(stacked, crossing, strict=True)
-        )
-        table = [[routes[number] for number in numbers] for numbers in taken.tolist()]
-        return [*table, grown], Crossing(*arrived), torch.cat([gains, gain[None]])
+    def ranked(self, count: int) -> Iterator[tuple[int, FarSide]]:
+        """Yield each input's best `count` far sides, with their ranks."""
+        if not self._arrivals:
+            return
+        gains = torch.stack([arrival.best.gain for arrival in self._arrivals])
+        ranks = gains.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
+        for arrival, own in zip(self._arrivals, ranks, strict=True):
+            places: dict[tuple[int, Route], list[int]] = {}
+            kept = marked((own < count) & (arrival.best.gain > -math.inf))
+            for row, rank in zip(kept.tolist(), own[kept].tolist(), strict=True):
+                places.setdefault((rank, arrival.routes[row]), []).append(row)
+            for (rank, route), listed in places.items():
+                rows = kept.new_tensor(listed)
+                yield rank, FarSide(route, rows, arrival.best.select(rows), arrival.normal[rows])
 
-    def _searched(
-        self, batch: PerInput, routes: Table, arrived: Crossing, gains: Tensor, near: Tensor
-    ) -> Best:
-        """Return ranks × rows: the best beyond each route whose gain on arrival is not −∞."""
-        found = Best(arrived.delta.clone(), gains.clone())
-        for ranks, own in self._batches(routes, gains > -math.inf):
-            for some, search, part in self.parts(batch.select(own), arrived.delta[ranks, own]):
-                places = ranks[some], own[some]
-                each = [routes[rank][row] for rank, row in torch.stack(places, 1).tolist()]
-                crossing = Crossing(*(tensor[places] for tensor in arrived))
-                best = self._beyond(search, part, each, crossing, near[own[some]])
-                found.delta[places], found.score[places] = best.delta, best.score
-        return found
+    def _affords(self) -> bool:
+        """Pay for one more crossing, if the steps suffice."""
+        if self.cost + self._each > self._allowed:
+            return False
+        self.cost += self._each
+        return True
 
-    def _batches(self, routes: Table, worth: Tensor) -> Iterator[Tensor]:
-        """Yield the ranks and the rows to search together."""
-        # A few rows take as long as many, so all the routes of one kind share their batches.
-        places = torch.nonzero(worth)
-        kinds = [self._kind(routes[rank][row]) for rank, row in places.tolist()]
-        for kind in sorted({*kinds}):
-            yield from places[[each == kind for each in kinds]].T.split(self.at_once, dim=1)
+    def _arrival(self, routes: list[Route]) -> Arrival:
+        """Cross each row's route. A row whose route is empty stays where it is."""
+        batch, best = self._batch, Best.unjudged(torch.zeros_like(self._batch.inputs))
+        normal = torch.zeros_like(best.delta)
+        rows = best.gain.new_tensor([row for row, route in enumerate(routes) if route]).long()
+        if len(rows):
+            own = [route for route in routes if route]
+            crossing = cross(self._gates, own, batch.select(rows), self._passes)
+            best.delta[rows], normal[rows] = crossing.delta, crossing.normal
+            rows = rows[crossing.over]
+        if len(rows):
+            best.gain[rows] = batch.select(rows).judge(best.delta[rows]).to(best.gain)
+        return Arrival(routes, best, normal)
 
-    def _beyond(
-        self, search: Search, batch: PerInput, routes: list[Route], crossing: Crossing, near: Tensor
-    ) -> Best:
-        exact, kink, smooth = self._kind(routes[0])
-        # The best point on the near side shows which way the rest of the model is most sensitive.
-        starts = [crossing.delta] if batch.region.max_changed else [crossing.delta, near]
-        best = Best(crossing.delta, batch.judge(crossing.delta))
-        together = len(starts) if exact and 2 * len(routes) <= self.at_once else 1
-        part = batch.select(torch.arange(len(routes), device=near.device).repeat(together))
-        guide = (
-            along_routes(self.gates, routes * together, part)
-            if exact
-            else Threshold.before(part, crossing.delta, crossing.normal)
-        )
-        loss, steps = search.losses[0], self.steps
-        if smooth and search.diagnosis.repaired == self.usual.repaired:
-            loss = replace(loss, repaired=False)
-        elif search.diagnosis.has_repairs:  # the run with surrogates that follows does the rest
-            steps //= 2
-        for start in torch.cat(starts).split(len(part.inputs)):
-            found = climb_held(part, loss, guide, start, steps)
-            for own in zip(found.delta.chunk(together), found.score.chunk(together), strict=True):
-                best = best.keep(*own)
-        if search.diagnosis.has_repairs or not exact or kink:
-            freed = search.carried_on(batch, best.delta).delta
-            best = best.keep(freed, batch.judge(freed))
-        return best
-
-    def _kind(self, route: Route) -> _Kind:
-        gates, usual = [switch.gate for switch in route if switch.exact], self.usual
-        decided = {gate.address.key for gate in gates if gate.chooses or gate.units == 1}
-        smooth = usual.own_gradient_runs and bool(usual.repaired) and usual.repaired <= decided
-        return _Kind(route[0].exact, route[0].gate.kind == "kink", smooth)
-
-
-def _arrivals(batch: PerInput, best: Tensor, crossed: dict[Route, Crossing]) -> Tensor:
-    """Return routes × rows: the gain on the far side, or −∞ where that deserves no search."""
-    routes, gains = list(crossed), best.new_full((len(crossed), len(best)), -math.inf)
-    for own, crossing in zip(gains, crossed.values(), strict=True):
-        if len(over := marked(crossing.over)):
-            own[over] = batch.select(over).judge(crossing.delta[over])
-    if batch.diagnosis.has_repairs:  # surrogates have tried a wide layer's units already
-        minor = [number for number, route in enumerate(routes) if not route[-1].decides]
-        for number in (number for number in minor if not routes[number][-1].exact):
-            gains[number, gains[number] < _WORTH_FOLLOWING * best] = -math.inf
-        gains[minor] = gains[minor].where(gains[minor] >= gains.amax(0), -math.inf)
-    return gains
+    def _combined(self) -> Iterator[Arrival]:
+        """Cross all the switches at once, and then as many as each raise the gain on arrival."""
+        exact = {r: a for r, a in self._singly.items() if all(switch.exact for switch in r)}
+        if len(exact) < 2:
+            return
+        gains = torch.stack([arrival.best.gain for arrival in exact.values()])
+        gain, first = gains.max(0)
+        routes, crossed = list(exact), (gains > -math.inf).tolist()
+        grown = [routes[number] for number in first.tolist()]
+        if self._affords():
+            every = list(grown)
+            for route, over in zip(routes, crossed, strict=True):
+                every = [
+                    _extended(own, route, o) or own for own, o in zip(every, over, strict=True)
+                ]
+            pairs = zip(every, grown, strict=True)
+            yield self._arrival([whole if whole != own else () for whole, own in pairs])
+        best = Best.unjudged(torch.zeros_like(self._batch.inputs))
+        normal = torch.zeros_like(best.delta)
+        for route, over in zip(routes, crossed, strict=True) if len(routes) > 2 else ():
+            if not self._affords():
+                break
+            longer = [_extended(own, route, o) for own, o in zip(grown, over, strict=True)]
+            arrival = self._arrival(longer)
+            rows = marked(arrival.best.gain > gain + _CLEAR_GAIN * gain.abs())
+            best.delta[rows], normal[rows] = arrival.best.delta[rows], arrival.normal[rows]
+            best.gain[rows] = gain[rows] = arrival.best.gain[rows]
+            for row in rows.tolist():
+                grown[row] = longer[row]
+        yield Arrival(grown, best, normal)
 
 
-def _method(route: Route) -> str:
-    return ACROSS + " and ".join(dict.fromkeys(switch.gate.name for switch in route))
+def _extended(route: Route, more: Route, reachable: bool) -> Route:
+    """Return `route` with the switches that it lacks, or nothing if none can be added."""
+    chosen = {switch.gate.address for switch in route if switch.gate.chooses}
+    new = tuple(s for s in more if s not in route and s.gate.address not in chosen)
+    return route + new if new and reachable else ()

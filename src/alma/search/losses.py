@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,84 +11,95 @@ from alma.errors import AlmaError
 from alma.goals.goal import Clean
 from alma.gradients import Diagnosis
 from alma.model import Trace, Tracer, Wanted
-from alma.model.integers import is_quantised
 from alma.model.layer_spectra import layer_spectra
 from alma.problem import Problem
-from alma.rows import generator_for
+from alma.rows import generator_for, row_norm
 from alma.search.distances import DISTANCES
 from alma.search.objectives import Objective, layer_weights
+from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
-from alma.search.step_sizes import BRIEF, DIRECTED, NOISY, ROUGH, SMOOTH, StepSizes
 
-HARD = 0.7
-"""The share of a relaxed run after which its forward values are exact."""
+T = dict(widths=(1.0, 0.5, 2.0))
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A value to climb, and how its gradient is taken. Results call its name the `method`."""
+    """A value to climb, how its gradient is taken, and how that is followed."""
 
     name: str
     value: Callable[[Trace, Clean], Tensor]
     wanted: Wanted
-    steps: StepSizes = ROUGH
-    repaired: bool = False
+    repairs: Diagnosis | None = None
+    optimizer: Callable[[float], Optimizer] = SignSteps
+    averaged: bool = False
+    """Whether each gradient is taken at a random point nearby."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """A loss, and how a climb from a new start begins."""
+
+    loss: Loss
+    width: float = 1.0
+    """A factor on the surrogates' width."""
     relaxed: bool = False
-    """Whether a run starts on the surrogates' smooth values, and hardens to the exact ones."""
-    is_proxy: bool = False
-    """Whether it only stands in for a goal whose own gradient is out of reach."""
-    widths: tuple[float, ...] = (1.0,)
-    """Factors on the surrogates' width to try. Each input keeps its best."""
+    """Whether it starts on the surrogates' smooth values, and hardens to the exact ones."""
+    opening: bool = False
+    """Whether its first steps follow `mean_shift`."""
 
-    def softness(self, done: float) -> float:
-        return max(0.0, 1 - done / HARD) if self.relaxed else 0.0
-
-    def hardened(self) -> "Loss":
-        """Return only what matters to a refinement, whose values are exact."""
-        return replace(self, name="", relaxed=False, widths=())
+    @property
+    def name(self) -> str:
+        if not self.loss.repairs:
+            return self.loss.name
+        return f"{self.loss.name}, {'relaxed surrogates' if self.relaxed else 'surrogate gradient'}"
 
 
-def narrowing(done: float) -> float:
-    """Return the surrogates' width during a run, in multiples of the movement under noise."""
-    return 3.5 * (1.0 / 3.5) ** done
+def mean_shift(attacked: Trace, clean: Clean) -> Tensor:
+    """How far the output's channels move on average.
+
+    The worst changes of an output often move all of it together, as a cast of colour does. A climb
+    from noise settles on many local changes before it finds those.
+    """
+    change = attacked.output - clean.output
+    return row_norm(change.flatten(min(2, change.ndim - 1)).mean(-1))
 
 
-def losses_for(
-    problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor, noisy: bool
-) -> list[Loss]:
-    """Return the losses to try, with the one most likely to win first."""
-    first, *rest = _by_gradient(problem, diagnosis, settings, sample, noisy)
-    if problem.goal.rewards_distortion or first.steps is DIRECTED or settings.objective != "auto":
-        return [first, *rest]
-    # Whether such a goal peaks at a corner or inside is not known, so both ways compete.
-    return [first, replace(first, name=f"{first.name}, Adam", steps=DIRECTED, widths=(1.0,)), *rest]
-
-
-def _by_gradient(
-    problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor, noisy: bool
-) -> list[Loss]:
-    # An integer model's values jump, but its gradient is that of a float copy.
-    copied = is_quantised(problem.tracer.model.module) and not diagnosis.has_repairs
-    steps = ROUGH if not (diagnosis.own_gradient_leads or copied) else NOISY if noisy else SMOOTH
-    directed = problem.goal.stops_at_threshold and not problem.goal.rewards_distortion
-    steps, rough = (DIRECTED, DIRECTED) if directed else (steps, ROUGH)
-    own = [replace(loss, steps=steps) for loss in _own(problem, diagnosis, settings, sample)]
-    if copied and diagnosis.blind:  # which loss the jumps disturb least differs between inputs
-        return [replace(loss, is_proxy=True) for loss in own]
+def methods_for(
+    problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor
+) -> list[Method]:
+    """Return the methods to try, with the one most likely to win first."""
+    first, *others = _stepped(problem, settings, _losses(problem, diagnosis, settings, sample))
     if not diagnosis.has_repairs:
-        return own
-    exact = replace(own[0], name=f"{own[0].name}, surrogate gradient", steps=rough, repaired=True)
-    relaxed = replace(exact, name=f"{own[0].name}, relaxed surrogates", relaxed=True)
+        return [Method(first), *map(Method, others)]
+    repaired = replace(first, repairs=diagnosis)
     if diagnosis.own_gradient_leads:
-        return [own[0], relaxed, *own[1:]]
-    others = [replace(loss, repaired=not diagnosis.own_gradient_runs) for loss in own[1:]]
-    if diagnosis.own_gradient_runs and not diagnosis.blind:
-        others = [loss if loss.is_proxy else replace(loss, steps=BRIEF) for loss in others]
-    widths = (1.0,) if diagnosis.measured.irregular else (1.0, 0.5, 2.0)
-    return [replace(relaxed, widths=widths), exact, *others]
+        return [Method(first), Method(repaired, relaxed=True), *map(Method, others)]
+    widths = (1.0,) if diagnosis.measured.irregular else T["widths"]
+    relaxed = [Method(repaired, width, relaxed=True) for width in widths]
+    if not (diagnosis.blind and diagnosis.own_gradient_runs):
+        others = [replace(loss, repairs=diagnosis) for loss in others]
+    return [relaxed[0], *map(Method, others), *relaxed[1:], Method(repaired)]
 
 
-def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor) -> list[Loss]:
+def _stepped(problem: Problem, settings: Settings, losses: list[Loss]) -> list[Loss]:
+    """Give each loss its optimizer.
+
+    A goal that wants the output somewhere, and not just far away, may peak inside the region,
+    where Adam settles and sign steps do not.
+    """
+    goal, adam = problem.goal, partial(Adam, rate=0.6, momentum=0.7)
+    if settings.optimizer != "sign":
+        return [replace(losses[0], optimizer=OPTIMIZERS[settings.optimizer])]
+    if goal.rewards_distortion or settings.objective != "auto":
+        return losses
+    if goal.stops_at_threshold:
+        return [replace(loss, optimizer=adam) for loss in losses]
+    return [*losses, replace(losses[0], name=f"{losses[0].name}, Adam", optimizer=adam)]
+
+
+def _losses(
+    problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Tensor
+) -> list[Loss]:
     tracer, goal, chosen = problem.tracer, problem.goal, settings.distance
 
     # Eq. 12 is almost uniform, and its decompositions can cost more than a whole search.
@@ -110,13 +122,14 @@ def _own(problem: Problem, diagnosis: Diagnosis, settings: Settings, sample: Ten
         return [direct]
     if tracer.encoder_only:
         # Each is only a proxy for the goal, and which is best differs from model to model.
-        names = ("alma", "alma", "latent", "alma", "latent")
-        proxies = zip(names, (chosen, "wasserstein", "cosine", "cosine", chosen), strict=True)
-        return [replace(paper(*proxy), is_proxy=True) for proxy in dict.fromkeys(proxies)]
+        names = ("alma", "latent", "alma", "alma", "latent")
+        proxies = zip(names, (chosen, "cosine", "wasserstein", "cosine", chosen), strict=True)
+        return [paper(*proxy) for proxy in dict.fromkeys(proxies)]
     direct = direct if chosen == "l2" else paper("output")
-    if not tracer.layout.layers or diagnosis.measured.irregular:  # its layers come and go
-        return [direct]
-    return [paper("alma"), paper("latent"), direct] if diagnosis.blind else [direct, paper("alma")]
+    # The layers before a blocker still have a gradient, unless they come and go.
+    if diagnosis.blind and tracer.layout.layers and not diagnosis.measured.irregular:
+        return [paper("alma"), paper("latent"), direct]
+    return [direct]
 
 
 def _end_of(wanted: Wanted) -> str:

@@ -1,67 +1,23 @@
-"""Maximise a loss over a region, one independent problem per row. No step waits for the host."""
+"""Ways to step along a gradient, for each row by itself. No step waits for the host."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from alma.rows import row_max, row_sum, spread
+from alma.rows import row_sum, spread
 from alma.threats.region import Region
 
-Slope = Callable[[Tensor, float], tuple[Tensor | None, Tensor]]
-"""From a point and the share of the run that is done: its score, if exact, and its gradient."""
+_TINY = 1e-30
+T = dict(lend=0.6, E=0.6, L=0.9, M=0.75, cap0=1.2, end=0.025, shape=1.0, a0=0.15, a1=0.9)
 
 
 class Optimizer(Protocol):
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
-        """Return the next point, before projection."""
-
-
-@dataclass(frozen=True)
-class Best:
-    """The best point of each row so far."""
-
-    delta: Tensor
-    score: Tensor
-
-    def keep(self, delta: Tensor, score: Tensor) -> "Best":
-        better = score > self.score
-        return Best(
-            torch.where(spread(better, delta), delta, self.delta), torch.maximum(score, self.score)
-        )
-
-
-def climb(
-    slope: Slope,
-    judge: Callable[[Tensor], Tensor],
-    region: Region,
-    start: Tensor,
-    optimizer: Optimizer,
-    steps: int,
-    relaxed: float = 0.5,
-) -> Best:
-    """Take `steps` projected steps, and return the best of the scored points and the last one.
-
-    Whole increments are ignored for the `relaxed` share of the run. Then switches are rounded and
-    held, so that the other values can make up for that.
-    """
-    delta, free = start, None
-    best = Best(start, start.new_full((len(start),), -math.inf))
-    for step in range(steps):
-        done, point = step / steps, delta
-        if region.switches is not None and done >= relaxed:
-            point, free = region.legal(delta), region.free_once_rounded
-        score, gradient = slope(point, done)
-        if score is not None:
-            best = best.keep(point, score)
-        gradient = region.followed(gradient.nan_to_num(0, 0, 0))
-        moved = optimizer.step(region, delta, gradient, done)
-        delta = region.project(moved if free is None else torch.where(free, moved, point))
-    delta = region.legal(delta) if region.is_discrete else delta
-    return best.keep(delta, judge(delta))
+        """Return the next point, before projection. `done` is the share of the run that is over."""
 
 
 def _cosine(first: float, last: float, done: float) -> float:
@@ -70,80 +26,55 @@ def _cosine(first: float, last: float, done: float) -> float:
 
 @dataclass
 class SignSteps:
-    """A power iteration for the first `power` of the run, then sign steps that decay by cosine.
+    """Sign steps that shrink to almost nothing, and follow how far successive gradients agree.
 
-    Near the clean input the damage is ‖Jδ‖, so replacing δ by its own gradient finds the leading
-    singular direction far sooner than adding to it. Sizes are multiples of eps.
-    `power_momentum` and `momentum` average a rough gradient in the two parts.
+    Where they disagree, as in a deep VAE, one says little, and momentum averages them. Where they
+    agree, the damage is about ‖Jδ‖ and the steps are a power iteration. An autoencoder passes many
+    directions almost equally, so that stalls unless it is shifted: the part of the gradient along
+    δ is taken out, and the rest is extrapolated. Both fade, so that the run ends at a true maximum.
     """
 
-    power: float = 0.0
-    gains: tuple[float, float] = (2.0, 4.0)
-    sizes: tuple[float, float] = (2.0, 0.0)
-    power_momentum: float = 0.0
-    momentum: float = 0.0
-    _memory: Tensor | None = field(default=None, init=False)
+    scale: float = 1.0
+    """A factor on the size of the steps, which at 1 cross the whole region at first."""
+    _last: Tensor | None = field(default=None, init=False)
+    _agreement: Tensor | None = field(default=None, init=False)
+    _velocity: Tensor | float = field(default=0.0, init=False)
 
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         gradient = region.norm.rescaled(gradient)
-        if done >= self.power:
-            size = _cosine(*self.sizes, (done - self.power) / (1 - self.power))
-            direction = region.norm.steepest(self._smoothed(gradient, self.momentum))
-            return delta + size * region.reach * direction
-        gain = self.gains[0] + (self.gains[1] - self.gains[0]) * done / self.power
-        direction = region.norm.rescaled(self._smoothed(gradient, self.power_momentum))
-        alive = spread(row_max(direction.abs()) > 0, delta)
-        return torch.where(alive, gain * region.reach * direction, delta)
+        last = gradient if self._last is None else self._last
+        steady = self._steadiness(gradient)
+        early = steady * max(0.0, 1 - done / T["lend"])
+        position = region.in_reaches(delta)
+        along = _dot(gradient, position) / (_dot(position, position) + _TINY)
+        pull = torch.addcmul(gradient, T["E"] * early, gradient - last)
+        pull.addcmul_(T["L"] * early * along.clamp(min=0), position, value=-1)
+        self._velocity = pull.add_(T["M"] * (1 - steady) * self._velocity)
+        self._last = gradient
+        first = self.scale * (T["cap0"] + (2 - T["cap0"]) * steady)
+        size = first * (T["end"] + (1 - T["end"]) * (1 - done) ** T["shape"])
+        return torch.addcmul(delta, size * region.reach, region.norm.steepest(self._velocity))
 
-    def scaled(self, factor: float) -> "SignSteps":
-        """Return a fresh optimizer whose sign steps are `factor` times as long."""
-        return replace(self, sizes=(factor * self.sizes[0], factor * self.sizes[1]))
-
-    def _smoothed(self, gradient: Tensor, momentum: float) -> Tensor:
-        mixed = gradient if self._memory is None else gradient.add(self._memory, alpha=momentum)
-        self._memory = mixed
-        return mixed
-
-
-@dataclass
-class PowerSteps:
-    """For a smooth model: a power iteration that blends into sign steps, with no break between.
-
-    Replacing δ by its own gradient finds the leading direction of ‖Jδ‖ in a few steps. Later steps
-    add to δ and follow ever more only the gradient's sign, which takes faint entries to a corner.
-    """
-
-    size: float = 2.2
-    """Just over the width of the box, so that a typical entry can cross it in one step."""
-    _last: Tensor | float = field(default=0.0, init=False)
-
-    def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
-        kept, settled = _ramp(done, 0.4, 0.8), _ramp(done, 0.6, 1.0)
-        gradient = region.norm.rescaled(gradient)
-        # Early on, extrapolating speeds the iteration up. At the end, averaging steadies the signs.
-        mixed, self._last = gradient.add(self._last, alpha=done**2 - 0.5), gradient
-        direction = region.norm.flattened(mixed, 0.7 * (1 - settled))
-        alive = spread(row_max(gradient.abs()) > 0, delta).to(delta)
-        step = alive * self.size * (1 - 0.8 * settled) * region.reach
-        return torch.addcmul((1 - alive * (1 - kept)) * delta, step, direction)
-
-    def scaled(self, factor: float) -> "PowerSteps":
-        return replace(self, size=factor * self.size)
-
-
-def _ramp(done: float, start: float, end: float) -> float:
-    return min(max((done - start) / (end - start), 0.0), 1.0)
+    def _steadiness(self, gradient: Tensor) -> Tensor:
+        """Return for each row how far its recent gradients have agreed, from 0 to 1."""
+        if self._last is None:
+            return spread(gradient.new_full((len(gradient),), 0.5), gradient)
+        lengths = (_dot(gradient, gradient) * _dot(self._last, self._last)).sqrt()
+        cosine = _dot(gradient, self._last) / (lengths + _TINY)
+        self._agreement = cosine if self._agreement is None else self._agreement.lerp(cosine, 0.4)
+        return ((self._agreement - T["a0"]) / (T["a1"] - T["a0"])).clamp(0, 1)
 
 
 @dataclass
 class Momentum:
     """Heavy-ball ascent on gradients of equal length."""
 
+    scale: float = 1.0
     _velocity: Tensor | float = 0.0
 
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         self._velocity = 0.8 * self._velocity + region.norm.rescaled(gradient)
-        return delta + _cosine(0.5, 0, done) * region.reach * self._velocity
+        return delta + _cosine(0.5 * self.scale, 0, done) * region.reach * self._velocity
 
 
 @dataclass
@@ -154,6 +85,7 @@ class Adam:
     a corner, and not to the optimum on the sphere.
     """
 
+    scale: float = 1.0
     rate: float = 1.0
     momentum: float = 0.9
     _mean: Tensor | float = field(default=0.0, init=False)
@@ -168,16 +100,14 @@ class Adam:
         square = self._square = 0.999 * self._square + 0.001 * region.norm.energy(gradient)
         root = (square / (1 - 0.999**self._count)).sqrt()
         direction = mean / (1 - self.momentum**self._count) / (root + 1e-8)
-        return delta + _cosine(self.rate, 0, done) * region.reach * direction
-
-    def scaled(self, factor: float) -> "Adam":
-        return replace(self, rate=factor * self.rate)
+        return delta + _cosine(self.scale * self.rate, 0, done) * region.reach * direction
 
 
 @dataclass
 class LBFGS:
     """The two-loop recursion (Nocedal, 1980) per row, with scheduled steps and no line search."""
 
+    scale: float = 1.0
     _pairs: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
     _last: tuple[Tensor, Tensor] | None = None
 
@@ -192,7 +122,7 @@ class LBFGS:
             self._pairs = [*self._pairs[-9:], (moved, fall, torch.where(concave, 1 / curvature, 0))]
         self._last = delta, gradient
         direction = region.norm.rescaled(self._newton(gradient).nan_to_num(0, 0, 0))
-        return delta + _cosine(2.0, 0, done) * region.reach * direction
+        return delta + _cosine(2 * self.scale, 0, done) * region.reach * direction
 
     def _newton(self, gradient: Tensor) -> Tensor:
         direction, shares, scale = gradient, [], torch.ones_like(_dot(gradient, gradient))
@@ -211,9 +141,10 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return spread(row_sum(a * b), a)
 
 
-OPTIMIZERS: dict[str, Callable[[], Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[[float], Optimizer]] = {
     "sign": SignSteps,
     "adam": Adam,
     "momentum": Momentum,
     "lbfgs": LBFGS,
 }
+"""Each is made from a factor on the size of its steps."""

@@ -5,23 +5,21 @@ from torch import Tensor
 
 from alma.rows import generator_for
 from alma.search.batch import Batch
-from alma.search.optimizers import Best
+from alma.search.best import Best
 
 
-def random_search(batch: Batch, queries: int, seed: int, start: Tensor | None = None) -> Best:
+def random_search(batch: Batch, start: Best, tries: int, seed: int, largest: float) -> Best:
     """Redraw one block of the perturbation at a time, and keep what gains more.
 
-    From a `start` the blocks are small, since a large one would undo more than it could gain.
+    The blocks shrink from the `largest` share of an input.
     """
-    region, draws = batch.region, generator_for(seed, "random search")
-    delta, first = (region.random(draws), 0.5) if start is None else (start, 0.02)
-    best = Best(delta, batch.judge(delta))
-    for query in range(1, queries):
-        share = first * 0.04 ** (query / queries)
-        mask, fill = _block(delta.shape[1:], share, draws)
-        candidate = torch.where(mask.to(delta.device), region.at_full_budget(fill), best.delta)
-        candidate = region.legal(candidate)
-        best = best.keep(candidate, batch.judge(candidate))
+    region, draws, best = batch.region, generator_for(seed, "random search"), start
+    for done in range(tries):
+        share = largest * 0.04 ** (done / tries)
+        mask, fill = _block(best.delta.shape[1:], share, draws)
+        tried = torch.where(mask.to(best.delta.device), region.at_full_budget(fill), best.delta)
+        tried = region.legal(tried)
+        best = best.keep(tried, batch.judge(tried))
     return best
 
 

@@ -1,49 +1,46 @@
-"""Give a search of its own to each input that the sample's diagnosis does not suit."""
+"""Give a diagnosis of its own to each input that the sample's does not suit."""
 
 import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.trials import SOUND, attempt
 from alma.model import Trace
+from alma.problem import Problem
 from alma.rows import marked
-from alma.search.batch import PerInput
-from alma.search.search import Search
+from alma.search.examination import Sample, diagnosed, trial_at
 
+TESTING, DIAGNOSING = 1.5, 8
+"""About the steps that it costs to test an input's gradient, and to diagnose it anew."""
 _REPAIRED = 0.2
 """The share of the change under noise that a repaired gradient is expected to predict."""
 
 
-def searches_for(search: Search, batch: PerInput, delta: Tensor) -> list[tuple[Tensor, Search]]:
-    """Return the rows that need other repairs at `delta`, with a search that makes them.
+def rediagnosed(
+    problem: Problem, usual: Diagnosis, repaired: bool, sample: Sample
+) -> list[tuple[list[int], Diagnosis]]:
+    """Return the rows whose gradient fails a test, in groups that have one diagnosis.
 
-    A row's diagnosis depends on that row alone. Rows run together where theirs are equal.
+    A row's diagnosis depends on that row alone. It is the `usual` one if nothing more was found.
     """
-    if not search.diagnosis.may_differ:
-        return []
-    points, indices = (batch.inputs + delta).contiguous(), batch.indices
-    groups: dict[Hashable, tuple[Diagnosis, list[int]]] = {}
-    for row in _ill_served(search, points, batch):
-        own = _beside(search.diagnosis, search.diagnosed(points[row : row + 1], [indices[row]]))
-        if own is not None:
-            groups.setdefault(_identity(own, search, row), (own, []))[1].append(row)
-    return [
-        (torch.tensor(rows, device=points.device), search.repairing(own, points[rows[:1]]))
-        for own, rows in groups.values()
-    ]
+    groups: dict[Hashable, tuple[list[int], Diagnosis]] = {}
+    for row in _ill_served(problem, usual, repaired, sample):
+        alone = Sample(sample.inputs[row : row + 1], [sample.indices[row]])
+        own = _beside(usual, diagnosed(problem, alone))
+        groups.setdefault(own and _identity(own, usual, row), ([], own or usual))[0].append(row)
+    return list(groups.values())
 
 
-def _ill_served(search: Search, points: Tensor, batch: PerInput) -> list[int]:
-    clean, noisy, wanted = search.trial_at(points, batch.indices)
-    repaired, widths = search.losses[0].repaired, Relaxation.even(points, 2)
+def _ill_served(problem: Problem, usual: Diagnosis, repaired: bool, sample: Sample) -> list[int]:
+    clean, noisy, wanted = trial_at(problem, sample)
+    points, widths = sample.inputs, Relaxation.even(sample.inputs, 2)
 
     def run(images: Tensor) -> Trace:
         if repaired:
-            return search.diagnosis.trace(clean.tracer, images, wanted, clean.seeds, widths)
+            return usual.trace(clean.tracer, images, wanted, clean.seeds, widths)
         return clean.tracer.trace(images, wanted, clean.seeds)
 
     trial = attempt(run, points, noisy, clean)
@@ -69,8 +66,8 @@ def _beside(known: Diagnosis, own: Diagnosis) -> Diagnosis | None:
     return replace(own, measured=measured)
 
 
-def _identity(own: Diagnosis, search: Search, row: int) -> Hashable:
-    if own.measured.outside.keys() - search.diagnosis.measured.outside.keys():
+def _identity(own: Diagnosis, usual: Diagnosis, row: int) -> Hashable:
+    if own.measured.outside.keys() - usual.measured.outside.keys():
         return row
     flags = own.own_gradient_runs, own.own_gradient_leads, own.has_repairs, own.measured.irregular
     return own.blockers, flags, frozenset(own.measured.movements.items())

@@ -4,9 +4,8 @@ A switch matters if a legal change could reach it, and forcing it over moves the
 fair share of what a short search does. Most dead units fail one test or the other.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,13 +13,22 @@ from torch import Tensor
 
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.gates import Address, Gate, Gates, Reading
+from alma.gradients.repair import Watcher
 from alma.gradients.switches import Switch, lead_along
 from alma.gradients.trials import failures_as_none
 from alma.problem import Problem
 from alma.rows import generator_for, row_sum
 
 _RIVALS = 0.25
-"""The share of a short search's gain from which a switch matters."""
+"""The share of a short search's gain from which a unit of a wide layer matters."""
+_TOGETHER = 0.05
+"""The share from which decisions matter. Their effects are summed, since they may add up."""
+_FOR_DECISIONS, _FOR_LAYERS = 0.25, 0.03
+"""The shares of the whole budget that testing them may take."""
+_MOST_FOR_LAYERS = 96
+"""Tests. The dead units of a deep model are many, and the most promising come first."""
+_TEST = 2.5
+"""The most steps that testing one switch costs."""
 _NARROW = 4
 """A gate with so few units is a decision, and not a layer. Any input may lie at its threshold."""
 _MOST_OPTIONS = 32
@@ -29,8 +37,6 @@ _FEW_POSITIONS = 64
 """At more places than this, an option that some place takes is felt by the gradient already."""
 _KINKS_TRIED = 4
 """Of a wide layer's dead units. Each costs two passes, and most do nothing."""
-_MOST_LAYERS = 24
-"""Keeps the pilot of a deep model to a few hundred passes."""
 _OPTIMISM = 1.25
 """A climb takes a margin somewhat further than its first gradient promises."""
 
@@ -50,15 +56,34 @@ class _Candidates:
     positions: int
     promise: float
 
+    @property
+    def decides(self) -> bool:
+        return self.promise == math.inf
+
 
 class Scout:
-    """No pass has more than `at_once` rows."""
+    """No pass has more than `at_once` rows. `gain` runs a short search, if one is needed."""
 
-    def __init__(self, problem: Problem, diagnosis: Diagnosis, at_once: int, gain: float) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        diagnosis: Diagnosis,
+        at_once: int,
+        gain: Callable[[], float],
+        budget: float,
+    ) -> None:
         self._problem, self._diagnosis, self._at_once = problem, diagnosis, at_once
-        self._gain, self._whole = gain, problem.goal.wanted.output
+        self._gain, self._whole, self._budget = gain, problem.goal.wanted.output, budget
         self.gates = Gates(problem.tracer, diagnosis, self._whole, diagnosis.measured.irregular)
+        self.untested: list[str] = []
+        """The decisions that the budget did not suffice for."""
         self._taken: set[Address] = set()
+        self._spent = 0.0
+
+    @property
+    def may_hide_more(self) -> bool:
+        """Whether a far side is worth reading: it may run other operations, or steps are ample."""
+        return self.gates.alone or self._spent + 8 * self._at_once < _FOR_LAYERS * self._budget
 
     def settle_rows(self, points: Tensor, indices: Sequence[int]) -> None:
         """Run inputs one at a time, unless every gate keeps the rows of a batch apart."""
@@ -71,8 +96,11 @@ class Scout:
         if doubled != {at: tuple(reading.shape) for at, reading in double.items()}:
             self.gates = Gates(self._problem.tracer, self._diagnosis, self._whole, True)
 
-    def switches(self, points: Tensor, indices: Sequence[int]) -> list[tuple[float, Switch]]:
-        """Return the effect of each switch that matters, at gates where none was found before."""
+    def switches(self, points: Tensor, indices: Sequence[int], layers: bool = True) -> list[Switch]:
+        """Return the switches that matter, the strongest first, at gates that had none before.
+
+        Without `layers`, only decisions count, and not the dead units of a wide layer.
+        """
         region = self._problem.threat.around(points, indices)
         noise = torch.randn(points.shape, generator=generator_for("scouting"))
         clean = self._read(points, indices, True)
@@ -80,12 +108,40 @@ class Scout:
         new = [at for at in clean if at not in self._taken and at in noisy]
         root = math.sqrt(points[0].numel())
         found = [self._candidates(self.gates.known[at], clean[at], noisy[at], root) for at in new]
-        ranked = sorted(filter(None, found), key=lambda candidates: -candidates.promise)
-        layers = [candidates for candidates in ranked if candidates.promise < math.inf]
-        tried = ranked[: len(ranked) - len(layers)] + layers[:_MOST_LAYERS]
-        switches = [switch for each in tried for switch in self._tried(each, points, indices)]
-        self._taken.update(switch.gate.address for _, switch in switches)
-        return switches
+        effects: dict[Switch, float] = {}
+        for each in sorted(filter(None, found), key=lambda candidates: -candidates.promise):
+            # Behind a repair, any nudge to a channel flips codes, which the surrogates search.
+            is_searched = self._diagnosis.has_repairs and each.positions > 1
+            if not each.decides and (is_searched or not layers):
+                continue
+            count = self._affordable(
+                each, _TEST * self._problem.tracer.ledger.steps_for(points[:1])
+            )
+            effects.update(self._tried(each, count, points, indices))
+        switches = self._that_matter(effects)
+        self._taken.update(switch.gate.address for switch in switches)
+        return sorted(switches, key=lambda switch: -effects[switch])
+
+    def _affordable(self, found: _Candidates, cost: float) -> int:
+        """Return how many of a gate's candidates to test, at `cost` each, and pay for them."""
+        allowed = _FOR_DECISIONS * self._budget
+        if not found.decides:
+            allowed = min(_FOR_LAYERS * self._budget, _MOST_FOR_LAYERS * cost)
+        count = min(max(int((allowed - self._spent) / cost), 0), len(found.rows))
+        self._spent += count * cost
+        if found.decides and count < len(found.rows):
+            self.untested.append(found.gate.name)
+        return count
+
+    def _that_matter(self, effects: dict[Switch, float]) -> list[Switch]:
+        effects = {switch: effect for switch, effect in effects.items() if effect > 0}
+        gain = self._gain() if effects else 0.0
+        small = {s: e for s, e in effects.items() if s.decides and e <= _RIVALS * gain}
+        # A channel of a wide layer is worth waking only if that alone beats the search.
+        large = [
+            s for s, e in effects.items() if e > (_RIVALS if s.exact or s.decides else 1) * gain
+        ]
+        return [*large, *small] if sum(small.values()) > _TOGETHER * gain else large
 
     def _read(self, points: Tensor, indices: Sequence[int], weigh: bool) -> dict[Address, Reading]:
         """Read the whole sample. A row that misses a gate has NaN there."""
@@ -154,43 +210,41 @@ class Scout:
         return clean.bottom < 0 if few else dormant
 
     def _tried(
-        self, found: _Candidates, points: Tensor, indices: Sequence[int]
-    ) -> Iterator[tuple[float, Switch]]:
-        gate, least, decides = found.gate, _RIVALS * self._gain, found.promise == math.inf
-        if not decides and found.positions > 1 and self._diagnosis.has_repairs:
-            # A short search falls far short here, and any nudge to a layer flips codes.
-            least = self._gain
-        for part in self.gates.parts(len(found.rows), self._at_once):
-            rows, units = found.rows[part], found.units[part]
+        self, found: _Candidates, count: int, points: Tensor, indices: Sequence[int]
+    ) -> Iterator[tuple[Switch, float]]:
+        """Yield those of the first `count` candidates that are within reach, with their effects."""
+        gate = found.gate
+        for part in self.gates.parts(count, self._at_once):
+            rows, units = found.rows[:count][part], found.units[:count][part]
             own = points[rows], [indices[row] for row in rows.tolist()]
             trials = [(Switch(gate, each, found.bound, False),) for each in units]
             gradient = found.bound * lead_along(self.gates, trials, *own).gradient
             step = self._problem.threat.around(*own).at_full_budget(gradient)
             reach = row_sum(gradient * step)
-            shifts = _OPTIMISM * reach + found.luck[part]
-            reached = (reach > 0) & (shifts > found.distance[part])
+            shifts = _OPTIMISM * reach + found.luck[:count][part]
+            reached = (reach > 0) & (shifts > found.distance[:count][part])
             if not reached.any():
                 continue
+            forcing: Watcher | None = self.gates.forcing(gate, units * shifts[:, None])
+            moved = torch.zeros_like(step)
+            if found.positions > 1 and not found.decides:
+                # No change wakes a channel everywhere as far as it can at one position.
+                forcing, moved = None, step
             # A model that refuses the far side, as an assertion does, has no switch here.
-            effects = failures_as_none(self._effects, gate, units * shifts[:, None], *own)
+            effects = failures_as_none(self._effects, forcing, moved, *own)
             for row in range(0 if effects is None else len(rows)):
-                if reached[row] and effects is not None and effects[row] > least:
+                if reached[row] and effects is not None:
                     exact = gate.kind != "number" and found.positions * int(units[row].sum()) == 1
-                    switch = Switch(gate, units[row], float(reach[row]), exact, decides)
-                    yield float(effects[row]), switch
+                    switch = Switch(gate, units[row], float(reach[row]), exact, found.decides)
+                    yield switch, float(effects[row])
 
-    def _effects(self, gate: Gate, shifts: Tensor, points: Tensor, indices: list[int]) -> Tensor:
+    def _effects(
+        self, forcing: Watcher | None, delta: Tensor, points: Tensor, indices: list[int]
+    ) -> Tensor:
         problem, goal = self._problem, self._problem.goal
         clean = problem.clean(points, indices, self.gates.seeds(indices), goal.wanted)
         wanted, exact = problem.reading(goal.wanted, clean), Relaxation.even(points)
-        live, forcing = points.clone().requires_grad_(), self.gates.forcing(gate, shifts)
+        live = (points + delta).requires_grad_()
         trace = self._diagnosis.trace(clean.tracer, live, wanted, clean.seeds, exact, forcing)
         with torch.no_grad():
             return goal.gain(goal.score(trace, clean), clean.score).abs()
-
-
-def pairs_of(switches: Sequence[Switch]) -> Iterator[tuple[Switch, Switch]]:
-    """Yield the pairs of exact switches that one input could flip together."""
-    for first, second in itertools.combinations(switches, 2):
-        if first.exact and second.exact and first.gate.address[:2] != second.gate.address[:2]:
-            yield first, second

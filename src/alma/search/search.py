@@ -1,212 +1,254 @@
 """A search that is ready for one Problem, and takes batch after batch."""
 
-import copy
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from alma.compute.execution import (
-    Execution,
-    gains_from_bfloat16,
-    gains_from_channels_last,
-    keep_freed_memory,
-)
+from alma.compute.execution import Execution, keep_freed_memory
 from alma.data import Samples
-from alma.errors import AlmaError, tolerating
-from alma.goals.goal import Clean
-from alma.gradients import Diagnosis, Relaxation, diagnose
-from alma.model import Wanted
-from alma.problem import Problem
-from alma.progress import Progress, part_of, silent
-from alma.rows import generator_for, spread
+from alma.gradients import Diagnosis
+from alma.problem import WON, Problem
+from alma.results import Blocker
+from alma.results.record import Record, Standing, total
+from alma.rows import evenly_spaced, marked
 from alma.search.batch import Batch, PerInput
+from alma.search.best import Best, Leader
+from alma.search.climb import Climb
 from alma.search.columns import Columns
-from alma.search.losses import losses_for
-from alma.search.optimizers import OPTIMIZERS, Optimizer
-from alma.search.restarts import Restarts, Run
+from alma.search.entries import Entries
+from alma.search.examination import GradientTrials, Sample, examined, require_a_gradient
+from alma.search.losses import Method, methods_for
+from alma.search.optimizers import SignSteps
+from alma.search.race import Race
+from alma.search.random_search import random_search
+from alma.search.rediagnosis import DIAGNOSING, TESTING, rediagnosed
+from alma.search.routes import Routes, find_routes
 from alma.search.settings import Settings
-from alma.search.step_sizes import BRIEF, ROUGH, SMOOTH
-from alma.search.universal import MINIBATCH, Universal
-from alma.search.until_won import AllWon, UntilWon
 
+FOR_COLUMNS = 8
+"""How many times longer a search is that must also pick its columns."""
+_FREE_LOOK = 2
+"""The steps for each input that examining the model may take before they come off the budget."""
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
-_FOR_COLUMNS = 8
-"""How many times longer a search is that must also pick its columns."""
+_WITHOUT_GRADIENT, _IF_HIDDEN, _FINE = 0.05, 0.3, 0.15
+"""Shares of the steps: for a search with no gradient, the same where a part of the model cannot be
+seen, and for fine steps on a rippled model."""
+_UNLOCATED = Blocker("misleading", "a step that alma could not find", "", "", False)
 
 
 @dataclass(frozen=True)
 class Found:
     delta: Tensor
     methods: list[str]
-    further_steps: int = 0
-    """The most that one row took after the search's own budget."""
+    record: Record = field(default_factory=Record)
+
+
+@dataclass(frozen=True)
+class Known:
+    """What other searches have found for a batch."""
+
+    smaller: Tensor | None = None
+    """At a smaller eps."""
+    earlier: Tensor | None = None
+    """By this search, before it was cut short."""
 
 
 class Search:
-    """A few of the `samples` decide the repairs and the losses for `count` inputs to come."""
+    """A few of the `samples` decide the repairs and the methods, for `count` inputs to come.
 
-    def __init__(self, problem: Problem, settings: Settings, samples: Samples, count: int) -> None:
+    The default method also looks for switches `among` those inputs, unless that is None.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        settings: Settings,
+        samples: Samples,
+        count: int,
+        among: Sequence[int] | None = None,
+    ) -> None:
         self.problem, self.settings, tracer = problem, settings, problem.tracer
+        self._samples, self._among, self._whole_budget = samples, among, settings.budget * count
+        self.race: Race | None = None
+        """That of the batch in hand, from which an interrupted search takes its best."""
         keep_freed_memory()
-        sample, indices = samples.probe().to(tracer.device), samples.probed
-        self.at_once = len(indices)
-        """How many inputs a pass may have, whatever the batch size."""
-        diagnosis = self.diagnosed(sample, indices)
+        begun = tracer.ledger.spent
+        whole = Sample(samples.probe().to(tracer.device), samples.probed)
+        diagnosis, self._screen = examined(problem, whole, self._whole_budget)
         self.diagnosis = diagnosis if settings.repairs else diagnosis.without_repairs()
-        if not self.diagnosis.own_gradient_runs and not self.diagnosis.has_repairs:
-            raise AlmaError(
-                "PyTorch raises an error when it differentiates this model. Leave repairs on, or "
-                "name the step at fault in Autoencoder(model, surrogates={name: stand_in})."
-            )
-        varies = tracer.random or (settings.universal and count > 2 * MINIBATCH)
-        self.losses = losses_for(problem, self.diagnosis, settings, sample, varies)
-        self.execution = Execution()
-        self.execution = self._fastest(sample[:2], indices[:2], count)
+        require_a_gradient(self.diagnosis)
+        self.methods = methods_for(problem, self.diagnosis, settings, whole.inputs)
+        self.explores = among is not None and settings.is_default_method and self.can_explore
+        self.execution = self._after_gradient_trials(samples.values_each)
+        self._routes = self._found_routes() if self.explores else None
+        examining = (tracer.ledger.spent - begun) / (
+            count * tracer.ledger.steps_for(whole.inputs[:1])
+        )
+        self._examining = max(examining - _FREE_LOOK, 0)
 
-    def trial_at(self, points: Tensor, indices: Sequence[int]) -> tuple[Clean, Tensor, Wanted]:
-        """Return a pass at `points`, those with noise added, and the parts to compare."""
-        problem, tracer, wanted = self.problem, self.problem.tracer, self.problem.goal.wanted
-        noisy = points + problem.threat.around(points, indices).random(generator_for("diagnosis"))
-        wanted = replace(wanted, output=wanted.output and tracer.searched.output)
-        # `through` brings its own gradient.
-        clean = problem.goal.clean(tracer.direct(), points, indices, indices, wanted)
-        return clean, noisy, problem.reading(wanted, clean)
+    @property
+    def can_explore(self) -> bool:
+        return self.problem.threat.eps > 0 and not self.problem.tracer.encoder_only
 
-    def diagnosed(self, points: Tensor, indices: Sequence[int]) -> Diagnosis:
-        clean, noisy, wanted = self.trial_at(points, indices)
-        return diagnose(clean.tracer, clean, noisy, wanted, clean.seeds)
+    def _found_routes(self) -> Routes:
+        among = self._among or range(len(self._samples))
 
-    def repairing(self, diagnosis: Diagnosis, sample: Tensor) -> "Search":
-        """Return this search for inputs that have another diagnosis."""
-        other, noisy = copy.copy(self), self.problem.tracer.random
-        other.diagnosis, other.execution = diagnosis, replace(self.execution, bfloat16=False)
-        other.losses = losses_for(self.problem, diagnosis, self.settings, sample, noisy)
-        return other
+        def take(count: int) -> Sample:
+            places = evenly_spaced(len(among), 1 if self._samples.mixed else count)
+            indices = [among[place] for place in places]
+            return Sample(self._samples.take(indices).to(self.problem.tracer.device), indices)
 
-    def reused(self, problem: Problem, settings: Settings) -> "Search | None":
-        """Return this search for other steps or a smaller eps, if its diagnosis holds there."""
-        diagnosis, eps = self.diagnosis, problem.threat.eps
-        flawless = not (diagnosis.blockers or diagnosis.has_repairs or diagnosis.may_differ)
-        if not (eps == self.problem.threat.eps or (flawless and diagnosis.own_gradient_leads)):
-            return None
-        other = copy.copy(self)
-        other.problem, other.settings = problem, settings
-        other.execution = replace(self.execution, bfloat16=False)
-        return other
-
-    def taking(self, batch: PerInput) -> PerInput:
-        return replace(batch, diagnosis=self.diagnosis, execution=self.execution)
+        known = self.problem, self.diagnosis, self.methods[0].loss
+        return find_routes(*known, take, self._screen, self._whole_budget)
 
     def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
         seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
         region = self.problem.threat.around(self.execution.arrange(inputs), indices)
-        prepared = self.problem, self.diagnosis, self.execution
-        return PerInput(*prepared, inputs, indices, seed, draws, region)
+        return PerInput(self.problem, self.execution, inputs, indices, seed, draws, region)
 
-    def run(self, batch: Batch, progress: Progress = silent, start: Tensor | None = None) -> Found:
-        """Find each row's worst perturbation, or with `start`, carry an earlier search on."""
-        if start is None:
-            return self._finished(batch, lambda batch: self._fresh(batch, progress))
-        # Short steps, since long ones would first undo what they are to improve on.
-        optimizer = self.losses[0].steps.refine.scaled(0.4)
-        return self._finished(batch, lambda b: self._from(b, start, optimizer, self.budget))
-
-    def briefly(self, batch: Batch, steps: int) -> Found:
-        return self._finished(batch, lambda batch: self._restarts(batch, steps, silent))
-
-    def carried_on(self, batch: Batch, start: Tensor) -> Found:
-        """Search briefly from a point that was found for a larger region."""
-        optimizer, steps = self.losses[0].steps.fresh.scaled(0.6), max(self.budget // 8, 20)
-        return self._finished(batch, lambda b: self._from(b, start, replace(optimizer), steps))
-
-    @property
-    def budget(self) -> int:
-        """The steps that an input gets. It takes fewer if it settles, or crosses its threshold."""
-        settings, budget = self.settings, self.settings.budget
-        if settings.steps:
-            explores = settings.explores and not self.problem.tracer.encoder_only
-            return budget - settings.exploring_steps * explores
-        ample = settings.effort != "quick"
-        if self.problem.tracer.random:  # each step needs a clean pass
-            budget = budget * 3 // 4
-        elif ample and self.losses[0].steps is SMOOTH:  # it settles sooner
-            budget = budget * 7 // 10
-        elif ample and self.losses[-1].steps is BRIEF:  # more refinement would add next to nothing
-            budget -= ROUGH.longest - BRIEF.longest
-        return budget * (_FOR_COLUMNS if self.problem.threat.max_changed else 1)
-
-    def _finished(self, batch: Batch, search: Callable[[Batch], Run]) -> Found:
-        found = Found(torch.zeros_like(batch.region.low), ["none"] * len(batch.region.low))
+    def run(self, batch: Batch, known: Known | None = None, budget: int | None = None) -> Found:
+        """Find each row's worst perturbation."""
+        budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
         if self.problem.threat.eps == 0:
-            return found
-        stops = self.problem.stops and not batch.noisy and not isinstance(batch, Universal)
+            return Found(nothing.contiguous(), ["none"] * len(nothing))
+        # However dear the examination was, the climbs get half.
+        steps = max(budget - self._examining, budget / 2, min(budget, 8))
         with self.execution.applied_to(self.problem.tracer.model.module):
-            watched = UntilWon.over(batch) if stops else None
-            with suppress(AllWon):
-                run = search(watched or batch)
-                names = [self.losses[number].name for number in run.loss.tolist()]
-                found = Found(run.delta.contiguous(), names)
-        if watched is None:
-            return found
-        wins = watched.wins
-        delta = torch.where(spread(wins.won, found.delta), wins.delta, found.delta)
-        rows = zip(wins.won.tolist(), wins.methods, found.methods, strict=True)
-        return Found(delta.contiguous(), [first if won else last for won, first, last in rows])
+            gain = batch.judge(nothing) if batch.stops else nothing.new_zeros(len(nothing))
+            gates = self._routes.gates if self._routes else None
+            self.race = race = Race(batch, Leader(Best(nothing, gain)), gates)
+            groups = self._groups(batch, marked(gain < WON), steps)
+            record = total(
+                self._raced(race, entries, known or Known(), budget) for entries in groups
+            )
+        found = Found(race.leader.best.delta.contiguous(), race.leader.methods, record)
+        return replace(found, record=replace(record, steps=budget))
 
-    def _from(self, batch: Batch, start: Tensor, optimizer: Optimizer, steps: int) -> Run:
-        region = batch.region.settled_on(start)
-        restarts = Restarts(batch.within(region), self.losses, steps, self.settings.seed, silent)
-        return restarts.single(optimizer, region.project(start))
+    def so_far(self) -> Found:
+        """Return the best that the last `run` had found when it was cut short."""
+        assert self.race is not None
+        with self.execution.applied_to(self.problem.tracer.model.module):
+            self.race.settle()
+        return Found(self.race.leader.best.delta.contiguous(), self.race.leader.methods)
 
-    def _fresh(self, batch: Batch, progress: Progress) -> Run:
-        region, budget = batch.region, self.budget
-        if not region.max_changed or region.max_changed >= region.by_column(region.low)[0].numel():
-            return self._restarts(batch, budget, progress)
-        rest = max(budget // _FOR_COLUMNS, 1)
-        choosing = part_of(progress, 0, 0.8)
-        best = Columns(batch, self.losses[0], self.settings.seed, budget - rest, choosing).best()
-        chosen = batch.within(region.settled_on(best.delta))
-        run = self._restarts(chosen, rest, part_of(progress, 0.8, 0.2))
-        best = best.keep(run.delta, run.score)
-        return run._replace(delta=best.delta, score=best.score)
+    def carried_on(self, batch: Batch, start: Tensor, steps: int, width: float = 1.0) -> Found:
+        """Climb from a point that was found for a larger region."""
+        method, region = self.methods[0], batch.region.settled_on(start)
+        begin, widths = Best.unjudged(region.project(start)), start.new_full((len(start),), width)
+        optimizer = method.loss.optimizer(0.6)
+        climb = Climb(batch.within(region), method.loss, optimizer, begin, steps, widths, 0)
+        with self.execution.applied_to(self.problem.tracer.model.module):
+            return Found(climb.run().delta.contiguous(), [method.name] * len(start))
 
-    def _restarts(self, batch: Batch, budget: int, progress: Progress) -> Run:
-        restarts = Restarts(batch, self.losses, budget, self.settings.seed, progress)
-        if self.settings.optimizer != "sign":
-            return restarts.single(OPTIMIZERS[self.settings.optimizer]())
-        return restarts.best()
-
-    def _fastest(self, sample: Tensor, indices: Sequence[int], count: int) -> Execution:
-        """Take the fastest way of running the search that leaves its gradient intact."""
-        tracer, plain = self.problem.tracer, Execution()
-        convolves = any(isinstance(module, nn.Conv2d) for module in tracer.model.modules())
-        # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
-        coarse = (
-            self.settings.precision == "auto"
-            and count * sample[0].numel() * self.settings.budget >= _WORTH_REDUCING
-            and all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
-            and tracer.model.placement()[1] == torch.float32
-            and gains_from_bfloat16(tracer.device)
+    def _after_gradient_trials(self, values_each: int) -> Execution:
+        """Add a method for a gradient that swings, and choose how to run the passes."""
+        if self.problem.threat.eps == 0:
+            return Execution()
+        first = self.methods[0].loss
+        trials = GradientTrials(
+            self.problem, self._screen.first(1 + (self._whole_budget > 400)), first
         )
-        arranged = convolves and sample.ndim == 4 and gains_from_channels_last(tracer.device)
-        options = [Execution(arranged, coarse), Execution(arranged), Execution(bfloat16=coarse)]
-        options = [option for option in dict.fromkeys(options) if option != plain]
-        if not options or self.problem.threat.eps == 0:
-            return plain
+        if self.explores and trials.is_erratic():
+            name = f"{first.name}, gradient averaged over noise"
+            self.methods.insert(1, Method(replace(first, name=name, averaged=True)))
+        # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
+        smooth = all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
+        long = self._whole_budget * values_each >= _WORTH_REDUCING
+        return trials.fastest(self.settings.precision == "auto" and smooth and long)
 
-        def gradient(execution: Execution) -> Tensor:
-            batch = replace(self.batch(sample, indices), execution=execution)
-            delta = batch.region.random(generator_for("trial"))
-            with execution.applied_to(tracer.model.module):
-                return batch.slope(delta, self.losses[0], Relaxation.even(delta), True)[1].flatten()
+    def _groups(self, batch: Batch, rows: Tensor, steps: float) -> Iterator[Entries]:
+        """Split the rows by the diagnosis that suits each."""
+        usual, groups = self.diagnosis, []
+        tests = usual.may_differ and (usual.measured.irregular or steps > 20 * TESTING)
+        if self.explores and tests and isinstance(batch, PerInput) and len(rows):
+            indices = [batch.indices[row] for row in rows.tolist()]
+            sample = Sample(batch.inputs[rows].contiguous(), indices)
+            groups = rediagnosed(self.problem, usual, bool(self.methods[0].loss.repairs), sample)
+            steps = max(steps - TESTING, steps / 2)
+        rest = torch.ones_like(rows, dtype=torch.bool)
+        for places, own in groups:
+            rest[places] = False
+            yield self._entries(batch, rows[places], own, max(steps - DIAGNOSING, steps / 2))
+        if rest.any():
+            yield self._entries(batch, rows[rest], usual, steps)
 
-        expected = gradient(plain)
-        for option in options:
-            with tolerating(RuntimeError, TypeError):  # such as a view of a channels-last tensor
-                if torch.cosine_similarity(gradient(option), expected, 0, 1e-30) > 0.9:
-                    return option
-        return plain
+    def _entries(self, batch: Batch, rows: Tensor, diagnosis: Diagnosis, steps: float) -> Entries:
+        methods = self.methods
+        if diagnosis is not self.diagnosis:
+            methods = methods_for(self.problem, diagnosis, self.settings, self._screen.inputs)
+        part = batch.select(rows)
+        return Entries(self.problem, self.settings, diagnosis, methods, part, rows, steps)
+
+    def _raced(self, race: Race, entries: Entries, known: Known, budget: int) -> Record:
+        rows, diagnosis, region = entries.rows, entries.diagnosis, entries.batch.region
+        if known.smaller is not None:
+            entries.add_known("a smaller eps", known.smaller[rows], unfinished=False)
+        if known.earlier is not None:
+            entries.add_known(entries.methods[0].name, known.earlier[rows], unfinished=True)
+        if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
+            method, steps = entries.methods[0], (FOR_COLUMNS - 1) * budget
+            picked = Columns(entries.batch, method, self.settings.seed, steps).best().delta
+            entries.add_known(method.name, picked, unfinished=True)
+            region = region.settled_on(picked)
+        tries, fine = self._for_rivals(entries, budget)
+        if self._routes:
+            entries.add_far_sides(self._routes)
+            shared = not isinstance(entries.batch, PerInput)
+            entries.add_patterns(self._routes.shared_ways if shared else ())
+        rounds = entries.rounds(region)
+        early = race.run(entries.first, entries.later, rounds)[rows]
+        climbed = race.leader.best.gain[rows]
+        if fine:
+            self._fine_steps(race, entries, fine)
+        polished = race.leader.best.gain[rows]
+        if tries:
+            self._without_gradient(race, rows, tries)
+        blockers = [*entries.blockers, *(() if diagnosis is self.diagnosis else diagnosis.blockers)]
+        if any("averaged over noise" in method for method in set(race.leader.methods)):
+            blockers.append(_UNLOCATED)
+        return Record(
+            inputs=len(rows),
+            early=self._standing(early),
+            climbed=self._standing(climbed),
+            polished=self._standing(polished),
+            final=self._standing(race.leader.best.gain[rows]),
+            tries=tries,
+            reachable=entries.reachable,
+            unexplored=tuple(entries.unexplored),
+            blockers=tuple(blockers),
+        )
+
+    def _standing(self, gain: Tensor) -> Standing:
+        wins = int((gain >= WON).sum()) if self.problem.stops else 0
+        return Standing(float(gain.double().sum()), wins)
+
+    def _for_rivals(self, entries: Entries, budget: int) -> tuple[int, int]:
+        """Set aside the tries with no gradient and the fine steps, and return their numbers."""
+        if not self.explores:
+            return 0, 0
+        diagnosis, costs = entries.diagnosis, entries.batch.costs
+        share = _IF_HIDDEN if diagnosis.has("opaque", "unknown") else _WITHOUT_GRADIENT
+        tries = int(share * budget / costs.judge)
+        tries = tries if tries >= 4 else 0  # fewer would show nothing
+        rippled = diagnosis.has("misleading") or any(m.loss.averaged for m in entries.methods)
+        fine = int(_FINE * budget / costs.slope) if rippled and diagnosis.own_gradient_runs else 0
+        entries.steps -= tries * costs.judge + fine * costs.slope
+        return tries, fine
+
+    def _fine_steps(self, race: Race, entries: Entries, steps: int) -> None:
+        """Take each value to the top of its own ripple, by steps that are shorter than one."""
+        start, loss = race.leader.best.select(entries.rows), entries.methods[0].loss
+        batch = entries.batch.within(entries.batch.region.settled_on(start.delta))
+        own, widths = replace(loss, repairs=None), torch.ones_like(start.gain)
+        found = Climb(batch, own, SignSteps(0.03), start, steps, widths, "fine").run()
+        race.leader.offer(entries.rows, found, "fine steps", after=True)
+
+    def _without_gradient(self, race: Race, rows: Tensor, tries: int) -> None:
+        rows = rows[race.leader.best.gain[rows] < WON] if race.batch.stops else rows
+        if len(rows):
+            start = race.leader.best.select(rows)
+            found = random_search(race.batch.select(rows), start, tries, self.settings.seed, 0.02)
+            race.leader.offer(rows, found, "no gradient", after=True)

@@ -1,8 +1,9 @@
 """Everything that a user can say about a search: each option's default, help and check."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
+from alma.durations import parse_time
 from alma.errors import choose, require_positive
 from alma.model.layer_spectra import ESTIMATORS
 from alma.search.distances import DISTANCES
@@ -11,8 +12,6 @@ from alma.search.optimizers import OPTIMIZERS
 
 EFFORTS = {"quick": 40, "standard": 400, "thorough": 1600}
 """The steps per input that each effort allows."""
-_WORTH_EXPLORING = 100
-"""The fewest `steps` that leave room for more than the search itself."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Settings:
     universal: Annotated[bool, "Fit one change to half the inputs, and score the rest."] = False
     effort: Annotated[str, "quick, standard or thorough: 40, 400 or 1,600 steps."] = "standard"
     steps: Annotated[int | None, "The whole budget of steps per input, in place of effort."] = None
+    time: Annotated[Any, "The time for the whole run, such as 10m, in place of effort."] = None
     optimizer: Annotated[str, "sign, adam, momentum or lbfgs."] = "sign"
     repairs: Annotated[bool, "Put surrogate derivatives where the gradient dies."] = True
     encoder_only: Annotated[bool, "Search through the encoder alone."] = False
@@ -43,20 +43,12 @@ class Settings:
         require_positive("steps", self.steps)
         require_positive("batch_size", self.batch_size)
         check_cap(self.kappa_cap)
+        if self.time is not None:
+            object.__setattr__(self, "time", parse_time(self.time))
 
     @property
     def budget(self) -> int:
         return self.steps or EFFORTS[self.effort]
-
-    @property
-    def explores(self) -> bool:
-        """Whether the search is followed by informed starts, and by crossing switches."""
-        return self.is_default_method and (self.steps or _WORTH_EXPLORING) >= _WORTH_EXPLORING
-
-    @property
-    def exploring_steps(self) -> int:
-        """The length of one search from such a start. In under 16 steps it would not settle."""
-        return min(max(self.budget // 10, 16), 100, self.budget)
 
     @property
     def scoring_draws(self) -> int:

@@ -1,6 +1,7 @@
 """The least change at which each input crosses its threshold, by bisection."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ _FIRST_DROP = 4
 """How fast eps falls until an attack first fails, since most radii are far below it."""
 
 
+USUAL_ROUNDS = 12
+
+
+def steps_of_a_round(budget: int) -> int:
+    return max(budget // 8, 20)
+
+
 def shrunk(
     search: Search, batch: Batch, found: Found, succeeds: Callable[[Tensor, Tensor], Tensor]
 ) -> Found:
@@ -24,16 +32,16 @@ def shrunk(
     rows = torch.arange(len(best), device=best.device)
     rows = rows[succeeds(rows, best)]
     high = region.size_of(best)
-    low = torch.zeros_like(high)
+    low, steps = torch.zeros_like(high), steps_of_a_round(search.settings.budget)
     for _ in range(_MOST_ROUNDS):
         rows = rows[high[rows] > _PRECISION * low[rows]]
         if not len(rows):
             break
         radii = torch.where(low > 0, (low * high).sqrt(), high / _FIRST_DROP)[rows]
         part = batch.select(rows)
-        delta = search.carried_on(part.within(part.region.within(radii)), best[rows]).delta
+        delta = search.carried_on(part.within(part.region.within(radii)), best[rows], steps).delta
         won = succeeds(rows, delta)
         best[rows[won]], low[rows[~won]] = delta[won], radii[~won]
         high = region.size_of(best)
         low = low.where(low < high, 0.9 * high)  # that failure was the search's, so look again
-    return Found(best, found.methods)
+    return replace(found, delta=best)

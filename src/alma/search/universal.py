@@ -11,7 +11,7 @@ from alma.compute.workers import Workers
 from alma.errors import AlmaError
 from alma.gradients import Relaxation
 from alma.rows import evenly_spaced, generator_for
-from alma.search.batch import PerInput
+from alma.search.batch import Costs, PerInput
 from alma.search.losses import Loss
 from alma.threats.region import Region
 
@@ -47,28 +47,31 @@ class Universal:
     indices: Sequence[int]
     batch_size: int
     workers: Workers
-    _steps: int = 0
     _whole: list[PerInput] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.region = self.first.problem.threat.shared(self.first.inputs)
-        self.noisy = self.first.noisy or len(self.images) > MINIBATCH
+        self.stops = False
+
+    @property
+    def costs(self) -> Costs:
+        """A step is one of a whole minibatch."""
+        own, count = self.first.costs, len(self.images)
+        return Costs(own.slope, own.judge * min(count, _JUDGED) / min(count, MINIBATCH))
 
     def slope(
-        self, delta: Tensor, loss: Loss, relaxation: Relaxation, coarse: bool
+        self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False
     ) -> tuple[Tensor | None, Tensor]:
         rows = list(range(len(self.images)))
         if len(rows) > MINIBATCH:
-            draws = generator_for(self.first.seed, "minibatch", self._steps)
+            draws = generator_for(self.first.seed, "minibatch", draw)
             rows = torch.randperm(len(rows), generator=draws)[:MINIBATCH].tolist()
         total = torch.zeros_like(delta)
         for part in self._parts(rows):
-            part.steps_taken = self._steps
             own = self._within_range(part, delta)
-            widths = relaxation.widths.expand(len(own))
-            _, gradient = part.slope(own, loss, Relaxation(widths, relaxation.softness), coarse)
+            each = Relaxation(relaxation.widths.expand(len(own)), relaxation.softness)
+            _, gradient = part.slope(own, loss, each, draw, coarse)
             total += (gradient.nan_to_num(0, 0, 0) * (own == delta)).sum(0, keepdim=True)
-        self._steps += 1
         return None, self.workers.sum(total)
 
     def judge(self, delta: Tensor) -> Tensor:
@@ -77,6 +80,9 @@ class Universal:
         for part in self._parts(rows):
             total += part.judge(self._within_range(part, delta)).sum()
         return self.workers.sum(total) / len(rows)
+
+    def noise(self, *label: object) -> Tensor:
+        return self.first.noise(*label)
 
     def select(self, rows: Tensor) -> "Universal":
         return self

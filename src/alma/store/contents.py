@@ -7,6 +7,7 @@ from typing import Any
 RUN_FILE = "run.json"
 SUMMARY_FILE = "summary.json"
 REPORT_FILE = "report.html"
+PLAN_FILE = "plan.json"
 TABLE_FILE = "images.csv"
 EXAMPLES_FILE = "examples.safetensors"
 DEFENCE_FILE = "defence.json"
@@ -35,6 +36,7 @@ def _patterns(run: dict[str, Any]) -> Iterator[str]:
     numbers = [f"{number:02}" for number in range(len(identity.get("eps", ())))]
     yield RUN_FILE
     yield from (SUMMARY_FILE, REPORT_FILE) if numbers else ()
+    yield from [PLAN_FILE] if identity.get("time") or identity.get("plan") else ()
     if kind == "train":
         yield from ("config.json", "model.safetensors", "training-state.safetensors")
     elif kind == "defend":

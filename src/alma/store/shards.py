@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from alma.results.plain import from_plain, to_plain
+from alma.results.record import Record, total
 from alma.store import files
 from alma.store.run_store import RunStore
 
@@ -29,6 +31,13 @@ def read_scored(path: Path) -> dict[str, Tensor]:
 class Shards:
     store: RunStore
     number: int
+    with_unfinished: bool = False
+    """Whether the best so far of a batch that was cut short counts as a result."""
+
+    @classmethod
+    def at(cls, store: RunStore, eps: float) -> "Shards":
+        """Return all that a report shows for one eps."""
+        return cls(store, [*map(float, store.record()["identity"]["eps"])].index(eps), True)
 
     @property
     def universal(self) -> str:
@@ -38,31 +47,62 @@ class Shards:
     def result(self) -> str:
         return f"progress/{self.number:02}-result.json"
 
+    @property
+    def unfinished(self) -> str:
+        return f"progress/{self.number:02}-unfinished.safetensors"
+
     def write(
-        self, tensors: Mapping[str, Tensor], methods: Sequence[str], further: int = 0
+        self, tensors: Mapping[str, Tensor], methods: Sequence[str], record: Record, name: str = ""
     ) -> None:
-        name = f"perturbations/{self.number:02}-{int(tensors['index'][0]):09}.safetensors"
+        name = name or f"perturbations/{self.number:02}-{int(tensors['index'][0]):09}.safetensors"
         metadata = {"format": str(files.FORMAT), "methods": json.dumps(list(methods))}
-        metadata["further_steps"] = str(max(further, self.further_steps([name])))
+        metadata["record"] = json.dumps(to_plain(record))
         files.write_tensors(self.store.output(name), tensors, metadata)
+
+    def write_shared(self, delta: Tensor, fitted: list[int], method: str, record: Record) -> None:
+        tensors = {"perturbation": delta, "fitted_to": torch.tensor(fitted)}
+        metadata = {"method": method, "record": json.dumps(to_plain(record))}
+        files.write_tensors(self.store.output(self.universal), tensors, metadata)
 
     def __iter__(self) -> Iterator[Shard]:
         """Yield each file's name and its tensors, which are mapped until they are used."""
         pattern = f"perturbations/{self.number:02}-{'[0-9]' * 9}.safetensors"
+        last = None
+        if self.with_unfinished and self.store.has(self.unfinished):
+            last = read_scored(self.store.folder / self.unfinished)
         for path in sorted(self.store.folder.glob(pattern)):
-            yield f"perturbations/{path.name}", read_scored(path)
+            tensors = read_scored(path)
+            if last and torch.isin(tensors["index"], last["index"]).any():
+                last = None  # it has been finished since
+            yield f"perturbations/{path.name}", tensors
+        if last:
+            yield self.unfinished, last
 
     def methods(self, name: str) -> list[str]:
         return json.loads(files.read_metadata(self.store.folder / name)["methods"])
 
-    def further_steps(self, names: Iterable[str] | None = None) -> int:
-        """Return the most steps that an input took after the search's own budget."""
-        names = (name for name, _ in self) if names is None else filter(self.store.has, names)
-        stored = (files.read_metadata(self.store.folder / name) for name in names)
-        return max((int(each.get("further_steps", 0)) for each in stored), default=0)
+    def shared_method(self) -> str:
+        return files.read_metadata(self.store.folder / self.universal)["method"]
+
+    def record(self) -> Record:
+        """Add up what the searches noted. A batch from an earlier release has noted nothing."""
+        names = [name for name, _ in self] + [self.universal] * self.store.has(self.universal)
+        return total(map(self._record_of, names))
+
+    def best_so_far(self) -> tuple[dict[int, Tensor], int]:
+        """Return the perturbations of a batch that was cut short, and the steps that it had."""
+        if not self.store.has(self.unfinished):
+            return {}, 0
+        tensors = files.read_tensors(self.store.folder / self.unfinished)
+        deltas = zip(tensors["index"].tolist(), tensors["perturbation"].clone(), strict=True)
+        return dict(deltas), self._record_of(self.unfinished).steps
+
+    def _record_of(self, name: str) -> Record:
+        stored = files.read_metadata(self.store.folder / name).get("record", "{}")
+        return from_plain(Record, json.loads(stored))
 
     def scores(self) -> tuple[dict[str, Tensor], list[str]]:
-        """Return everything but the perturbations, in the order of the data."""
+        """Return the figures that every batch has, and the methods, in the order of the data."""
         parts: dict[str, list[Tensor]] = {"index": [torch.zeros(0)]}
         methods: list[str] = []
         for name, tensors in self:
@@ -70,8 +110,26 @@ class Shards:
                 parts.setdefault(key, []).append(tensors[key].to(torch.float64, copy=True))
             methods += self.methods(name)
         index, order = torch.cat(parts.pop("index")).long().sort()
-        scores = {name: torch.cat(values)[order] for name, values in parts.items()}
+        whole = {name: torch.cat(values) for name, values in parts.items()}
+        scores = {
+            name: values[order] for name, values in whole.items() if len(values) == len(order)
+        }
         return scores | {"index": index}, [methods[row] for row in order.tolist()]
+
+    def finder(self) -> Callable[[Sequence[int]], Tensor]:
+        """Return a function that reads any inputs' perturbations, from their own files alone."""
+        stored = [(name, tensors["index"].clone()) for name, tensors in self]
+        index, order = torch.cat([own for _, own in stored]).sort()
+        owners = torch.repeat_interleave(torch.tensor([len(own) for _, own in stored]))[order]
+
+        def find(rows: Sequence[int]) -> Tensor:
+            numbers = owners[torch.searchsorted(index, torch.tensor(rows))].unique().tolist()
+            names = [stored[number][0] for number in numbers]
+            return self.perturbations(
+                rows, [(n, read_scored(self.store.folder / n)) for n in names]
+            )
+
+        return find
 
     def perturbations(self, indices: Sequence[int], among: Iterable[Shard] = ()) -> Tensor:
         return self.holding(indices, among)(indices)

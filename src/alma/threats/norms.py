@@ -17,11 +17,6 @@ class LInf:
         """Return `gradient` at about the length of `steepest`, with its proportions kept."""
         return gradient / spread(row_mean(gradient.abs()) + _TINY, gradient)
 
-    def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
-        """Return a direction between `steepest`, near exponent 0, and `rescaled`, at 1."""
-        sizes = gradient.abs().log_().mul_(exponent).exp_()  # several times as fast as `pow`
-        return sizes.div_(spread(row_mean(sizes) + _TINY, gradient)).copysign_(gradient)
-
     def centre(self, low: Tensor, high: Tensor) -> Tensor:
         """Return the point that the allowed perturbations lie around."""
         return (low + high) / 2
@@ -42,9 +37,6 @@ class L2:
         return scaled / spread(row_norm(scaled) + _TINY, gradient)
 
     rescaled = steepest
-
-    def flattened(self, gradient: Tensor, exponent: float) -> Tensor:
-        return self.steepest(gradient)
 
     def centre(self, low: Tensor, high: Tensor) -> Tensor:
         return torch.zeros_like(low)

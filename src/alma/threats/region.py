@@ -67,6 +67,10 @@ class Region:
         gradient = self.threat.direction(gradient)
         return gradient if self.tolerance is None else gradient * self.reach
 
+    def in_reaches(self, delta: Tensor) -> Tensor:
+        """Return a change in the units of `followed`, up to a factor."""
+        return delta if self.tolerance is None else (delta / self.reach).nan_to_num(0, 0, 0)
+
     def project(self, delta: Tensor) -> Tensor:
         low, high = self.box
         if self.tolerance is None or self.norm is NORMS["linf"]:

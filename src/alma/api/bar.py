@@ -1,0 +1,67 @@
+"""A progress bar for a terminal or a notebook, with the time that is left."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from rich import progress
+from rich.console import Console
+
+from alma.durations import in_words
+from alma.progress import Progress, silent
+from alma.results.wording import printable
+
+_WINDOW = 512
+"""The estimate follows the pace of so many updates, which are at least `_APART` seconds apart."""
+_APART = 0.25
+
+
+def is_watched() -> bool:
+    console = Console(stderr=True)
+    return console.is_jupyter or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def announce(sentence: str) -> None:
+    """Say something about the work to come, above the bar."""
+    print("\n".join(map(printable, sentence.split("\n"))), file=sys.stderr, flush=True)
+
+
+def own_or_bar(progress: Progress | None, label: str) -> AbstractContextManager[Progress]:
+    return nullcontext(progress) if progress else bar(label)
+
+
+@contextmanager
+def bar(label: str, shown: bool = True) -> Iterator[Progress]:
+    if not (shown and is_watched()):
+        yield silent
+        return
+    columns = (
+        progress.SpinnerColumn("line"),
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.TextColumn("{task.percentage:5.1f} %"),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[left]}"),
+    )
+    seen = deque[tuple[float, float]](maxlen=_WINDOW)
+    console = Console(stderr=True)
+    with progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False
+    ) as live:
+        task = live.add_task(label, total=1, left="")
+
+        def update(done: float) -> None:
+            now = time.monotonic()
+            if seen and now - seen[-1][0] < _APART:
+                return
+            seen.append((now, done))
+            then, before = seen[0]
+            left = ""
+            if before < done < 1 and now - then > 2:
+                left = f"about {in_words((now - then) * (1 - done) / (done - before))} left"
+            # A notebook's bar is not refreshed by itself.
+            live.update(task, completed=done, left=left, refresh=console.is_jupyter)
+
+        yield update

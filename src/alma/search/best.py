@@ -1,0 +1,63 @@
+"""The best point of each row so far."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from alma.rows import spread
+
+CLEAR_LEAD = 0.03
+"""A method is named, or a check fails, only for a lead of this share. Less may be luck."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """A point for each row, and its gain: how far it takes the score the attacker's way."""
+
+    delta: Tensor
+    gain: Tensor
+
+    @classmethod
+    def unjudged(cls, delta: Tensor) -> "Best":
+        return cls(delta, delta.new_full((len(delta),), -math.inf))
+
+    def keep(self, delta: Tensor, gain: Tensor) -> "Best":
+        better = spread(gain > self.gain, delta)
+        return Best(torch.where(better, delta, self.delta), torch.maximum(gain, self.gain))
+
+    def select(self, rows: Tensor | slice) -> "Best":
+        return Best(self.delta[rows], self.gain[rows])
+
+
+class Leader:
+    """Each input's winner, and its method. Whatever a search finds is offered to it at once."""
+
+    def __init__(self, unchanged: Best) -> None:
+        self.best = unchanged
+        self._names = {"none": 0}
+        self._winners = torch.zeros_like(unchanged.gain, dtype=torch.long)
+
+    @property
+    def methods(self) -> list[str]:
+        names = list(self._names)
+        return [names[number] for number in self._winners.tolist()]
+
+    def offer(self, rows: Tensor, found: Best, method: str, after: bool = False) -> None:
+        """Keep what is better. With `after`, a clear lead adds `method` to each row's own."""
+        before = self.best.select(rows)
+        better, kept = found.gain > before.gain, before.keep(found.delta, found.gain)
+        if after:
+            better = found.gain > before.gain + CLEAR_LEAD * before.gain.abs()
+            longer = [self._number(f"{name}, then {method}") for name in list(self._names)]
+            winners = self._winners.new_tensor(longer)[self._winners[rows]]
+        else:
+            winners = torch.full_like(rows, self._number(method))
+        self._winners[rows] = winners.where(better, self._winners[rows])
+        # Replaced whole, so that an interrupt cannot part a point from its gain.
+        delta = self.best.delta.clone().index_copy_(0, rows, kept.delta)
+        self.best = Best(delta, self.best.gain.index_copy(0, rows, kept.gain.to(self.best.gain)))
+
+    def _number(self, name: str) -> int:
+        return self._names.setdefault(name, len(self._names))

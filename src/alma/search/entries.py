@@ -1,0 +1,140 @@
+"""Share one input's steps among the proposers, the race, and the rivals that follow it."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from alma.gradients import Diagnosis
+from alma.problem import Problem
+from alma.results import Blocker
+from alma.search import proposers
+from alma.search.batch import Batch, PerInput
+from alma.search.crossing import HALVINGS
+from alma.search.examination import Sample
+from alma.search.far_sides import FarSide, FarSides
+from alma.search.losses import Method, methods_for
+from alma.search.optimizers import SignSteps
+from alma.search.patterns import patterns
+from alma.search.race import Candidate, Round, most_candidates, rounds_for
+from alma.search.rediagnosis import TESTING, rediagnosed
+from alma.search.routes import Routes
+from alma.search.settings import Settings
+from alma.threats.region import Region
+
+T = dict(short=14, long=50)
+_AMPLE = 100
+"""From so many steps on, there is room for plain patterns and for a second far side."""
+_FOR_CROSSING, _FOR_PATTERNS = 0.5, 0.02
+"""The most that these may take of the steps."""
+
+
+@dataclass
+class Entries:
+    """The candidates of some `rows`, which `batch` holds. Each proposer's cost leaves `steps`."""
+
+    problem: Problem
+    settings: Settings
+    diagnosis: Diagnosis
+    methods: Sequence[Method]
+    batch: Batch
+    rows: Tensor
+    steps: float
+    first: list[Candidate] = field(default_factory=list)
+    later: list[Candidate] = field(default_factory=list)
+    """Those that need no first climb to be judged."""
+    reachable: dict[str, int] = field(default_factory=dict)
+    unexplored: list[str] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._far: list[tuple[int, Candidate]] = []
+        self._fewest = 2 if any(method.loss.averaged for method in self.methods) else 1
+        self._unfinished: Candidate | None = None
+        self._ample = self.steps >= _AMPLE
+
+    def add_known(self, name: str, delta: Tensor, unfinished: bool) -> None:
+        """Add what another search found. An `unfinished` one is always carried on."""
+        candidate = proposers.from_point(self.batch, self.rows, self.methods[0], name, delta)
+        self.later.append(candidate)
+        self.steps -= self.batch.costs.judge
+        self._unfinished = candidate if unfinished else self._unfinished
+
+    def add_patterns(self, more: Sequence[Tensor]) -> None:
+        """A switch that cannot be seen is most often one on brightness, contrast or the like."""
+        batch, hidden = self.batch, self.diagnosis.has("opaque", "unknown")
+        if not (self._ample or hidden or more):
+            return
+        inputs = batch.inputs if isinstance(batch, PerInput) else 0 * batch.region.low
+        count = max(int(_FOR_PATTERNS * self.steps / (2 * batch.costs.judge)), 2)
+        directions = [way[None] for way in more] + list(itertools.islice(patterns(inputs), count))
+        held = hidden or bool(more)
+        self.later.append(
+            proposers.from_directions(batch, self.rows, self.methods[0], directions, held)
+        )
+        self.steps -= batch.costs.judge * (2 * len(directions) + HALVINGS * held)
+        self._fewest = 2
+
+    def add_far_sides(self, found: Routes) -> None:
+        self.unexplored += found.untested
+        if not isinstance(self.batch, PerInput):
+            self.reachable = {r[-1].gate.name: 1 for r in found.routes if r[-1].decides}
+            return
+        if not found.routes:
+            return
+        sides = FarSides(found, self.batch, _FOR_CROSSING * self.steps)
+        self.reachable, count = sides.reachable, 2 if self._ample else 1
+        self.unexplored += sides.unexplored
+        self.steps -= sides.cost
+        if any(map(proposers.needs_plane, found.routes)):
+            self.steps -= count * HALVINGS * self.batch.costs.judge
+        if self.diagnosis.measured.irregular:
+            self.steps -= count * TESTING
+        for rank, side in sides.ranked(count):
+            self._far += [(rank, candidate) for candidate in self._beyond(side)]
+        self._fewest = max(self._fewest, count + 1)
+
+    def rounds(self, region: Region) -> list[Round]:
+        """Fill each row's places with starts in `region`, and return the race's plan."""
+        method, goal = self.methods[0], self.problem.goal
+        settles_soon = method.loss.optimizer is SignSteps and not method.relaxed
+        shortest = self.batch.costs.slope * (T["short"] if settles_soon else T["long"])
+        count = max(most_candidates(self.steps, shortest), self._fewest)
+        if self.settings.optimizer != "sign":
+            count = 1
+        if count == 1 and self._unfinished:
+            self.first = [self._unfinished]
+        else:
+            batch = self.batch.within(region)
+            self.first = proposers.random_starts(batch, self.rows, self.methods, count, goal)
+        for rank, candidate in self._far:
+            self.first[count - 1 - rank] = proposers.without(
+                self.first[count - 1 - rank], candidate.rows
+            )
+            self.first.append(candidate)
+        return rounds_for(self.steps, count)
+
+    def _beyond(self, side: FarSide) -> list[Candidate]:
+        """Return a far side's candidates, each with the repairs that its rows need there."""
+        assert isinstance(self.batch, PerInput)
+        usual, method = self.diagnosis, self.methods[0]
+        gates = [switch.gate for switch in side.route if switch.exact]
+        decided = {gate.address.key for gate in gates if gate.chooses or gate.units == 1}
+        if usual.own_gradient_runs and usual.repaired <= decided:  # no surrogate is needed there
+            method = Method(replace(method.loss, repairs=None))
+        candidate = proposers.across(self.batch, self.rows, method, side)
+        if not usual.measured.irregular:
+            return [candidate]
+        part = self.batch.select(side.rows)
+        sample = Sample((part.inputs + side.best.delta).contiguous(), part.indices)
+        candidates = []
+        for places, own in rediagnosed(self.problem, usual, bool(method.loss.repairs), sample):
+            if own is not usual:
+                self.blockers += own.blockers
+                loss = methods_for(self.problem, own, self.settings, sample.inputs)[0].loss
+                chosen = candidate.select(side.rows.new_tensor(places))
+                candidates.append(replace(chosen, method=Method(loss)))
+        for other in candidates:
+            candidate = proposers.without(candidate, other.rows)
+        return [candidate, *candidates]

@@ -1,0 +1,61 @@
+"""Choose the steps, and if need be a sample of the inputs, that fit into a given time."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from alma.results.time_plan import TimePlan
+from alma.search.attack import Attack
+from alma.search.best import Best
+from alma.search.climb import Climb
+from alma.search.search import Search
+from alma.search.universal import MINIBATCH
+
+FEWEST_STEPS = 30
+"""With fewer for each input, a sample of them says more than all would."""
+_MOST_STEPS = 100_000
+_USED = 0.92
+"""The share of the time that is planned. The rest is for a machine whose speed varies."""
+_TIMING = 0.01
+"""The share of the time for measuring a step."""
+
+
+def seconds_per_step(attack: Attack, seconds: float) -> float:
+    """Time some real steps on one batch. The first is left out, since it sets much up."""
+    settings = replace(attack.settings, steps=FEWEST_STEPS)
+
+    def measure() -> float:
+        search = Search(attack.problem, settings, attack.samples, 1)
+        rows = (attack.fitted[:MINIBATCH] or attack.scored)[: attack.batches.size]
+        batch, loss = search.batch(attack.inputs(rows), rows), search.methods[0].loss
+        batch.stops = False
+        start = Best.unjudged(batch.region.at_full_budget(batch.noise("timing")))
+        widths = start.delta.new_ones(len(rows))
+        climb = Climb(batch, loss, loss.optimizer(1), start, _MOST_STEPS, widths, "timing")
+        with search.execution.applied_to(attack.problem.tracer.model.module):
+            climb.step().sum().item()  # which waits for the device
+            begun, spent = time.monotonic(), attack.ledger.spent
+            while attack.ledger.spent == spent or time.monotonic() - begun < min(
+                _TIMING * seconds, 2
+            ):
+                climb.step().sum().item()
+        return (time.monotonic() - begun) / (attack.ledger.spent - spent)
+
+    return attack.batches.retrying(measure)
+
+
+def largest_plan(inputs: int, work: float, work_of: Callable[[TimePlan], float]) -> TimePlan:
+    """Return the plan with the most inputs, and then the most steps, that `work` pays for."""
+
+    def most(high: int, plan: Callable[[int], TimePlan]) -> int:
+        low = 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            if work_of(plan(middle)) <= _USED * work:
+                low = middle
+            else:
+                high = middle - 1
+        return low
+
+    count = most(inputs, lambda count: TimePlan(FEWEST_STEPS, count, inputs))
+    return TimePlan(most(_MOST_STEPS, lambda steps: TimePlan(steps, count, inputs)), count, inputs)

@@ -1,0 +1,86 @@
+"""Where a race's candidates come from."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from alma.goals import Damage, Goal
+from alma.gradients.switches import Route
+from alma.rows import marked, spread
+from alma.search.batch import Batch
+from alma.search.best import Best
+from alma.search.crossing import Plane
+from alma.search.far_sides import FarSide
+from alma.search.losses import Method
+from alma.search.race import Candidate
+
+T = dict(opens=2)
+ACROSS = "across "
+"""Begins the method of an input whose worst case lies beyond a switch."""
+
+
+def random_starts(
+    batch: Batch, rows: Tensor, methods: Sequence[Method], count: int, goal: Goal
+) -> list[Candidate]:
+    """Give the methods `count` starts in turn. `batch` holds the `rows`.
+
+    Every second start mirrors the one before it, since a change and its opposite lead along the
+    same direction to different ends.
+    """
+    region, candidates = batch.region, []
+    for number, method in zip(range(count), itertools.cycle(methods), strict=False):
+        start = region.at_full_budget(batch.noise("start", number // 2))
+        if number % 2:
+            start = region.mirror(start)
+        if number == 0 and not goal.rewards_distortion:
+            start = 0.01 * start  # the gradient at the clean input shows the way
+        if number < T["opens"] and isinstance(goal, Damage) and method.name == "output":
+            method = replace(method, opening=True)
+        candidates.append(Candidate(method.name, method, rows, Best.unjudged(start)))
+    return candidates
+
+
+def from_point(batch: Batch, rows: Tensor, method: Method, name: str, delta: Tensor) -> Candidate:
+    """Carry on from what another search has found. `batch` holds the `rows`."""
+    delta = batch.region.legal(delta.to(batch.region.low).expand_as(batch.region.low))
+    return Candidate(name, method, rows, Best(delta, batch.judge(delta)), fresh=False)
+
+
+def from_directions(
+    batch: Batch, rows: Tensor, method: Method, directions: Iterable[Tensor], held: bool
+) -> Candidate:
+    """Take each row's best of some directions and their opposites.
+
+    With `held`, a jump on the way there is taken for a switch that cannot be seen.
+    """
+    best = Best.unjudged(torch.zeros_like(batch.region.low))
+    normal = torch.zeros_like(best.delta)
+    for direction, sign in itertools.product(directions, (1, -1)):
+        start = batch.region.at_full_budget(sign * direction)
+        gain = batch.judge(start)
+        normal = torch.where(spread(gain > best.gain, normal), sign * direction, normal)
+        best = best.keep(start, gain)
+    plane = Plane.before(batch, best.delta, best.gain, normal) if held else None
+    return Candidate("from a plain pattern", method, rows, best, fresh=False, plane=plane)
+
+
+def needs_plane(route: Route) -> bool:
+    return any(not switch.exact and switch.gate.kind != "kink" for switch in route)
+
+
+def across(batch: Batch, rows: Tensor, method: Method, side: FarSide) -> Candidate:
+    """Search beyond some switches. `batch` holds the `rows`, of which `side` has some."""
+    name = ACROSS + " and ".join(dict.fromkeys(switch.gate.name for switch in side.route))
+    plane = None
+    if needs_plane(side.route):
+        plane = Plane.before(batch.select(side.rows), side.best.delta, side.best.gain, side.normal)
+    method = replace(method, relaxed=False, opening=False)
+    return Candidate(name, method, rows[side.rows], side.best, route=side.route, plane=plane)
+
+
+def without(candidate: Candidate, rows: Tensor) -> Candidate:
+    """Take some rows from a candidate, to make room for another."""
+    return candidate.select(marked(~torch.isin(candidate.rows, rows)))

@@ -1,0 +1,209 @@
+"""Climb every candidate briefly, keep each input's better half, and double the steps."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alma.gradients.gates import Gates
+from alma.gradients.switches import Route
+from alma.problem import WON
+from alma.rows import marked
+from alma.search.batch import Batch, PerInput
+from alma.search.best import CLEAR_LEAD, Best, Leader
+from alma.search.climb import Climb
+from alma.search.crossing import HeldSteps, Plane, along_routes
+from alma.search.losses import Method
+from alma.search.optimizers import Optimizer
+
+T = dict(first=0.5, middle=0.15, later=0.7, most=16)
+EARLY = 2 / 3
+"""The share of the steps at which the best is noted, to tell later whether it still rose."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A point for each of some rows of a batch, and how to climb from there."""
+
+    name: str
+    method: Method
+    rows: Tensor
+    best: Best
+    fresh: bool = True
+    route: Route = ()
+    """The switches that it has crossed."""
+    plane: Plane | None = None
+    """What to stay beyond, where no margin can be read."""
+
+    @property
+    def holds_route(self) -> bool:
+        # Past a kink there is no edge to fall over, once the climb has left it behind.
+        exact = bool(self.route) and all(switch.exact for switch in self.route)
+        return exact and (self.fresh or any(switch.gate.kind == "jump" for switch in self.route))
+
+    def select(self, places: Tensor) -> "Candidate":
+        plane = self.plane and self.plane.select(places)
+        return replace(self, rows=self.rows[places], best=self.best.select(places), plane=plane)
+
+
+class Round(NamedTuple):
+    candidates: int
+    """How many of each input's take part."""
+    steps: float
+    """What each of those may cost."""
+
+
+def most_candidates(budget: float, shortest: float) -> int:
+    """Return how many can each have a first climb of `shortest` steps."""
+    return min(max(int(T["first"] * budget / shortest), 1), T["most"])
+
+
+def rounds_for(budget: float, candidates: int) -> list[Round]:
+    if candidates == 1:
+        return [Round(1, budget)]
+    halves = [math.ceil(candidates / 2**n) for n in range(1, math.ceil(math.log2(candidates)))]
+    rounds = [Round(candidates, T["first"] * budget / candidates)]
+    rounds += [Round(count, T["middle"] * budget / len(halves) / count) for count in halves]
+    return [*rounds, Round(1, budget - sum(count * steps for count, steps in rounds))]
+
+
+@dataclass
+class Race:
+    """No row's result depends on another row, and no pass has more rows than `batch`."""
+
+    batch: Batch
+    leader: Leader
+    gates: Gates | None = None
+    running: tuple[Climb, list[Candidate]] | None = None
+    """The climb that is under way, and whose rows it has."""
+
+    def run(
+        self, entered: list[Candidate], later: list[Candidate], rounds: Sequence[Round]
+    ) -> Tensor:
+        """Return each row's best gain at the `EARLY` mark. `later` join after the first round."""
+        *heats, final = rounds
+        for candidate in later:
+            self.leader.offer(candidate.rows, candidate.best, candidate.name)
+        for number, (_, steps) in enumerate(heats):
+            climbed = list(self._climbed(entered, steps, number))
+            if number == 0:
+                climbed = list(_named_by_merit(climbed, self.leader.best.gain))
+            for candidate in climbed:
+                self.leader.offer(candidate.rows, candidate.best, candidate.name)
+            entered = self._leading(climbed + later * (number == 0), rounds[number + 1].candidates)
+        before = sum(count * steps for count, steps in heats)
+        self._early = self.leader.best.gain.clone()
+        pause = (EARLY * (before + final.steps) - before) / final.steps
+        for candidate in self._climbed(entered, final.steps, len(heats), pause):
+            self.leader.offer(candidate.rows, candidate.best, candidate.name)
+        return self._early
+
+    def settle(self) -> None:
+        """After an interrupt, offer the leader what the race had found since its last round."""
+        for candidate in self._finished:
+            self.leader.offer(candidate.rows, candidate.best, candidate.name)
+        if self.running:
+            climb, candidates = self.running
+            for candidate in _with_points(candidates, climb.judged()):
+                self.leader.offer(candidate.rows, candidate.best, candidate.name)
+
+    def __post_init__(self) -> None:
+        self._finished: list[Candidate] = []
+
+    def _climbed(
+        self, entered: list[Candidate], steps: float, label: int, pause: float = 0.0
+    ) -> list[Candidate]:
+        self._finished = []
+        for candidates in _packed(entered, len(self.batch.region.low)):
+            climb = self._climb(candidates, steps, label)
+            self.running = climb, candidates
+            if pause > 0:
+                rows = torch.cat([candidate.rows for candidate in candidates])
+                gain = climb.early_gain(int(pause * climb.steps)).to(self._early)
+                self._early[rows] = self._early[rows].maximum(gain)
+            self._finished += _with_points(candidates, climb.run())
+        self.running = None
+        return self._finished
+
+    def _climb(self, candidates: list[Candidate], cost: float, label: int) -> Climb:
+        first, costs = candidates[0], self.batch.costs
+        method, size = first.method, 1.0 if first.fresh else T["later"]
+        part = self.batch.select(torch.cat([candidate.rows for candidate in candidates]))
+        deltas, gains = zip(*((c.best.delta, c.best.gain) for c in candidates), strict=True)
+        start = Best(torch.empty_like(part.region.low).copy_(torch.cat(deltas)), torch.cat(gains))
+        if part.region.max_changed:
+            part = part.within(part.region.settled_on(start.delta))
+        widths = [torch.full_like(c.best.gain, c.method.width) for c in candidates]
+        optimizer: Optimizer = method.loss.optimizer(size)
+        each = costs.slope
+        if first.plane:
+            optimizer = HeldSteps(Plane.joined([c.plane for c in candidates if c.plane]), size)
+        elif first.holds_route:
+            assert self.gates is not None and isinstance(part, PerInput)
+            routes = [c.route for c in candidates for _ in range(len(c.rows))]
+            optimizer = HeldSteps(along_routes(self.gates, routes, part), size)
+            each += self._holding_cost(first)
+        relaxed, opening = method.relaxed and first.fresh, method.opening and first.fresh
+        steps = max(round((cost - costs.judge) / each), 1)
+        return Climb(
+            part, method.loss, optimizer, start, steps, torch.cat(widths), label, relaxed, opening
+        )
+
+    def _holding_cost(self, candidate: Candidate) -> float:
+        assert self.gates is not None
+        return self.gates.share_to([switch.gate for switch in candidate.route])
+
+    def _leading(self, candidates: list[Candidate], count: int) -> list[Candidate]:
+        """Keep each row's best `count`, unless it has crossed its threshold."""
+        best = self.leader.best.gain
+        gains = best.new_full((len(candidates), len(best)), math.nan)
+        for own, candidate in zip(gains, candidates, strict=True):
+            own[candidate.rows] = candidate.best.gain.to(own).clamp(min=-1e30)
+        order = gains.nan_to_num(-math.inf).argsort(dim=0, descending=True, stable=True)
+        kept = order.argsort(dim=0) < count
+        if self.batch.stops:
+            kept &= best < WON
+        pairs = zip(candidates, kept, strict=True)
+        return [candidate.select(marked(own[candidate.rows])) for candidate, own in pairs]
+
+
+def _packed(candidates: list[Candidate], most: int) -> Iterator[list[Candidate]]:
+    """Group the candidates that climb alike, since a few rows take as long as many."""
+    groups: dict[object, list[list[Candidate]]] = {}
+    for candidate in candidates:
+        method, fresh = candidate.method, candidate.fresh
+        begins = (method.relaxed, method.opening) if fresh else None
+        holds = candidate.route if candidate.holds_route else candidate.plane is not None
+        packs = groups.setdefault((method.loss, begins, holds), [[]])
+        if sum(len(other.rows) for other in packs[-1]) + len(candidate.rows) > most:
+            packs.append([])
+        if len(candidate.rows):
+            packs[-1].append(candidate)
+    return (pack for packs in groups.values() for pack in packs if pack)
+
+
+def _with_points(candidates: list[Candidate], found: Best) -> Iterator[Candidate]:
+    first = 0
+    for candidate in candidates:
+        own = slice(first, first + len(candidate.rows))
+        yield replace(candidate, best=found.select(own), fresh=False)
+        first = own.stop
+
+
+def _named_by_merit(candidates: list[Candidate], gains: Tensor) -> Iterator[Candidate]:
+    """Take a switch's name from the rows where a plain climb of the same length did as well."""
+    plain = gains.clone()
+    for candidate in candidates:
+        if not candidate.route:
+            rows = candidate.rows
+            plain[rows] = plain[rows].maximum(candidate.best.gain.to(plain))
+            yield candidate
+    for candidate in candidates:
+        if candidate.route:
+            rival = plain[candidate.rows]
+            leads = candidate.best.gain > rival + CLEAR_LEAD * rival.abs()
+            yield candidate.select(marked(leads))
+            yield replace(candidate.select(marked(~leads)), name=candidate.method.name)
