@@ -24,6 +24,8 @@ def with_means(*means):
 
 IMAGES = with_means(0.42, 0.385, 0.5)
 """The first two can be tipped over `traps.DARK`, one each way."""
+STEPS = 100
+"""Examining a model with switches takes some 20 steps from each of so few inputs."""
 
 
 def checks_of(audit, number=0):
@@ -33,11 +35,18 @@ def checks_of(audit, number=0):
 @pytest.mark.parametrize("name", TRAPS)
 def test_the_default_attack_comes_within_5_percent_of_one_by_hand(vae, name):
     model = Wrapped(vae, TRAPS[name].forward)
-    result = alma.attack(model, IMAGES, EPS, effort="quick")
+    result = alma.attack(model, IMAGES, EPS, steps=STEPS)
     assert result.mean_damage >= 0.95 * by_hand(vae, TRAPS[name], IMAGES).mean()
     torch.testing.assert_close(result.damage, damage_of(model, IMAGES, result.adversarial))
     if TRAPS[name].switch:
         assert any(f"across {TRAPS[name].switch} in" in method for method in result.methods)
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_a_quick_audit_comes_as_near_or_is_not_trusted(vae, name):
+    audit = alma.audit(Wrapped(vae, TRAPS[name].forward), IMAGES, EPS, effort="quick")
+    near = audit.results[0].mean_damage >= 0.95 * by_hand(vae, TRAPS[name], IMAGES).mean()
+    assert near or not audit.summary.trusted
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -107,8 +116,9 @@ def test_a_decision_made_in_numpy_is_opaque(vae):
 
 def test_a_ripple_that_no_operation_gives_away_is_averaged_and_reported(vae):
     model = Wrapped(vae, traps.unseen_ripple)
-    result = alma.attack(model, IMAGES, EPS, effort="quick")
-    assert result.mean_damage > 1.3 * alma.attack(model, IMAGES, EPS, steps=40).mean_damage
+    objectives = "auto", "output"
+    result, plain = (alma.attack(model, IMAGES, EPS, steps=40, objective=o) for o in objectives)
+    assert result.mean_damage > 1.3 * plain.mean_damage
     assert [(b.kind, b.repaired) for b in result.blockers] == [("misleading", False)]
 
 
@@ -200,8 +210,14 @@ class LinearExperts(nn.Module):
 @pytest.mark.parametrize("seed", [4, 11])  # where the argmax's surrogate points the wrong way
 def test_a_mixture_is_attacked_as_hard_however_it_picks_its_expert(seed):
     models = (LinearExperts(dispatches, seed) for dispatches in (False, True))
-    picked, dispatched = (alma.attack(m, NEAR_HALF[:3, :32], 0.05, effort="quick") for m in models)
+    picked, dispatched = (alma.attack(m, NEAR_HALF[:3, :32], 0.05) for m in models)
     assert picked.mean_damage == pytest.approx(dispatched.mean_damage, rel=0.02)
+
+
+def test_an_expert_that_the_steps_do_not_suffice_for_withholds_trust():
+    audit = alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05, effort="quick")
+    assert "stayed unexplored. Raise --effort." in checks_of(audit)["switches"].detail
+    assert checks_of(alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05))["switches"].passed
 
 
 class RoundsLowRows(nn.Module):
@@ -254,7 +270,7 @@ def test_what_a_check_finds_is_kept_for_every_input(tmp_path):
             return (rows * torch.tensor([1.0, -1, -1, 1, -1, 1])).detach().cumsum(1)
 
     model = alma.Autoencoder(Wrapped(nn.Identity(), forward), value_range=None)
-    alma.audit(model, torch.randn(20, 6), 0.1, steps=2, out=tmp_path)
+    alma.audit(model, torch.randn(20, 6), 0.1, out=tmp_path)
     best = 0.1 * torch.arange(1.0, 7).norm()
     torch.testing.assert_close(damages_in(tmp_path), best.expand(20), rtol=1e-4, atol=0)
 

@@ -30,6 +30,8 @@ class Crossing(NamedTuple):
     over: Tensor
     """Which rows have flipped more of the switch than their clean inputs do."""
     normal: Tensor
+    on_the_way: Tensor
+    """The rows that more passes might still have taken over."""
 
 
 def cross(gates: Gates, routes: Sequence[Route], batch: PerInput, passes: int) -> Crossing:
@@ -45,6 +47,7 @@ def cross(gates: Gates, routes: Sequence[Route], batch: PerInput, passes: int) -
     # A faint change, since a margin such as a variance may have no gradient at the input itself.
     faint = 1e-4 * region.random(generator_for("crossing"))
     value, normal, before = lead(rows, faint)
+    at_first = value.clone()
     point, count, delta = region.at_full_budget(normal), before.clone(), torch.zeros_like(faint)
     gradient, single = normal.clone(), route[0].exact and len(route) == 1
     reach = row_sum(normal * point)
@@ -61,7 +64,9 @@ def cross(gates: Gates, routes: Sequence[Route], batch: PerInput, passes: int) -
         step = 0.65**taken * region.reach * region.norm.steepest(region.followed(gradient))
         point, last = region.legal(point + step), point
         rows = rows[row_sum(gradient * (point - last))[rows] > 0.01 * reach[rows]]
-    return Crossing(delta, count > before if route[0].gate.kind != "number" else value > 0, normal)
+    # A number's threshold cannot be seen, so any move of it may have passed that.
+    over = value > at_first if route[0].gate.kind == "number" else count > before
+    return Crossing(delta, over, normal, rows[~over[rows]])
 
 
 def along_routes(gates: Gates, routes: Sequence[Route], batch: PerInput) -> Guide:

@@ -25,7 +25,9 @@ from alma.threats.region import Region
 
 T = dict(short=14, long=50)
 _AMPLE = 100
-"""From so many steps on, there is room for plain patterns and for a second far side."""
+"""From so many steps on, there is room for plain patterns and for one more far side."""
+_MOST_FAR_SIDES = 4
+"""For each input. Where fewer are climbed, the rest count as unexplored."""
 _FOR_CROSSING, _FOR_PATTERNS = 0.5, 0.02
 """The most that these may take of the steps."""
 
@@ -84,14 +86,19 @@ class Entries:
         if not found.routes:
             return
         sides = FarSides(found, self.batch, _FOR_CROSSING * self.steps)
-        self.reachable, count = sides.reachable, 2 if self._ample else 1
+        affordable = min(1 + int(self.steps / _AMPLE), _MOST_FAR_SIDES)
+        ranked = list(sides.ranked(affordable))
+        count = min(affordable, 2 * len(found.routes) - 1)
+        self.reachable = sides.reachable
         self.unexplored += sides.unexplored
+        if affordable < _MOST_FAR_SIDES:
+            self.unexplored += sides.passed_over([side for _, side in ranked])
         self.steps -= sides.cost
         if any(map(proposers.needs_plane, found.routes)):
             self.steps -= count * HALVINGS * self.batch.costs.judge
         if self.diagnosis.measured.irregular:
             self.steps -= count * TESTING
-        for rank, side in sides.ranked(count):
+        for rank, side in ranked:
             self._far += [(rank, candidate) for candidate in self._beyond(side)]
         self._fewest = max(self._fewest, count + 1)
 

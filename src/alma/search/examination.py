@@ -26,6 +26,8 @@ _LARGE = 2**20
 """Where an input's layers have more values, a crop is always tried: a diagnosis keeps them all."""
 _ERRATIC = 0.4
 """A cosine between gradients a tenth of eps apart. Deep networks stay well above it."""
+_STEADY = 0.3
+"""A cosine between gradients a whole step apart."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,14 @@ class GradientTrials:
         self._batch = sample.batch(problem)
         self._delta = self._batch.region.random(generator_for("trial"))
         self._expected: Tensor | None = None
+
+    def is_steady(self) -> bool:
+        """Whether the gradient still points much the same way after a full step along it."""
+        if self._loss.repairs or self._batch.noisy:
+            return True
+        region = self._batch.region
+        reached = region.at_full_budget(self._plain_gradient().view_as(self._delta))
+        return self._agreement(self._batch, reached) > _STEADY
 
     def is_erratic(self) -> bool:
         """Whether the gradient has little in common with the one a tenth of eps away."""

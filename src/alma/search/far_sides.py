@@ -1,7 +1,7 @@
 """Push each input over the switches, and choose the far sides that it gains most on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,6 +82,18 @@ class FarSides:
                 rows = kept.new_tensor(listed)
                 yield rank, FarSide(route, rows, arrival.best.select(rows), arrival.normal[rows])
 
+    def passed_over(self, kept: Sequence[FarSide]) -> list[str]:
+        """Name the decisions that an input can cross, and that none of its `kept` sides does."""
+        names = []
+        for route, arrival in self._singly.items():
+            left = arrival.best.gain > -math.inf
+            for side in kept:
+                if route[-1] in side.route:
+                    left[side.rows] = False
+            if route[-1].decides and left.any():
+                names.append(route[-1].gate.name)
+        return names
+
     def _affords(self) -> bool:
         """Pay for one more crossing, if the steps suffice."""
         if self.cost + self._each > self._allowed:
@@ -98,7 +110,9 @@ class FarSides:
             own = [route for route in routes if route]
             crossing = cross(self._gates, own, batch.select(rows), self._passes)
             best.delta[rows], normal[rows] = crossing.delta, crossing.normal
-            rows = rows[crossing.over]
+            rows, last = rows[crossing.over], [own[row][-1] for row in crossing.on_the_way.tolist()]
+            if self._passes < _MOST_PASSES:
+                self.unexplored += [switch.gate.name for switch in last if switch.decides][:1]
         if len(rows):
             best.gain[rows] = batch.select(rows).judge(best.delta[rows]).to(best.gain)
         return Arrival(routes, best, normal)

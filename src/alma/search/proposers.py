@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from alma.goals import Damage, Goal
+from alma.goals import Goal
 from alma.gradients.switches import Route
 from alma.rows import marked, spread
 from alma.search.batch import Batch
@@ -37,8 +37,8 @@ def random_starts(
             start = region.mirror(start)
         if number == 0 and not goal.rewards_distortion:
             start = 0.01 * start  # the gradient at the clean input shows the way
-        if number < T["opens"] and isinstance(goal, Damage) and method.name == "output":
-            method = replace(method, opening=True)
+        if number >= T["opens"]:
+            method = replace(method, opening=False)
         candidates.append(Candidate(method.name, method, rows, Best.unjudged(start)))
     return candidates
 

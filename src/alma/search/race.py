@@ -22,6 +22,8 @@ from alma.search.optimizers import Optimizer
 T = dict(first=0.5, middle=0.15, later=0.7, most=16)
 EARLY = 2 / 3
 """The share of the steps at which the best is noted, to tell later whether it still rose."""
+_BEYOND_LUCK = 0.5
+"""The lead for which a unit of a wide layer is named. Two plain starts can differ by less."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,7 @@ def _named_by_merit(candidates: list[Candidate], gains: Tensor) -> Iterator[Cand
     for candidate in candidates:
         if candidate.route:
             rival = plain[candidate.rows]
-            leads = candidate.best.gain > rival + CLEAR_LEAD * rival.abs()
+            lead = CLEAR_LEAD if candidate.route[-1].decides else _BEYOND_LUCK
+            leads = candidate.best.gain > rival + lead * rival.abs()
             yield candidate.select(marked(leads))
             yield replace(candidate.select(marked(~leads)), name=candidate.method.name)

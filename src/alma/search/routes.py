@@ -78,7 +78,7 @@ def _scouted(
     for switch in switches[: _LOOKED_BEHIND * look_behind]:
         beyond, way = _crossed(problem, scout.gates, switch, sample, at_once)
         ways.append(way)
-        if beyond.indices and switch.exact and scout.may_hide_more:
+        if beyond.indices and switch.exact and scout.affords_a_look_behind(switch):
             further = scout.switches(beyond.inputs, beyond.indices, layers=False)
             own = switch.gate.address[:2]
             routes += [(switch, each) for each in further if each.gate.address[:2] != own]
@@ -93,7 +93,7 @@ def _crossed(
     for first in range(0, len(sample.inputs), at_once):
         rows = slice(first, first + at_once)
         batch = Sample(sample.inputs[rows], sample.indices[rows]).batch(problem)
-        delta, over, normal = cross(gates, [(switch,)] * len(batch.inputs), batch, 4)
+        delta, over, normal, _ = cross(gates, [(switch,)] * len(batch.inputs), batch, 4)
         points.append((batch.inputs + delta)[over].contiguous())
         indices += [index for index, o in zip(batch.indices, over.tolist(), strict=True) if o]
         normals.append(batch.region.norm.rescaled(normal))

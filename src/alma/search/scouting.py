@@ -6,7 +6,7 @@ fair share of what a short search does. Most dead units fail one test or the oth
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -60,6 +60,10 @@ class _Candidates:
     def decides(self) -> bool:
         return self.promise == math.inf
 
+    def rank(self) -> tuple[bool, bool, float]:
+        """Channels come last: one sees little of the input, and so falls short of its promise."""
+        return not self.decides, self.positions > 1, -self.promise
+
 
 class Scout:
     """No pass has more than `at_once` rows. `gain` runs a short search, if one is needed."""
@@ -80,10 +84,14 @@ class Scout:
         self._taken: set[Address] = set()
         self._spent = 0.0
 
-    @property
-    def may_hide_more(self) -> bool:
-        """Whether a far side is worth reading: it may run other operations, or steps are ample."""
-        return self.gates.alone or self._spent + 8 * self._at_once < _FOR_LAYERS * self._budget
+    def affords_a_look_behind(self, switch: Switch) -> bool:
+        """Pay for reading a far side, where more switches may lie, if the steps suffice."""
+        share, cost = _FOR_DECISIONS if switch.decides else _FOR_LAYERS, 2 * self._at_once
+        if self._spent + cost > share * self._budget:
+            self.untested += [f"the far side of {switch.gate.name}"] * switch.decides
+            return False
+        self._spent += cost
+        return True
 
     def settle_rows(self, points: Tensor, indices: Sequence[int]) -> None:
         """Run inputs one at a time, unless every gate keeps the rows of a batch apart."""
@@ -101,7 +109,8 @@ class Scout:
 
         Without `layers`, only decisions count, and not the dead units of a wide layer.
         """
-        region = self._problem.threat.around(points, indices)
+        # The noise moves every column, since the few that it might pick say nothing of the rest.
+        region = replace(self._problem.threat.around(points, indices), max_changed=None)
         noise = torch.randn(points.shape, generator=generator_for("scouting"))
         clean = self._read(points, indices, True)
         noisy = self._read(points + region.at_full_budget(noise), indices, False)
@@ -109,7 +118,7 @@ class Scout:
         root = math.sqrt(points[0].numel())
         found = [self._candidates(self.gates.known[at], clean[at], noisy[at], root) for at in new]
         effects: dict[Switch, float] = {}
-        for each in sorted(filter(None, found), key=lambda candidates: -candidates.promise):
+        for each in sorted(filter(None, found), key=_Candidates.rank):
             # Behind a repair, any nudge to a channel flips codes, which the surrogates search.
             is_searched = self._diagnosis.has_repairs and each.positions > 1
             if not each.decides and (is_searched or not layers):
@@ -126,7 +135,8 @@ class Scout:
         """Return how many of a gate's candidates to test, at `cost` each, and pay for them."""
         allowed = _FOR_DECISIONS * self._budget
         if not found.decides:
-            allowed = min(_FOR_LAYERS * self._budget, _MOST_FOR_LAYERS * cost)
+            fewest = min(_KINKS_TRIED * cost, allowed / 2)
+            allowed = min(max(_FOR_LAYERS * self._budget, fewest), _MOST_FOR_LAYERS * cost)
         count = min(max(int((allowed - self._spent) / cost), 0), len(found.rows))
         self._spent += count * cost
         if found.decides and count < len(found.rows):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from alma.compute.execution import Execution, keep_freed_memory
 from alma.data import Samples
+from alma.goals import Damage
 from alma.gradients import Diagnosis
 from alma.problem import WON, Problem
 from alma.results import Blocker
@@ -154,6 +155,8 @@ class Search:
         if self.explores and trials.is_erratic():
             name = f"{first.name}, gradient averaged over noise"
             self.methods.insert(1, Method(replace(first, name=name, averaged=True)))
+        elif self.explores and isinstance(self.problem.goal, Damage) and trials.is_steady():
+            self.methods = [replace(m, opening=m.name == "output") for m in self.methods]
         # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
         smooth = all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
         long = self._whole_budget * values_each >= _WORTH_REDUCING
