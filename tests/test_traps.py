@@ -217,7 +217,9 @@ def test_a_mixture_is_attacked_as_hard_however_it_picks_its_expert(seed):
 def test_an_expert_that_the_steps_do_not_suffice_for_withholds_trust():
     audit = alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05, effort="quick")
     assert "stayed unexplored. Raise --effort." in checks_of(audit)["switches"].detail
-    assert checks_of(alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05))["switches"].passed
+    assert checks_of(alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05))[
+        "switches"
+    ].passed
 
 
 class RoundsLowRows(nn.Module):

@@ -72,12 +72,11 @@ def _at(attack: Attack, share: float, sample: Sequence[int], deltas: Deltas) -> 
     """Shrink the attack to a share of eps, and climb on."""
     threat = attack.problem.threat
     problem = replace(attack.problem, threat=replace(threat, eps=share * threat.eps))
-    rival = attack.like(problem, attack.settings)
-    rival.search = search = copy.copy(attack.search)
-    search.problem, steps = problem, _ladder_steps(attack.settings.budget)
+    rival, steps = attack.under(problem), _ladder_steps(attack.settings.budget)
 
     def find(batch: Batch, rows: Sequence[int]) -> Found:
-        return search.carried_on(batch, share * deltas(rows).to(attack.device), steps, share)
+        start = share * deltas(rows).to(attack.device)
+        return rival.search.carried_on(batch, start, steps, share)
 
     return _scores(rival.try_out(sample, find))
 

@@ -1,5 +1,6 @@
 """Attack a whole data set, batch by batch."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,6 +54,7 @@ class Attack:
         """The universal perturbation, once it is fitted."""
         self.on_pace: Callable[[float], None] | None = None
         """Is told once, after the first steps, how many seconds a step takes."""
+        self._search: Search | None = None
         self._in_hand: tuple[Sequence[int], float] | None = None
         """The rows that are being searched, and the ledger's count when they were begun."""
 
@@ -62,18 +64,29 @@ class Attack:
         other.batches = self.batches
         return other
 
-    @cached_property
+    def under(self, problem: Problem) -> "Attack":
+        """Return this attack at another eps. The model is not examined again."""
+        other = self.like(problem, self.settings)
+        other._search = copy.copy(self.search)
+        other._search.problem = problem
+        return other
+
+    @property
     def search(self) -> Search:
+        return self._search or self._prepare()
+
+    def _prepare(self) -> Search:
         problem, samples = self.problem, self.samples
         probes = BatchSize.whole(problem.tracer, samples, len(samples.probed))
         count = min(len(self.fitted), MINIBATCH) or len(self.scored)
-        among = self.fitted or self.scored
-        return probes.retrying(partial(Search, problem, self.settings, samples, count, among))
+        make = partial(Search, problem, self.settings, samples, count, self.fitted or self.scored)
+        self._search = probes.retrying(make)
+        return self._search
 
     @property
     def is_prepared(self) -> bool:
         """Whether the model has been examined."""
-        return "search" in vars(self)
+        return self._search is not None
 
     def blockers(self, record: Record) -> tuple[Blocker, ...]:
         """Those of the diagnosis, and those that only some inputs have met."""
@@ -120,7 +133,7 @@ class Attack:
         if indices and not self.is_prepared:
             share = min(_EXAMINING / each, 10 / (each * len(indices)), 0.5)
             with self.ledger.reporting(part_of(progress, 0, share), share * each * len(indices)):
-                self.search  # noqa: B018
+                self._prepare()
             progress = part_of(progress, share, 1 - share)
         done = 0
 

@@ -15,7 +15,7 @@ from alma.search.losses import Loss, mean_shift
 from alma.search.optimizers import Optimizer
 from alma.threats.region import Region
 
-T = dict(w0=5, w1=0.5, opening=1)
+_FIRST_WIDTH, _LAST_WIDTH = 5.0, 0.5
 HARD = 0.7
 """The share of a climb after which its values are exact: not relaxed, and in full precision."""
 JITTER = 0.2
@@ -28,7 +28,7 @@ _LOOK_EVERY = 8
 
 def narrowing(done: float) -> float:
     """Return the surrogates' width during a climb, in multiples of the movement under noise."""
-    return T["w0"] * (T["w1"] / T["w0"]) ** done
+    return _FIRST_WIDTH * (_LAST_WIDTH / _FIRST_WIDTH) ** done
 
 
 def softness(done: float) -> float:
@@ -111,7 +111,7 @@ class Climb:
         done, loss, draw = self.taken / self.steps, self.loss, (self.label, self.taken)
         widths = self._of_running(self.widths) * narrowing(done)
         relaxation = Relaxation(widths, softness(done) if self.relaxed else 0.0)
-        if self.opening and self.taken < min(T["opening"], self.steps // 4):
+        if self.opening and self.taken == 0 and self.steps >= 4:
             loss = replace(loss, value=mean_shift)
         if loss.averaged:
             point = jittered(self.batch.region, point, JITTER, draw)

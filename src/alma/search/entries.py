@@ -15,7 +15,6 @@ from alma.search.crossing import HALVINGS
 from alma.search.examination import Sample
 from alma.search.far_sides import FarSide, FarSides
 from alma.search.losses import Method, methods_for
-from alma.search.optimizers import SignSteps
 from alma.search.patterns import patterns
 from alma.search.race import Candidate, Round, most_candidates, rounds_for
 from alma.search.rediagnosis import TESTING, rediagnosed
@@ -23,7 +22,6 @@ from alma.search.routes import Routes
 from alma.search.settings import Settings
 from alma.threats.region import Region
 
-T = dict(short=14, long=50)
 _AMPLE = 100
 """From so many steps on, there is room for plain patterns and for one more far side."""
 _MOST_FAR_SIDES = 4
@@ -54,6 +52,8 @@ class Entries:
         self._far: list[tuple[int, Candidate]] = []
         self._fewest = 2 if any(method.loss.averaged for method in self.methods) else 1
         self._unfinished: Candidate | None = None
+        if self.problem.tracer.encoder_only:  # no one of its losses can be left out
+            self._fewest = len(self.methods)
         self._ample = self.steps >= _AMPLE
 
     def add_known(self, name: str, delta: Tensor, unfinished: bool) -> None:
@@ -105,8 +105,7 @@ class Entries:
     def rounds(self, region: Region) -> list[Round]:
         """Fill each row's places with starts in `region`, and return the race's plan."""
         method, goal = self.methods[0], self.problem.goal
-        settles_soon = method.loss.optimizer is SignSteps and not method.relaxed
-        shortest = self.batch.costs.slope * (T["short"] if settles_soon else T["long"])
+        shortest = self.batch.costs.slope * method.shortest_climb
         count = max(most_candidates(self.steps, shortest), self._fewest)
         if self.settings.optimizer != "sign":
             count = 1

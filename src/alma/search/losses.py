@@ -19,7 +19,8 @@ from alma.search.objectives import Objective, layer_weights
 from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
 
-T = dict(widths=(1.0, 0.5, 2.0))
+_WIDTHS = (1.0, 0.5, 2.0)
+"""Factors on the surrogates' width. Which is best differs from model to model."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,15 @@ class Method:
     relaxed: bool = False
     """Whether it starts on the surrogates' smooth values, and hardens to the exact ones."""
     opening: bool = False
-    """Whether its first steps follow `mean_shift`."""
+    """Whether its first step follows `mean_shift`."""
+    rough: bool = False
+    """Whether one step changes the gradient entirely, so that a short climb shows little."""
+
+    @property
+    def shortest_climb(self) -> int:
+        """Return the steps after which one start can be told from a better one."""
+        settles_soon = self.loss.optimizer is SignSteps and not (self.relaxed or self.rough)
+        return 14 if settles_soon else 50
 
     @property
     def name(self) -> str:
@@ -74,7 +83,7 @@ def methods_for(
     repaired = replace(first, repairs=diagnosis)
     if diagnosis.own_gradient_leads:
         return [Method(first), Method(repaired, relaxed=True), *map(Method, others)]
-    widths = (1.0,) if diagnosis.measured.irregular else T["widths"]
+    widths = (1.0,) if diagnosis.measured.irregular else _WIDTHS
     relaxed = [Method(repaired, width, relaxed=True) for width in widths]
     if not (diagnosis.blind and diagnosis.own_gradient_runs):
         others = [replace(loss, repairs=diagnosis) for loss in others]

@@ -12,7 +12,13 @@ from alma.rows import row_sum, spread
 from alma.threats.region import Region
 
 _TINY = 1e-30
-T = dict(lend=0.6, E=0.6, L=0.9, M=0.75, cap0=1.2, end=0.025, shape=1.0, a0=0.15, a1=0.9)
+_ROUGH, _STEADY = 0.15, 0.9
+"""Cosines between successive gradients, between which `SignSteps` blends its two ways."""
+_FIRST_ROUGH, _FIRST_STEADY, _LAST_SHARE = 1.2, 2.0, 0.025
+"""The first step in multiples of eps, and the last as a share of the first."""
+_MOMENTUM = 0.75
+_EXTRAPOLATION, _SHIFT, _FADED = 0.6, 0.9, 0.6
+"""The weights of the two aids to a power iteration, and the share of a run after which they end."""
 
 
 class Optimizer(Protocol):
@@ -44,15 +50,15 @@ class SignSteps:
         gradient = region.norm.rescaled(gradient)
         last = gradient if self._last is None else self._last
         steady = self._steadiness(gradient)
-        early = steady * max(0.0, 1 - done / T["lend"])
+        early = steady * max(0.0, 1 - done / _FADED)
         position = region.in_reaches(delta)
         along = _dot(gradient, position) / (_dot(position, position) + _TINY)
-        pull = torch.addcmul(gradient, T["E"] * early, gradient - last)
-        pull.addcmul_(T["L"] * early * along.clamp(min=0), position, value=-1)
-        self._velocity = pull.add_(T["M"] * (1 - steady) * self._velocity)
+        pull = torch.addcmul(gradient, _EXTRAPOLATION * early, gradient - last)
+        pull.addcmul_(_SHIFT * early * along.clamp(min=0), position, value=-1)
+        self._velocity = pull.add_(_MOMENTUM * (1 - steady) * self._velocity)
         self._last = gradient
-        first = self.scale * (T["cap0"] + (2 - T["cap0"]) * steady)
-        size = first * (T["end"] + (1 - T["end"]) * (1 - done) ** T["shape"])
+        first = self.scale * (_FIRST_ROUGH + (_FIRST_STEADY - _FIRST_ROUGH) * steady)
+        size = first * (1 - (1 - _LAST_SHARE) * done)
         return torch.addcmul(delta, size * region.reach, region.norm.steepest(self._velocity))
 
     def _steadiness(self, gradient: Tensor) -> Tensor:
@@ -62,7 +68,7 @@ class SignSteps:
         lengths = (_dot(gradient, gradient) * _dot(self._last, self._last)).sqrt()
         cosine = _dot(gradient, self._last) / (lengths + _TINY)
         self._agreement = cosine if self._agreement is None else self._agreement.lerp(cosine, 0.4)
-        return ((self._agreement - T["a0"]) / (T["a1"] - T["a0"])).clamp(0, 1)
+        return ((self._agreement - _ROUGH) / (_STEADY - _ROUGH)).clamp(0, 1)
 
 
 @dataclass

@@ -17,7 +17,6 @@ from alma.search.far_sides import FarSide
 from alma.search.losses import Method
 from alma.search.race import Candidate
 
-T = dict(opens=2)
 ACROSS = "across "
 """Begins the method of an input whose worst case lies beyond a switch."""
 
@@ -37,7 +36,7 @@ def random_starts(
             start = region.mirror(start)
         if number == 0 and not goal.rewards_distortion:
             start = 0.01 * start  # the gradient at the clean input shows the way
-        if number >= T["opens"]:
+        if number >= 2:  # the opening leads every start to much the same place
             method = replace(method, opening=False)
         candidates.append(Candidate(method.name, method, rows, Best.unjudged(start)))
     return candidates

@@ -19,7 +19,11 @@ from alma.search.crossing import HeldSteps, Plane, along_routes
 from alma.search.losses import Method
 from alma.search.optimizers import Optimizer
 
-T = dict(first=0.5, middle=0.15, later=0.7, most=16)
+_FIRST_ROUND, _MIDDLE_ROUNDS = 0.5, 0.15
+"""Shares of the steps. The winner gets the rest."""
+_MOST_CANDIDATES = 16
+_CARRYING_ON = 0.7
+"""A factor on the size of the steps after the first round."""
 EARLY = 2 / 3
 """The share of the steps at which the best is noted, to tell later whether it still rose."""
 _BEYOND_LUCK = 0.5
@@ -60,27 +64,27 @@ class Round(NamedTuple):
 
 def most_candidates(budget: float, shortest: float) -> int:
     """Return how many can each have a first climb of `shortest` steps."""
-    return min(max(int(T["first"] * budget / shortest), 1), T["most"])
+    return min(max(int(_FIRST_ROUND * budget / shortest), 1), _MOST_CANDIDATES)
 
 
 def rounds_for(budget: float, candidates: int) -> list[Round]:
     if candidates == 1:
         return [Round(1, budget)]
     halves = [math.ceil(candidates / 2**n) for n in range(1, math.ceil(math.log2(candidates)))]
-    rounds = [Round(candidates, T["first"] * budget / candidates)]
-    rounds += [Round(count, T["middle"] * budget / len(halves) / count) for count in halves]
+    rounds = [Round(candidates, _FIRST_ROUND * budget / candidates)]
+    rounds += [Round(count, _MIDDLE_ROUNDS * budget / len(halves) / count) for count in halves]
     return [*rounds, Round(1, budget - sum(count * steps for count, steps in rounds))]
 
 
-@dataclass
 class Race:
     """No row's result depends on another row, and no pass has more rows than `batch`."""
 
-    batch: Batch
-    leader: Leader
-    gates: Gates | None = None
-    running: tuple[Climb, list[Candidate]] | None = None
-    """The climb that is under way, and whose rows it has."""
+    def __init__(self, batch: Batch, leader: Leader, gates: Gates | None = None) -> None:
+        self.batch, self.leader, self.gates = batch, leader, gates
+        self.running: tuple[Climb, list[Candidate]] | None = None
+        """The climb that is under way, and whose rows it has."""
+        self._finished: list[Candidate] = []
+        self._early = leader.best.gain
 
     def run(
         self, entered: list[Candidate], later: list[Candidate], rounds: Sequence[Round]
@@ -112,9 +116,6 @@ class Race:
             for candidate in _with_points(candidates, climb.judged()):
                 self.leader.offer(candidate.rows, candidate.best, candidate.name)
 
-    def __post_init__(self) -> None:
-        self._finished: list[Candidate] = []
-
     def _climbed(
         self, entered: list[Candidate], steps: float, label: int, pause: float = 0.0
     ) -> list[Candidate]:
@@ -132,7 +133,7 @@ class Race:
 
     def _climb(self, candidates: list[Candidate], cost: float, label: int) -> Climb:
         first, costs = candidates[0], self.batch.costs
-        method, size = first.method, 1.0 if first.fresh else T["later"]
+        method, size = first.method, 1.0 if first.fresh else _CARRYING_ON
         part = self.batch.select(torch.cat([candidate.rows for candidate in candidates]))
         deltas, gains = zip(*((c.best.delta, c.best.gain) for c in candidates), strict=True)
         start = Best(torch.empty_like(part.region.low).copy_(torch.cat(deltas)), torch.cat(gains))

@@ -155,8 +155,12 @@ class Search:
         if self.explores and trials.is_erratic():
             name = f"{first.name}, gradient averaged over noise"
             self.methods.insert(1, Method(replace(first, name=name, averaged=True)))
-        elif self.explores and isinstance(self.problem.goal, Damage) and trials.is_steady():
-            self.methods = [replace(m, opening=m.name == "output") for m in self.methods]
+        elif self.explores and isinstance(self.problem.goal, Damage):
+            steady = trials.is_steady()
+            self.methods = [
+                replace(method, opening=steady and method.name == "output", rough=not steady)
+                for method in self.methods
+            ]
         # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
         smooth = all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
         long = self._whole_budget * values_each >= _WORTH_REDUCING
