@@ -1,4 +1,4 @@
-"""Print each speed target as a ratio from this one run. Exits 1 if any is missed.
+"""Print ratios from this one run. Exits 1 if one misses its target; times have none.
 
 Usage: python -m benchmarks [overhead] [speed] [large]
 """

@@ -27,7 +27,7 @@ if __name__ == "__main__":
         delta = batch.region.random(torch.Generator().manual_seed(0))
 
         def step() -> None:
-            gradient = batch.slope(delta, search.losses[0], Relaxation(torch.ones(1)), False)[1]
+            gradient = batch.slope(delta, search.methods[0].loss, Relaxation.even(delta), 0)[1]
             assert gradient.isfinite().all() and gradient.any()
 
         step()  # this one also caches the clean pass

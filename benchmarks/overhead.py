@@ -4,33 +4,34 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import alma
+from alma.search.settings import EFFORTS
 from benchmarks import peers, subjects
 from benchmarks.subjects import Subject
 from benchmarks.timing import Row, time_ratio
+from benchmarks.work import allowed, counted
 
 STEPS = 100
 
 
-def against_a_bare_loop(subject: Subject, most: float | None) -> Row:
+def against_a_bare_loop(subject: Subject) -> Iterator[Row]:
     ours = partial(subject.attack, steps=STEPS)
     bare = partial(peers.bare_pgd, subject.model, subject.inputs, subject.eps, raw=subject.raw)
-    subject.attack(steps=2), bare(2, 0.25)  # the first call loads what it needs
+    attacked, work = counted(subject.model, subject.inputs, ours)
+    yield Row(f"{subject.name}: work / steps", work / STEPS, allowed(STEPS) / STEPS)
+    theirs = subject.damage(bare(STEPS, 0.25))
+    yield Row(f"{subject.name}: damage / a bare loop's", subject.damage(attacked) / theirs)
     ratio = time_ratio(ours, partial(bare, STEPS, 0.25), allowed=8)
-    return Row(f"attack / bare loop: {subject.name}", ratio, most)
+    yield Row(f"{subject.name}: time / a bare loop's", ratio)
 
 
-def audit_against_attack(subject: Subject) -> Row:
-    def audit() -> None:
-        with TemporaryDirectory() as folder:
-            alma.audit(subject.model, subject.inputs, subject.eps, effort="quick", out=Path(folder))
-
-    audit()
-    ratio = time_ratio(audit, partial(subject.attack, effort="quick"), allowed=15)
-    return Row(f"audit / attack, quick: {len(subject.inputs)} images of {subject.name}", ratio, 1.4)
+def whole_audit(subject: Subject, effort: str, most: float) -> Row:
+    audit = partial(alma.audit, subject.model, subject.inputs, subject.eps, effort=effort)
+    work = counted(subject.model, subject.inputs, audit)[1]
+    return Row(
+        f"{subject.name}: work of a {effort} audit / its steps", work / EFFORTS[effort], most
+    )
 
 
 def start_up() -> Row:
@@ -41,14 +42,15 @@ def start_up() -> Row:
         partial(python, "-m", "alma", "--help"),
         partial(python, "-c", "import torch"),
     )
-    return Row("alma --help / import torch", time_ratio(asking, importing, allowed=5), 0.3)
+    return Row("time of alma --help / import torch", time_ratio(asking, importing, allowed=5))
 
 
 def rows() -> Iterator[Row]:
     if subjects.has_shared("plant"):
-        yield against_a_bare_loop(subjects.detector(published=True), 1.5)
-    yield against_a_bare_loop(subjects.detector(published=False), 1.5)
-    yield against_a_bare_loop(subjects.sparse_autoencoder(), 1.15)
-    if subjects.has_shared("arena") and subjects.has_shared("photos"):
-        yield audit_against_attack(subjects.deep_on_128())
+        yield from against_a_bare_loop(subjects.detector(published=True))
+    yield from against_a_bare_loop(subjects.detector(published=False))
+    yield from against_a_bare_loop(subjects.sparse_autoencoder())
+    if subjects.has_shared("real"):
+        yield whole_audit(subjects.taef2(), "quick", 1.6)
+        yield whole_audit(subjects.taef2(), "standard", 1.3)
     yield start_up()

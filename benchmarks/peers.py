@@ -1,4 +1,4 @@
-"""PGD on an autoencoder as a bare loop, in Foolbox and in ART, and the ALMA authors' step.
+"""PGD as a bare loop, with momentum, in Foolbox and in ART, and the ALMA authors' step.
 
 Each PGD gets frozen weights, a cached clean output and one batch.
 """
@@ -20,6 +20,29 @@ def bare_pgd(
         (gradient,) = torch.autograd.grad(loss, attacked)
         attacked = attacked.detach().add_(gradient.sign_(), alpha=size * eps).clamp_(low, high)
     return attacked
+
+
+def momentum_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
+    """What an expert would write: momentum ½, steps that shrink, and each input's best point."""
+    low, high = (images - eps).clamp(min=0), (images + eps).clamp(max=1)
+    torch.manual_seed(0)
+    clean, attacked = model(images), low + torch.rand_like(low) * (high - low)
+    each = (-1,) + (1,) * (images.ndim - 1)
+    best, highest, velocity = attacked, images.new_zeros(len(images)), torch.zeros_like(images)
+
+    def scored(point: Tensor) -> Tensor:
+        nonlocal best, highest
+        damage = (model(point) - clean).flatten(1).norm(dim=1)
+        best = point.detach().where((damage > highest).view(each), best)
+        highest = highest.maximum(damage.detach())
+        return damage
+
+    for length in torch.linspace(size * eps, 0.03 * eps, steps).tolist():
+        (gradient,) = torch.autograd.grad(scored(attacked.requires_grad_()).sum(), attacked)
+        velocity = velocity / 2 + gradient / gradient.flatten(1).norm(1, dim=1).view(each)
+        attacked = (attacked.detach() + length * velocity.sign()).clamp(low, high)
+    scored(attacked)
+    return best
 
 
 def foolbox_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:

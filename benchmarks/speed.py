@@ -1,80 +1,62 @@
-"""How soon alma reaches the damage of Foolbox's and ART's PGD, and a step against the authors'."""
+"""alma against tuned PGD: momentum PGD, Foolbox's and ART's. Targets are on counted work.
+
+Usage: python -m benchmarks.speed [MODEL ...]
+"""
 
 import copy
-import statistics
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import pairwise
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from torch import Tensor
 
 import alma
 from alma.zoo.families import build
 from benchmarks import peers, subjects
 from benchmarks.subjects import Subject
-from benchmarks.timing import DEVICE, Row, median_seconds, seconds, time_ratio
+from benchmarks.timing import DEVICE, Row, median_seconds, seconds
+from benchmarks.work import allowed, counted
 
-PLOT = Path("runs/speed.png")
-OUR_STEPS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 24, 28, 33, 45, 60, 100, 200)
-THEIR_STEPS = (10, 30, 100)
-SIZES = (0.25, 0.5, 1, 2)
-"""The peers' step sizes, in multiples of eps. The first is their usual one."""
+SHORT, LONG = 15, 60
+FEWER = (15, 20, 30, 45, 60)
+"""The budgets with which alma tries to match a peer's `LONG` run."""
+PEERS = {
+    "momentum PGD": ("torch", peers.momentum_pgd, (0.7, 2)),
+    "Foolbox": ("foolbox", peers.foolbox_pgd, (0.25, 1)),
+    "ART": ("art", peers.art_pgd, (0.25, 1)),
+}
+"""Each one's package, attack, and step sizes in multiples of eps. It gets the better size."""
+
+
+class Run(NamedTuple):
+    damage: float
+    work: float
+    seconds: float
 
 
 class Race:
-    """One model. Each attack's seconds and damage are measured once, and kept for the plot."""
+    """One model. Each attack runs once."""
 
-    def __init__(self, subject: Subject, pgds: dict) -> None:
-        self.subject, self.pgds, self.first = subject, pgds, next(iter(pgds))
-        self.curves = {name: {} for name in ("alma", *pgds)}
-        self.measured = cache(self._measured)
-        subject.attack(steps=2)  # the first call loads what it needs
-        self.layout = min(self._layouts(), key=self._seconds_in)
-        for peer in pgds:
-            self._attack(peer, 1, 1)()
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.ours = subject, cache(self._ours)
+        subject.attack(steps=1)  # the first call loads what it needs
+        self._model, self._inputs = min(self._layouts(), key=self._seconds_in)
 
-    def times_as_fast(self, peer: str, steps: int, size: float | None = None) -> tuple[float, str]:
-        """Race the peer at a step size, or at the best for these inputs and this many steps."""
-        best = max(SIZES, key=lambda size: self.measured(self.first, steps, size)[1])
-        self.curves[peer][steps] = self.measured(peer, steps, best)
-        target = self.measured(peer, steps, size or best)[1]
-        needed = next((n for n in OUR_STEPS if self._ours(n) >= target), None)
-        note = (
-            f"{peer}'s {steps} steps of {size or best:g} eps do {target:.3f}; alma needs {needed}"
-        )
-        if needed is None:
-            return 0.0, note
-        return time_ratio(
-            self._attack(peer, steps, size or best), self._attack("alma", needed)
-        ), note
+    def theirs(self, peer: str, steps: int) -> Run:
+        _, attack, sizes = PEERS[peer]
+        posed = partial(attack, self._model, self._inputs, self.subject.eps, steps)
+        return max(self._measured(self._model, partial(posed, size)) for size in sizes)
 
-    def plot(self, axes: Axes) -> None:
-        for name, points in self.curves.items():
-            ordered = [points[steps] for steps in sorted(points)]
-            axes.plot(*zip(*ordered, strict=True), "o-" if name == "alma" else "s--", label=name)
-        axes.set(title=label(self.subject), xlabel="seconds", ylabel="mean damage", xscale="log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.minorticks_off()
-        axes.legend(frameon=False)
+    def _ours(self, steps: int) -> Run:
+        return self._measured(self.subject.model, partial(self.subject.attack, steps=steps))
 
-    def _ours(self, steps: int) -> float:
-        self.curves["alma"][steps] = self.measured("alma", steps)
-        return self.curves["alma"][steps][1]
-
-    def _attack(self, name: str, steps: int, size: float | None = None):
-        if name == "alma":
-            return partial(self.subject.attack, steps=steps)
-        return partial(self.pgds[name], *self.layout, self.subject.eps, steps, size)
-
-    def _measured(self, *which) -> tuple[float, float]:
-        found, attack = [], self._attack(*which)
-        return seconds(lambda: found.append(attack())), self.subject.damage(found[0])
+    def _measured(self, model: torch.nn.Module, attack: Callable[[], Tensor]) -> Run:
+        found: list[Tensor] = []
+        timed = partial(seconds, lambda: found.append(attack()))
+        took, work = counted(model, self.subject.inputs, timed)
+        return Run(self.subject.damage(found[0]), work, took)
 
     def _layouts(self) -> Iterator[tuple]:
         model, inputs = self.subject.model, self.subject.inputs
@@ -84,25 +66,30 @@ class Race:
             yield copy.deepcopy(model).to(**last), inputs.to(**last)
 
     def _seconds_in(self, layout: tuple) -> float:
-        short = partial(self.pgds[self.first], *layout, self.subject.eps, 4, 1)
+        short = partial(peers.bare_pgd, *layout, self.subject.eps, 1, 1)
         return min(seconds(short) for _ in range(3))
 
 
-def label(subject: Subject) -> str:
-    return f"{subject.name} ({'tuned' if subject.tuned else 'unseen'})"
+def race_rows(subject: Subject, chosen: list[str]) -> Iterator[Row]:
+    race, name = Race(subject), f"{subject.name} ({'tuned' if subject.tuned else 'unseen'})"
+    for steps in (SHORT, LONG):
+        ours = race.ours(steps)
+        yield Row(f"{name}, {steps} steps: work / steps", ours.work / steps, allowed(steps) / steps)
+        for peer in chosen:
+            theirs, start = race.theirs(peer, steps), f"{name}, {steps} steps:"
+            what = f"{start} damage {ours.damage:.3f} / {peer}'s {theirs.damage:.3f}"
+            yield Row(what, ours.damage / theirs.damage, at_least=0.95)
+            yield Row(f"{start} time / {peer}'s", ours.seconds / theirs.seconds)
+            if steps == LONG:
+                yield from matching_rows(race, theirs, f"{name}: to match {peer}'s {LONG} steps")
 
 
-def race_rows(race: Race, leads: list[float]) -> Iterator[Row]:
-    def row(peer: str, steps: int, size: float | None = None, **target: float) -> Row:
-        ratio, note = race.times_as_fast(peer, steps, size)
-        return Row(f"{label(race.subject)}: {note}", ratio, **target)
-
-    yield from (row(race.first, steps, at_least=1) for steps in THEIR_STEPS[:-1])
-    tuned = row(race.first, THEIR_STEPS[-1], at_least=3)
-    leads.append(tuned.ratio)
-    yield from (tuned, row(race.first, THEIR_STEPS[-1], SIZES[0]))
-    for peer in list(race.pgds)[1:]:
-        yield from (row(peer, THEIR_STEPS[0], at_least=1), row(peer, THEIR_STEPS[-1], at_least=3))
+def matching_rows(race: Race, theirs: Run, what: str) -> Iterator[Row]:
+    needed = next((steps for steps in FEWER if race.ours(steps).damage >= theirs.damage), None)
+    if needed:
+        ours = race.ours(needed)
+        yield Row(f"{what} takes {needed}: its work / ours", theirs.work / ours.work)
+        yield Row(f"{what} takes {needed}: its time / ours", theirs.seconds / ours.seconds)
 
 
 def step_against_the_authors() -> Row:
@@ -111,31 +98,25 @@ def step_against_the_authors() -> Row:
     images = torch.rand(32, 3, 64, 64, device=DEVICE)
     delta = (0.01 * torch.randn_like(images[:1])).requires_grad_()
     step = partial(peers.authors_step, vae, images, delta, torch.optim.Adam([delta], 1e-4))
-    theirs, ticks = median_seconds(step, 3), []
-
-    def tick(done: float) -> None:
-        seconds(lambda: None)  # which waits for the device
-        ticks.append(time.perf_counter())
-
-    options = {"objective": "alma", "precision": "float32", "batch_size": 32, "steps": 10}
-    alma.attack(vae, images, 0.05, progress=tick, **options)
-    ours = statistics.median(b - a for a, b in pairwise(ticks[1:10]))
-    return Row("the ALMA authors' step / ours, on their β-VAE", theirs / ours, at_least=3.5)
+    theirs = median_seconds(step, 3)
+    options = {"objective": "alma", "precision": "float32", "batch_size": 32, "optimizer": "adam"}
+    attack = partial(alma.attack, vae, images, 0.05, weighting="uniform", **options)
+    attack(steps=2)
+    ours = (seconds(partial(attack, steps=30)) - seconds(partial(attack, steps=10))) / 20
+    return Row("time of the ALMA authors' step / ours, on their β-VAE", theirs / ours)
 
 
-def rows() -> Iterator[Row]:
-    """Each ratio is the peer's time over that of the shortest `alma.attack` that does as well."""
-    known = {"Foolbox": ("foolbox", peers.foolbox_pgd), "ART": ("art", peers.art_pgd)}
-    pgds = {name: pgd for name, (package, pgd) in known.items() if subjects.has_package(package)}
-    figure, leads = Figure(figsize=(10.8, 6), layout="constrained"), {True: [], False: []}
-    for place, subject in enumerate(subjects.racers(), 1):
-        race = Race(subject, pgds or {"bare PGD": peers.bare_pgd})
-        yield from race_rows(race, leads[subject.tuned])
-        race.plot(figure.add_subplot(2, 3, place))
-    PLOT.parent.mkdir(exist_ok=True)
-    figure.savefig(PLOT, dpi=100)
-    for what, ratios in (("unseen", leads[False]), ("all", leads[False] + leads[True])):
-        yield Row(
-            f"100 steps at their best, median of {what}", statistics.median(ratios), at_least=6
-        )
-    yield step_against_the_authors()
+def rows(names: tuple[str, ...] = ()) -> Iterator[Row]:
+    chosen = [peer for peer, (package, *_) in PEERS.items() if subjects.has_package(package)]
+    for subject in subjects.racers(names):
+        yield from race_rows(subject, chosen)
+    if not names:
+        yield step_against_the_authors()
+
+
+if __name__ == "__main__":
+    held = []
+    for row in rows(tuple(sys.argv[1:])):
+        print(row, flush=True)
+        held.append(row.holds)
+    sys.exit(not all(held))

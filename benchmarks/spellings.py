@@ -1,18 +1,16 @@
 """The default attack against an expert's, on every spelling in `bottlenecks`.
 
-Exits 1 unless each reaches 95 % of the expert's 3,000 steps, in the time of 800 passes.
+Exits 1 unless each reaches 95 % of the expert's 3,000 steps, within the work of its own 400.
 """
 
 import sys
-import time
 from functools import partial
-
-import torch
 
 import alma
 from alma import demo
+from alma.search.settings import EFFORTS
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked, expert_damage
-from benchmarks.timing import median_seconds
+from benchmarks.work import allowed, counted
 
 EPS = 8 / 255
 
@@ -24,18 +22,12 @@ def main() -> int:
         print(f"{name}: the expert does {record:.3f}")
         for spelling, step in FAMILIES[name].spellings.items():
             model = Bottlenecked(step)
-            forward = torch.no_grad()(partial(model, images))
-            before = median_seconds(forward, 61)
-            start = time.perf_counter()
-            share = alma.attack(model, images, EPS).mean_damage / record
-            took = time.perf_counter() - start
-            passes = took / (before + median_seconds(forward, 61))  # a pass is two forwards
-            holds = share >= 0.95 and passes <= 800
+            result, work = counted(model, images, partial(alma.attack, model, images, EPS))
+            share = result.mean_damage / record
+            holds = share >= 0.95 and work <= allowed(EFFORTS["standard"])
             short += not holds
-            print(
-                f"  {spelling:18} {share:6.1%} {passes:5.0f} passes  {'ok' if holds else 'SHORT'}",
-                flush=True,
-            )
+            verdict = "ok" if holds else "SHORT"
+            print(f"  {spelling:18} {share:6.1%} {work:5.0f} steps  {verdict}", flush=True)
     return int(short > 0)
 
 

@@ -3,17 +3,15 @@
 import runpy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import alma
 from alma import demo
-from alma.data import Reading, open_samples
-from alma.progress import silent
 from benchmarks import unseen
 from benchmarks.timing import DEVICE, SHARED
 
@@ -54,28 +52,46 @@ def has_package(name: str) -> bool:
     return bool(find_spec(name))
 
 
-def arena(name: str) -> Subject:
-    model = runpy.run_path(str(SHARED / "arena/models.py"))[name]()
-    kind, eps = ("fashion", 18) if name == "fashion_vae" else ("photos", 8)
-    images = load_file(SHARED / "arena/images.safetensors")[kind] / 255
-    return Subject(name, model, images, eps / 255, tuned=True)
-
-
 def never_tuned_on(name: str) -> Subject:
     return Subject(name, unseen.trained(name), unseen.inputs(name), 8 / 255)
 
 
-def racers() -> Iterator[Subject]:
-    if has_shared("arena"):
-        yield from map(arena, ("photo_vae", "fashion_vae", "deep"))
-    yield from map(never_tuned_on, ("transformer", "recurrent"))
+class FromHub(nn.Module):
+    """A diffusers VAE that decodes the posterior's mean, and takes and returns values in [0, 1]."""
+
+    def __init__(self, name: str) -> None:
+        from diffusers import AutoencoderKL
+
+        super().__init__()
+        self.vae = AutoencoderKL.from_pretrained(name)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (self.vae(2 * images - 1).sample + 1) / 2
+
+
+def photographs(count: int, side: int) -> Tensor:
+    """Return crops of the demo's audited photographs, each shrunk from four times the side."""
+    return nn.functional.avg_pool2d(unseen.crops(count, 4 * side), 4)
+
+
+def from_hub(name: str, tuned: bool) -> Subject:
+    return Subject(name, FromHub(f"stabilityai/{name}"), photographs(3, 32), 8 / 255, tuned=tuned)
+
+
+def taef2() -> Subject:
+    model = runpy.run_path(str(SHARED / "real/models.py"))["taef2"]()
+    return Subject("taef2", model, photographs(8, 48), 8 / 255, tuned=True)
+
+
+def racers(names: tuple[str, ...]) -> Iterator[Subject]:
+    """Yield the named models, or else all that can be had."""
+    makers = {name: partial(never_tuned_on, name) for name in ("transformer", "recurrent")}
+    if has_shared("real"):
+        makers["taef2"] = taef2
     if has_package("diffusers"):
-        yield never_tuned_on("diffusers_vae")
-
-
-def deep_on_128() -> Subject:
-    crops = open_samples(SHARED / "photos/test", Reading(size=(32, 32), crops=128), silent)
-    return Subject("deep", arena("deep").model, crops.take(range(128)), 8 / 255)
+        makers["sdxl-vae"] = partial(from_hub, "sdxl-vae", tuned=False)
+        makers["sd-vae-ft-mse"] = partial(from_hub, "sd-vae-ft-mse", tuned=True)
+    return (makers[name]() for name in names or makers)
 
 
 def detector(published: bool) -> Subject:
