@@ -227,6 +227,7 @@ def test_a_defence_is_given_every_flag_that_describes_the_model_the_data_or_the_
         "overwrite",
         "steps",
         "effort",
+        "time",
         "seed",
         "limit",
     }
@@ -242,7 +243,7 @@ def test_the_summary_gives_the_steps_that_were_taken(monkeypatch):
     alma.attack(raw, rows, 0.1)
     taken = sum(passes)
     said = alma.audit(raw, rows, 0.1).summary.origin.settings["steps"]
-    assert said < 400 and abs(taken - said) <= 20  # the diagnosis takes a few passes too
+    assert said == 400 and 0.8 * said <= taken <= said  # the rest are passes with no gradient
 
 
 def test_a_folder_of_the_first_release_gets_the_same_first_screen(cli, tmp_path):

@@ -100,6 +100,8 @@ class Tracer:
         )
         if first is not None and second is not None and not _agree(first, second[:2]):
             self._explain_disagreement(rows[:2], first)
+        self.probing = self.ledger.spent
+        """The steps that finding all this took."""
 
     @property
     def random(self) -> bool:

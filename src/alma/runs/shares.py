@@ -10,7 +10,7 @@ from alma.search.attack import SCORING, Attack
 _CHECKS, _BLAME, _KAPPA = 0.08, 0.12, 0.1
 """Shares of the search's work."""
 _FREE = 2**24
-"""So many values of layers take a CPU about a second. That much is always allowed."""
+"""So many values of layers take a CPU about a second. Without a `time`, that much is free."""
 _BLAMING, _JACOBIANS = 15, 256
 """About the steps for following one input through the layers, and for κ of both halves."""
 _WEIGHTS_FOR_A_STEP = 4
@@ -75,7 +75,8 @@ class Shares:
         return rivals.cost_for_each(self.attack.settings, with_ladder)
 
     def _allowed(self, share: float) -> float:
-        return max(share * self.attack.work(), _FREE / self._values)
+        free = 0 if self.attack.settings.time else _FREE / self._values
+        return max(share * self.attack.work(), free)
 
     @property
     def _weights(self) -> int:

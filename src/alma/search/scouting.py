@@ -21,7 +21,7 @@ from alma.rows import generator_for, row_sum
 
 _RIVALS = 0.25
 """The share of a short search's gain from which a unit of a wide layer matters."""
-_TOGETHER = 0.05
+_TOGETHER = 0.025
 """The share from which decisions matter. Their effects are summed, since they may add up."""
 _FOR_DECISIONS, _FOR_LAYERS = 0.25, 0.03
 """The shares of the whole budget that testing them may take."""

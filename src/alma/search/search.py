@@ -30,7 +30,9 @@ from alma.search.settings import Settings
 
 FOR_COLUMNS = 8
 """How many times longer a search is that must also pick its columns."""
-_FREE_LOOK = 2
+_LOADING = 4.5
+"""The most steps that checking a model's range and batches takes, before any pass is counted."""
+_FREE_LOOK = 2.5
 """The steps for each input that examining the model may take before they come off the budget."""
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
@@ -85,10 +87,9 @@ class Search:
         self.explores = among is not None and settings.is_default_method and self.can_explore
         self.execution = self._after_gradient_trials(samples.values_each)
         self._routes = self._found_routes() if self.explores else None
-        examining = (tracer.ledger.spent - begun) / (
-            count * tracer.ledger.steps_for(whole.inputs[:1])
-        )
-        self._examining = max(examining - _FREE_LOOK, 0)
+        spent = _LOADING + tracer.probing + tracer.ledger.spent - begun
+        each = spent / (count * tracer.ledger.steps_for(whole.inputs[:1]))
+        self._examining = max(each - _FREE_LOOK, 0)
 
     @property
     def can_explore(self) -> bool:
