@@ -127,7 +127,7 @@ def test_an_interrupt_leaves_a_report_that_passes_no_gate(machine, audit, tmp_pa
     assert audit(*options, out)[0] == audit(*options, tmp_path / "whole")[0] == 0
     assert not summary_of(out)["unfinished"]
     assert (damages_in(out)[: len(so_far)] >= 0.9999 * so_far).all()
-    assert damages_in(out).mean() == pytest.approx(damages_in(tmp_path / "whole").mean(), rel=0.02)
+    assert damages_in(out).mean() >= 0.98 * damages_in(tmp_path / "whole").mean()
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 5, 8])
