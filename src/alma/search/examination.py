@@ -16,7 +16,7 @@ from alma.problem import Problem
 from alma.rows import generator_for
 from alma.search.batch import PerInput
 from alma.search.climb import jittered
-from alma.search.losses import Loss
+from alma.search.losses import UNKNOWN_STEADINESS, Loss
 
 _COST = 6
 """About the steps that examining one input takes."""
@@ -26,8 +26,6 @@ _LARGE = 2**20
 """Where an input's layers have more values, a crop is always tried: a diagnosis keeps them all."""
 _ERRATIC = 0.4
 """A cosine between gradients a tenth of eps apart. Deep networks stay well above it."""
-_STEADY = 0.3
-"""A cosine between gradients a whole step apart."""
 
 
 @dataclass(frozen=True)
@@ -104,13 +102,13 @@ class GradientTrials:
         self._delta = self._batch.region.random(generator_for("trial"))
         self._expected: Tensor | None = None
 
-    def is_steady(self) -> bool:
-        """Whether the gradient still points much the same way after a full step along it."""
+    def steadiness(self) -> float:
+        """Return the cosine between a gradient and the one after a full step along it."""
         if self._loss.repairs or self._batch.noisy:
-            return True
+            return UNKNOWN_STEADINESS
         region = self._batch.region
         reached = region.at_full_budget(self._plain_gradient().view_as(self._delta))
-        return self._agreement(self._batch, reached) > _STEADY
+        return self._agreement(self._batch, reached)
 
     def is_erratic(self) -> bool:
         """Whether the gradient has little in common with the one a tenth of eps away."""

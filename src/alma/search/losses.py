@@ -19,6 +19,8 @@ from alma.search.objectives import Objective, layer_weights
 from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
 
+ROUGH, UNKNOWN_STEADINESS, _ALMOST_LINEAR = 0.3, 0.5, 0.7
+"""Values of `Method.steadiness`."""
 _WIDTHS = (1.0, 0.5, 2.0)
 """Factors on the surrogates' width. Which is best differs from model to model."""
 
@@ -47,14 +49,15 @@ class Method:
     """Whether it starts on the surrogates' smooth values, and hardens to the exact ones."""
     opening: bool = False
     """Whether its first step follows `mean_shift`."""
-    rough: bool = False
-    """Whether one step changes the gradient entirely, so that a short climb shows little."""
+    steadiness: float = UNKNOWN_STEADINESS
+    """The cosine between gradients a whole step apart."""
 
     @property
     def shortest_climb(self) -> int:
         """Return the steps after which one start can be told from a better one."""
-        settles_soon = self.loss.optimizer is SignSteps and not (self.relaxed or self.rough)
-        return 14 if settles_soon else 50
+        if self.loss.optimizer is not SignSteps or self.relaxed or self.steadiness <= ROUGH:
+            return 50
+        return 6 if self.steadiness > _ALMOST_LINEAR else 14
 
     @property
     def name(self) -> str:

@@ -56,7 +56,7 @@ def find_routes(
         each = ledger.steps_for(screen.inputs[:1]) if side else 1
         sample = take(min(max(int(_READING * budget / (2 * each)), at_once), _MOST_INPUTS))
         sample = replace(sample, inputs=centre(sample.inputs, side))
-        gain = cache(partial(_typical_gain, problem, loss, sample.first(min(at_once, 2))))
+        gain = cache(partial(_typical_gain, problem, loss, sample.first(1 + (budget > 400))))
         scout = Scout(problem, diagnosis, at_once, gain, budget)
         return _scouted(problem, scout, sample, at_once, look_behind=not side)
 

@@ -20,7 +20,7 @@ from alma.search.climb import Climb
 from alma.search.columns import Columns
 from alma.search.entries import Entries
 from alma.search.examination import GradientTrials, Sample, examined, require_a_gradient
-from alma.search.losses import Method, methods_for
+from alma.search.losses import ROUGH, Method, methods_for
 from alma.search.optimizers import SignSteps
 from alma.search.race import Race
 from alma.search.random_search import random_search
@@ -86,7 +86,10 @@ class Search:
         self.methods = methods_for(problem, self.diagnosis, settings, whole.inputs)
         self.explores = among is not None and settings.is_default_method and self.can_explore
         self.execution = self._after_gradient_trials(samples.values_each)
-        self._routes = self._found_routes() if self.explores else None
+        self._routes: Routes | None = None
+        if self.explores:
+            left = self._whole_budget - (tracer.ledger.spent - begun)
+            self._routes = self._found_routes(max(left, 0))
         spent = _LOADING + tracer.probing + tracer.ledger.spent - begun
         each = spent / (count * tracer.ledger.steps_for(whole.inputs[:1]))
         self._examining = max(each - _FREE_LOOK, 0)
@@ -95,7 +98,7 @@ class Search:
     def can_explore(self) -> bool:
         return self.problem.threat.eps > 0 and not self.problem.tracer.encoder_only
 
-    def _found_routes(self) -> Routes:
+    def _found_routes(self, budget: float) -> Routes:
         among = self._among or range(len(self._samples))
 
         def take(count: int) -> Sample:
@@ -104,7 +107,7 @@ class Search:
             return Sample(self._samples.take(indices).to(self.problem.tracer.device), indices)
 
         known = self.problem, self.diagnosis, self.methods[0].loss
-        return find_routes(*known, take, self._screen, self._whole_budget)
+        return find_routes(*known, take, self._screen, budget)
 
     def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
         seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
@@ -157,10 +160,10 @@ class Search:
             name = f"{first.name}, gradient averaged over noise"
             self.methods.insert(1, Method(replace(first, name=name, averaged=True)))
         elif self.explores and isinstance(self.problem.goal, Damage):
-            steady = trials.is_steady()
+            cosine = trials.steadiness()
             self.methods = [
-                replace(method, opening=steady and method.name == "output", rough=not steady)
-                for method in self.methods
+                replace(m, opening=cosine > ROUGH and m.name == "output", steadiness=cosine)
+                for m in self.methods
             ]
         # Jumps make rounding matter, so a blocked model keeps its own arithmetic.
         smooth = all(blocker.kind == "random" for blocker in self.diagnosis.blockers)
