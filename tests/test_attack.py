@@ -224,7 +224,7 @@ def test_a_step_reads_nothing_back_from_the_device(images, family):
     with job.traced() as tracer:
         search = job.attack(tracer).search
         with HostReads() as reads:
-            search.run(search.batch(images, range(4)))
+            search.carried_on(search.batch(images, range(4)), torch.zeros_like(images), 6)
             assert reads.count == 0
             images.sum().item()
     assert reads.count == 1

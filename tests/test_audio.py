@@ -111,7 +111,7 @@ def test_a_users_own_model_is_attacked_below_zero_too(cli, tmp_path):
 def test_bounds_narrow_a_sounds_full_scale_and_eps_stays_within_it(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(8000), 8000)
     model = codec(8000, 1)
-    attacked = alma.attack(model, tmp_path, 1, bounds=(-5, 0.6), steps=5).adversarial
+    attacked = alma.attack(model, tmp_path, 1, bounds=(-5, 0.6), steps=40).adversarial
     assert attacked.min() >= -1 and attacked.max() == pytest.approx(0.6)
     with pytest.raises(alma.AlmaError, match=r"sound's full scale.* 30/32768"):
         alma.attack(model.module, tmp_path, 30)

@@ -31,7 +31,7 @@ def inputs():
 
 
 def attack(model, inputs, **options):
-    return alma.attack(model, inputs, EPS, norm="l2", steps=12, **options)
+    return alma.attack(model, inputs, EPS, norm="l2", steps=24, **options)
 
 
 class Halves(nn.Module):

@@ -70,7 +70,7 @@ def test_json_is_alone_on_standard_output_and_progress_is_quiet(cli, photos, tmp
 
 def test_a_terminal_gets_a_bar_with_the_time_left(photos):
     main, terminal = pty.openpty()
-    command = [sys.executable, "-m", "alma", "audit", demo.MODEL, photos, "--steps", "20"]
+    command = [sys.executable, "-m", "alma", "audit", f"{MODELS}:slow", photos, "--steps", "200"]
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=terminal, env=environment
@@ -174,7 +174,7 @@ def test_published_checkpoints_are_audited_and_compared(cli, photos, name):
 )
 def test_arena_models_need_no_hint_and_their_blocker_is_named(cli, tmp_path, name, operation):
     model, photos = f"{shared('arena/models.py')}:{name}", shared("photos/test")
-    assert cli("audit", model, photos, "--size", 32, "--limit", 4, "--effort", "quick")[0] == 0
+    assert cli("audit", model, photos, "--size", 32, "--limit", 4, "--steps", 150)[0] == 0
     summary = summary_of(tmp_path / "run")
     assert summary["trusted"]
     assert [b["operation"] for b in summary["results"][0]["blockers"]] == [operation] * bool(

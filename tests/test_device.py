@@ -76,7 +76,7 @@ def test_an_attack_does_as_well_as_on_the_cpu(accelerator, tiny, name):
 
 def test_an_audit_finds_the_known_worst_case(accelerator, tiny):
     # Each of the 192 outputs is a mean of inputs, and so can move by eps at most.
-    summary = alma.audit(small(), 0.25 + tiny / 2, 0.03, steps=10).summary
+    summary = alma.audit(small(), 0.25 + tiny / 2, 0.03, steps=40).summary
     assert summary.origin.device != "cpu" and summary.trusted
     assert summary.headline.mean_damage == pytest.approx(0.03 * 192**0.5, rel=0.02)
     assert summary.headline.blame and not summary.headline.blame_note

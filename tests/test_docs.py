@@ -55,7 +55,7 @@ def commands(block):
 def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "model", raising=False)
-    monkeypatch.setitem(EFFORTS, "standard", 10)
+    monkeypatch.setitem(EFFORTS, "standard", 30)
     (tmp_path / "model.py").write_text(MODEL)
     readings, names = np.random.default_rng(0).normal(size=(6, 20)), list(map(chr, range(97, 117)))
     np.save("readings.npy", readings)

@@ -165,7 +165,7 @@ def test_a_broken_copy_of_a_trained_model_fails_against_it(cli, tmp_path):
         "    for p in model.decoder[0].parameters():\n"
         "        p.data /= 20\n    return model\n"
     )
-    common = (shared("photos/test"), "--size", 32, "--limit", 4, "--steps", 20)
+    common = (shared("photos/test"), "--size", 32, "--limit", 4, "--steps", 60)
     cli("audit", f"{source}:photo_vae", *common, "--out", "old")
     gate = ("--baseline", "old", "--fail-worse", 0.05)
     assert cli("audit", f"{source}:photo_vae", *common, *gate, "--out", "same")[0] == 0

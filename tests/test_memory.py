@@ -66,13 +66,15 @@ def test_an_input_that_does_not_fit_gets_the_same_attack(name):
 
 
 def test_memory_is_saved_before_the_system_would_kill_the_process(monkeypatch):
-    model, image = deep(), torch.rand(2, 3, 72, 72)
-    with SmallDevice() as roomy:
-        expected = alma.attack(model, image, steps=2, batch_size=1)
-    monkeypatch.setattr(batch_size, "_memory_of", lambda device: roomy.peak / 3)
+    model, image = deep().requires_grad_(False), torch.rand(2, 3, 72, 72)
+    expected = alma.attack(model, image, steps=2, batch_size=1)
+    with SmallDevice() as one_step:
+        model(image[:1].clone().requires_grad_()).sum().backward()
+    memory = 0.9 * one_step.peak
+    monkeypatch.setattr(batch_size, "_memory_of", lambda device: memory)
     with SmallDevice() as tight:
         found = alma.attack(model, image, steps=2)
-    assert tight.peak < roomy.peak / 3 and torch.equal(found.adversarial, expected.adversarial)
+    assert tight.peak < memory and torch.equal(found.adversarial, expected.adversarial)
 
 
 @pytest.mark.parametrize("way", [recomputed, lambda forward: forward()])

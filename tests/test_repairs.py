@@ -96,15 +96,19 @@ def test_a_layer_carries_the_gradient_past_a_cut(context, cut):
     torch.testing.assert_close(found, true)
 
 
-def test_inputs_that_prefer_different_surrogates_are_refined_in_the_same_calls():
-    model, calls = Bottlenecked(rounded), []
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
-    # A chosen distance leaves out the pilot and the informed starts.
+def test_inputs_that_prefer_different_surrogates_are_refined_in_the_same_calls(monkeypatch):
+    def noting(own, softness):
+        widths.append(own)
+        return Relaxation(own, softness)
+
+    model, calls, widths = Bottlenecked(rounded), [], []
+    monkeypatch.setattr("alma.search.climb.Relaxation", noting)
+    model.register_forward_pre_hook(lambda _, given: calls.append(given[0].requires_grad))
+    # A chosen distance leaves out the switches and the patterns.
     result = alma.attack(model, demo.crops(12).take(range(12)), EPS, distance="wasserstein")
-    assert {"relaxed surrogates", "surrogate gradient"} <= {
-        m.split(", ")[-1] for m in result.methods
-    }
-    assert len(calls) <= 400 + 30  # the budget, and the diagnosis
+    assert all("surrogate" in method for method in result.methods)
+    assert any(len(own.unique()) > 1 for own in widths)
+    assert sum(calls) <= 400 + 10  # the diagnosis makes small calls
 
 
 def test_a_side_branch_without_a_gradient_raises_no_alarm(vae):
@@ -180,6 +184,12 @@ def scripted_rounding(z):
         with torch.no_grad():
             rows.append((2 * z[row] + 100.5).long() if z.shape[1] > 1 else z[row].long())
     return (torch.stack(rows) - 100) / 2
+
+
+def test_a_cast_in_a_loop_over_the_rows_is_attacked_as_hard_as_one_of_the_batch():
+    steps = scripted_rounding, lambda z: ((2 * z + 100.5).long() - 100) / 2
+    looped, whole = (alma.attack(Bottlenecked(step), IMAGES, EPS, steps=60) for step in steps)
+    assert looped.mean_damage == pytest.approx(whole.mean_damage, rel=0.04)
 
 
 class Named(NamedTuple):

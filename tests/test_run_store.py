@@ -86,7 +86,9 @@ def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, kind, state
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
         return
     for now, then in zip(*(summary_of(f)["results"] for f in (out, finished)), strict=True):
-        assert now["mean_damage"] == pytest.approx(then["mean_damage"], rel=0.1)
+        if state == "finished":
+            assert now["mean_damage"] == pytest.approx(then["mean_damage"], rel=1e-4)
+        assert now["mean_damage"] >= 0.9 * then["mean_damage"]  # a later search may find more
 
 
 @pytest.mark.parametrize("listed", [False, True])

@@ -58,7 +58,7 @@ def test_a_switch_inside_torchscript_is_crossed(vae):
 
 
 def test_the_report_names_the_switch_and_counts_who_can_reach_it(vae):
-    audit = alma.audit(Wrapped(vae, traps.gain_by_if), IMAGES, EPS, effort="quick")
+    audit = alma.audit(Wrapped(vae, traps.gain_by_if), IMAGES, EPS, steps=STEPS)
     check = checks_of(audit)["switches"]
     assert check.passed
     assert "2 of 3 inputs can be pushed over the switch at lt in the model" in check.detail

@@ -72,7 +72,7 @@ def test_the_byte_rounding_of_tiny_is_named_and_repaired():
 
 
 def test_the_quantiser_of_vq_is_named_and_repaired():
-    result = alma.attack(diffusers_model("VQModel"), pictures(), 2 / 255, steps=20)
+    result = alma.attack(diffusers_model("VQModel"), pictures(), 2 / 255, steps=100)
     assert any(b.repaired and b.module == "vae.quantize" for b in result.blockers)
     assert (result.damage > 2 * result.noise_damage).all()
 

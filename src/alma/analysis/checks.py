@@ -20,7 +20,7 @@ _NONE_TO_ATTACK = (
     "threshold. To hide alarms, give inputs that raise one; to forge them, inputs that do not."
 )
 _SETTLING = 40
-"""A race of fewer steps rises less in its last third, and so is allowed less, in proportion."""
+"""A race of fewer steps rises less at its end, and so is allowed less, in proportion."""
 _FEWEST_STEPS = 4
 """With fewer, there is no step after the first two thirds to judge by."""
 _MOST_NAMED = 3
@@ -163,7 +163,7 @@ def _converged(attack: Attack, record: Record) -> Check:
         return Check("converged", False, detail + _more_steps(attack))
     allowed = CLEAR_LEAD * min(record.steps / _SETTLING, 1)
     passed, gained = _gained(record.early, record.climbed, allowed)
-    detail = f"The last third of the steps {gained}."
+    detail = f"The last third of the final climb {gained}."
     return Check("converged", passed, detail if passed else detail + _more_steps(attack))
 
 

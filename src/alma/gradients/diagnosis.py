@@ -25,6 +25,8 @@ class Diagnosis:
     """False where differentiating the untouched model raises an error."""
     own_gradient_leads: bool = True
     """Whether the untouched model's gradient is good enough to be the favourite."""
+    own_gradient_flows: bool = True
+    """Whether it reaches the input at all."""
     has_repairs: bool = False
     measured: Measured = field(default_factory=Measured)
     repaired: frozenset[Key] = frozenset()
@@ -35,6 +37,11 @@ class Diagnosis:
     def blind(self) -> bool:
         """Whether something blocks the gradient that no repair gets through."""
         return any(not b.repaired for b in self.blockers if b.kind not in ("random", "opaque"))
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a part cannot be seen into, and the gradient through it is guessed or absent."""
+        return self.has("opaque") or (self.has("unknown") and not self.own_gradient_flows)
 
     def has(self, *kinds: str) -> bool:
         return any(blocker.kind in kinds for blocker in self.blockers)
@@ -89,6 +96,7 @@ def diagnose(
         tuple(dict.fromkeys(found.values())),
         own_gradient_runs=own is not None,
         own_gradient_leads=leads,
+        own_gradient_flows=own is not None and own.flows,
         has_repairs=repaired is not None and not sound and bool(found or not own),
         measured=survey.measured,
         repaired=frozenset(found),

@@ -54,7 +54,9 @@ def _soft_result(
     if name in _CASTS and _is_integer(result) and args[0].is_floating_point():
         # After an explicit rounding the cast changes nothing, and must not be smoothed again.
         moved = site.width(args[0], blocked=lambda _: bool((args[0] != result).any()))
-        return "cut", args[0] if moved is None else steps.truncated(site, args[0])
+        if moved is None:
+            return "cut", args[0]
+        return "cut", steps.truncated(replace(site, known=moved), args[0])
     if name == "softmax":
         return "saturated", choices.tempered_softmax(site, *args, **kwargs)
     if name in ("bernoulli", "poisson"):

@@ -114,10 +114,14 @@ class Site:
 
     sites: Sites
     key: Key
+    known: Tensor | None = None
+    """Its width, once asked for. A survey pairs clean and noisy calls by counting the questions."""
 
     def width(
         self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
     ) -> Tensor | None:
+        if self.known is not None:
+            return self.known
         return self.sites.width(self.key, value, movement, blocked)
 
 

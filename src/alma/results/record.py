@@ -24,7 +24,7 @@ class Record:
     steps: int = 0
     """The most that one of them was allowed."""
     early: Standing = field(default_factory=Standing)
-    """At two thirds of the race."""
+    """At two thirds of the last climb."""
     climbed: Standing = field(default_factory=Standing)
     """At its end."""
     polished: Standing = field(default_factory=Standing)

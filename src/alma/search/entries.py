@@ -14,7 +14,7 @@ from alma.search.batch import Batch, PerInput
 from alma.search.crossing import HALVINGS
 from alma.search.examination import Sample
 from alma.search.far_sides import FarSide, FarSides
-from alma.search.losses import Method, methods_for
+from alma.search.losses import ALMOST_LINEAR, Method, methods_for
 from alma.search.patterns import patterns
 from alma.search.race import Candidate, Round, most_candidates, rounds_for
 from alma.search.rediagnosis import TESTING, rediagnosed
@@ -24,6 +24,8 @@ from alma.threats.region import Region
 
 _AMPLE = 100
 """From so many steps on, there is room for plain patterns and for one more far side."""
+_FOR_A_PAIR = 24
+"""On an almost linear model, so few steps suffice to race a start against its mirror image."""
 _MOST_FAR_SIDES = 4
 """For each input. Where fewer are climbed, the rest count as unexplored."""
 _FOR_CROSSING, _FOR_PATTERNS = 0.5, 0.02
@@ -50,7 +52,8 @@ class Entries:
 
     def __post_init__(self) -> None:
         self._far: list[tuple[int, Candidate]] = []
-        self._fewest = 2 if any(method.loss.averaged for method in self.methods) else 1
+        is_erratic = any(method.loss.averaged for method in self.methods)
+        self._fewest = 2 if is_erratic else self.methods.count(self.methods[0])
         self._unfinished: Candidate | None = None
         if self.problem.tracer.encoder_only:  # no one of its losses can be left out
             self._fewest = len(self.methods)
@@ -65,7 +68,7 @@ class Entries:
 
     def add_patterns(self, more: Sequence[Tensor]) -> None:
         """A switch that cannot be seen is most often one on brightness, contrast or the like."""
-        batch, hidden = self.batch, self.diagnosis.has("opaque", "unknown")
+        batch, hidden = self.batch, self.diagnosis.is_hidden
         if not (self._ample or hidden or more):
             return
         inputs = batch.inputs if isinstance(batch, PerInput) else 0 * batch.region.low
@@ -76,7 +79,7 @@ class Entries:
             proposers.from_directions(batch, self.rows, self.methods[0], directions, held)
         )
         self.steps -= batch.costs.judge * (2 * len(directions) + HALVINGS * held)
-        self._fewest = 2
+        self._fewest = max(self._fewest, 1 if hidden else 2)
 
     def add_far_sides(self, found: Routes) -> None:
         self.unexplored += found.untested
@@ -107,6 +110,8 @@ class Entries:
         method, goal = self.methods[0], self.problem.goal
         shortest = self.batch.costs.slope * method.shortest_climb
         count = max(most_candidates(self.steps, shortest), self._fewest)
+        if method.steadiness > ALMOST_LINEAR and self.steps >= _FOR_A_PAIR:
+            count = max(count, 2)
         if self.settings.optimizer != "sign":
             count = 1
         if count == 1 and self._unfinished:
@@ -119,6 +124,8 @@ class Entries:
                 self.first[count - 1 - rank], candidate.rows
             )
             self.first.append(candidate)
+        if count == 1 and any(candidate.plane for candidate in self.later):
+            return [Round(1, self.steps / 2)] * 2  # after the first, the pattern may take over
         return rounds_for(self.steps, count)
 
     def _beyond(self, side: FarSide) -> list[Candidate]:

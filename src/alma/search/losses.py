@@ -19,7 +19,7 @@ from alma.search.objectives import Objective, layer_weights
 from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
 
-ROUGH, UNKNOWN_STEADINESS, _ALMOST_LINEAR = 0.3, 0.5, 0.7
+ROUGH, UNKNOWN_STEADINESS, ALMOST_LINEAR = 0.3, 0.5, 0.7
 """Values of `Method.steadiness`."""
 _WIDTHS = (1.0, 0.5, 2.0)
 """Factors on the surrogates' width. Which is best differs from model to model."""
@@ -57,7 +57,7 @@ class Method:
         """Return the steps after which one start can be told from a better one."""
         if self.loss.optimizer is not SignSteps or self.relaxed or self.steadiness <= ROUGH:
             return 50
-        return 6 if self.steadiness > _ALMOST_LINEAR else 14
+        return 14
 
     @property
     def name(self) -> str:
@@ -140,7 +140,9 @@ def _losses(
     direct = direct if chosen == "l2" else paper("output")
     # The layers before a blocker still have a gradient, unless they come and go.
     if diagnosis.blind and tracer.layout.layers and not diagnosis.measured.irregular:
-        return [paper("alma"), paper("latent"), direct]
+        inner = [paper("alma"), paper("latent")]
+        # Twice, for a start and its mirror image.
+        return [direct, direct, *inner] if diagnosis.own_gradient_flows else [*inner, direct]
     return [direct]
 
 

@@ -24,8 +24,8 @@ _FIRST_ROUND, _MIDDLE_ROUNDS = 0.5, 0.15
 _MOST_CANDIDATES = 16
 _CARRYING_ON = 0.7
 """A factor on the size of the steps after the first round."""
-EARLY = 2 / 3
-"""The share of the steps at which the best is noted, to tell later whether it still rose."""
+_EARLY = 2 / 3
+"""The share of the last climb at which the best is noted, to tell later whether it still rose."""
 _BEYOND_LUCK = 0.5
 """The lead for which a unit of a wide layer is named. Two plain starts can differ by less."""
 
@@ -89,7 +89,7 @@ class Race:
     def run(
         self, entered: list[Candidate], later: list[Candidate], rounds: Sequence[Round]
     ) -> Tensor:
-        """Return each row's best gain at the `EARLY` mark. `later` join after the first round."""
+        """Return each row's best gain at the early mark. `later` join after the first round."""
         *heats, final = rounds
         for candidate in later:
             self.leader.offer(candidate.rows, candidate.best, candidate.name)
@@ -100,10 +100,8 @@ class Race:
             for candidate in climbed:
                 self.leader.offer(candidate.rows, candidate.best, candidate.name)
             entered = self._leading(climbed + later * (number == 0), rounds[number + 1].candidates)
-        before = sum(count * steps for count, steps in heats)
         self._early = self.leader.best.gain.clone()
-        pause = (EARLY * (before + final.steps) - before) / final.steps
-        for candidate in self._climbed(entered, final.steps, len(heats), pause):
+        for candidate in self._climbed(entered, final.steps, len(heats), _EARLY):
             self.leader.offer(candidate.rows, candidate.best, candidate.name)
         return self._early
 
@@ -181,9 +179,12 @@ def _packed(candidates: list[Candidate], most: int) -> Iterator[list[Candidate]]
         begins = (method.relaxed, method.opening) if fresh else None
         holds = candidate.route if candidate.holds_route else candidate.plane is not None
         packs = groups.setdefault((method.loss, begins, holds), [[]])
-        if sum(len(other.rows) for other in packs[-1]) + len(candidate.rows) > most:
-            packs.append([])
-        if len(candidate.rows):
+        room = most - sum(len(other.rows) for other in packs[-1])
+        places = torch.arange(len(candidate.rows), device=candidate.rows.device)
+        if len(places) > room:
+            packs[-1] += [candidate.select(places[:room])] if room else []
+            packs.append([candidate.select(places[room:])])
+        elif len(places):
             packs[-1].append(candidate)
     return (pack for packs in groups.values() for pack in packs if pack)
 

@@ -158,7 +158,8 @@ class Search:
         )
         if self.explores and trials.is_erratic():
             name = f"{first.name}, gradient averaged over noise"
-            self.methods.insert(1, Method(replace(first, name=name, averaged=True)))
+            averaged = Method(replace(first, name=name, averaged=True))
+            self.methods.insert(self.methods.count(self.methods[0]), averaged)
         elif self.explores and isinstance(self.problem.goal, Damage):
             cosine = trials.steadiness()
             self.methods = [
@@ -241,11 +242,16 @@ class Search:
         if not self.explores:
             return 0, 0
         diagnosis, costs = entries.diagnosis, entries.batch.costs
-        share = _IF_HIDDEN if diagnosis.has("opaque", "unknown") else _WITHOUT_GRADIENT
-        tries = int(share * budget / costs.judge)
+        hidden = diagnosis.is_hidden
+        share = _IF_HIDDEN if hidden else _WITHOUT_GRADIENT
+        tries = int(share * (entries.steps if hidden else budget) / costs.judge)
         tries = tries if tries >= 4 else 0  # fewer would show nothing
         rippled = diagnosis.has("misleading") or any(m.loss.averaged for m in entries.methods)
-        fine = int(_FINE * budget / costs.slope) if rippled and diagnosis.own_gradient_runs else 0
+        fine = (
+            int(_FINE * entries.steps / costs.slope)
+            if rippled and diagnosis.own_gradient_runs
+            else 0
+        )
         entries.steps -= tries * costs.judge + fine * costs.slope
         return tries, fine
 
