@@ -47,7 +47,7 @@ def pixels(tmp_path, monkeypatch):
 
 @pytest.fixture
 def audit(cli):
-    return lambda name, *more: cli("audit", f"scaled.py:{name}", "pixels.npy", "--steps", 5, *more)
+    return lambda name, *more: cli("audit", f"scaled.py:{name}", "pixels.npy", "--steps", 20, *more)
 
 
 def test_the_limits_fall_where_the_mathematics_puts_them(audit, pixels):
