@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import alma
+from alma.model.crops import tiles
 from alma.search.race import most_candidates, rounds_for
 from benchmarks import unseen
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
@@ -79,6 +80,38 @@ def test_a_step_that_only_whole_pictures_take_is_not_missed_on_a_crop():
 
     result = alma.attack(Wrapped(blurring(), forward), unseen.crops(1, 64), EPS, steps=10)
     assert [blocker.operation for blocker in result.blockers] == ["round"]
+
+
+class Detail(nn.Module):
+    """Passes a picture on, and darkens each 8×8 block that matches a texture well enough."""
+
+    def __init__(self):
+        super().__init__()
+        self.texture = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0)).sign()
+        self.matches = nn.Conv2d(3, 8, 8, 8)
+        self.matches.weight.data.zero_()[0] = self.texture / 192
+        self.matches.bias.data.fill_(0.1)[0] = -0.215 - self.texture.mean() / 2
+
+    def forward(self, pictures):
+        darker = self.matches(pictures).relu()[:, :1]
+        return pictures - 100 * nn.functional.interpolate(darker, scale_factor=8)
+
+
+@pytest.mark.filterwarnings("ignore:The model reconstructs")
+@pytest.mark.parametrize("top", [0, 48, 96])
+def test_a_unit_that_only_a_part_of_the_picture_can_wake_is_found(top):
+    model, pictures = Detail(), torch.full((2, 3, 128, 128), 0.5)
+    half = (torch.randperm(192) < 96).view(3, 8, 8)  # so that noise alone leads nowhere
+    pictures[..., top : top + 32, :] += (model.texture * half.float() * 0.4).repeat(1, 4, 16)
+    by_hand = damage_of(model, pictures, pictures + EPS * model.texture.repeat(1, 16, 16))
+    assert (by_hand > 10 * EPS * pictures[0].numel() ** 0.5).all()
+    assert (alma.attack(model, pictures, EPS, effort="quick").damage >= 0.95 * by_hand).all()
+
+
+@given(st.integers(4, 40), st.integers(4, 40), st.integers(2, 16))
+def test_tiles_cover_a_picture(height, width, side):
+    picture = torch.arange(height * width).view(1, 1, height, width)
+    assert torch.equal(tiles(picture, side).unique(), picture.flatten())
 
 
 class Comparisons(nn.Module):

@@ -108,7 +108,7 @@ def test_a_run_that_cannot_be_compared_is_refused_with_the_difference(audit, tmp
         (("--eps", "4/255"), "eps 0.01568627"),
         (("--norm", "l2"), "norm is linf, against l2"),
         (("--goal", "quality"), "goal is damage, against quality"),
-        (("--steps", 2), "steps is 5, against 2"),
+        (("--steps", 2), "steps is 20, against 2"),
         (("--through", "jpeg:75"), "through is not set"),
     ]:
         code, _, errors = audit("faithful", "--baseline", "old", *options)

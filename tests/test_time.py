@@ -8,10 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import alma
 from alma import demo
 from alma.durations import as_option, parse_time
+from alma.runs.statistics import highest_share
 from tests.support import Wrapped, damage_of, damages_in, summary_of, table_of
 
 EPS = 8 / 255
@@ -162,3 +164,65 @@ def test_a_run_of_hours_says_so_early_and_offers_a_command_that_fits(machine, au
 def test_a_defence_keeps_to_its_time(machine, model, crops):
     alma.defend(model, crops, EPS, method="tune", time="30m")
     assert 0.4 * 1800 <= machine.now <= 1.1 * 1800
+
+
+def test_a_sample_passes_only_a_limit_that_all_inputs_would(audit, tmp_path):
+    options = ("--time", 400, "--out", tmp_path, "--fail-above")
+    assert audit(*options, "inf")[0] == 0 and summary_of(tmp_path)["plan"]["inputs"] < 16
+    scores = damages_in(tmp_path).double().numpy()
+    error = stats.sem(scores) * (1 - len(scores) / 16) ** 0.5
+    highest = stats.t.ppf(0.95, len(scores) - 1, scores.mean(), error)
+    limits = 0.99 * scores.mean(), 0.99 * highest, 1.01 * highest
+    assert [audit(*options, limit)[0] for limit in limits] == [3, 4, 0]
+
+
+@pytest.mark.parametrize(("count", "sampled"), [(0, 16), (3, 40), (5, 5)])
+def test_the_highest_share_is_that_of_an_exact_test(count, sampled):
+    expected = stats.binomtest(count, sampled, alternative="less").proportion_ci().high
+    assert highest_share(count, sampled) == pytest.approx(expected)
+
+
+def test_an_effort_is_not_dropped_for_a_baselines_plan(audit, tmp_path):
+    audit("--time", 400, "--out", tmp_path / "first")
+    options = ("--baseline", tmp_path / "first", "--out", tmp_path / "second")
+    code, _, said = audit("--effort", "thorough", *options)
+    assert code == 2 and "against 1600" in said
+
+
+def test_an_unfinished_run_takes_more_time_and_a_finished_one_does_not(machine, audit, tmp_path):
+    machine.stop_at = 200
+    code, said, _ = audit("--limit", 4, "--time", 400, "--out", tmp_path)
+    plan, more = summary_of(tmp_path)["plan"], said.partition("--time ")[2].split()[0]
+    assert code == 130 and parse_time(more) != 400
+    assert audit("--limit", 4, "--time", more, "--out", tmp_path)[0] == 0
+    assert summary_of(tmp_path)["plan"] == plan and not summary_of(tmp_path)["unfinished"]
+    code, _, said = audit("--limit", 4, "--time", "2h", "--out", tmp_path)
+    assert code == 2 and "another time" in said
+
+
+def test_a_time_that_is_too_short_can_be_raised(audit, tmp_path):
+    code, _, said = audit("--time", 30, "--out", tmp_path)
+    assert code == 2 and "Give more" in said
+    assert audit("--time", 400, "--out", tmp_path)[0] == 0
+    assert summary_of(tmp_path)["plan"]["steps"] >= 30
+
+
+def test_a_proof_is_not_given_a_time(audit, tmp_path):
+    code, _, said = audit("--time", 400, "--prove", "--goal", "hide:0.1", "--out", tmp_path)
+    assert code == 2 and "--splits" in said
+
+
+def test_an_interrupt_while_columns_are_picked_leaves_a_report(machine, audit, tmp_path):
+    machine.stop_at = 400
+    assert audit("--limit", 2, "--steps", 60, "--max-changed", 5, "--out", tmp_path)[0] == 130
+    assert (damages_in(tmp_path) > 0).all()
+
+
+@pytest.mark.parametrize("method", [("--objective", "alma"), ("--universal",)])
+def test_a_second_interrupt_does_not_lose_a_better_best(machine, audit, tmp_path, method):
+    found = []
+    for machine.stop_at in (200, 90):
+        machine.now = 0
+        assert audit("--limit", 4, "--steps", 100, *method, "--out", tmp_path)[0] == 130
+        found.append(damages_in(tmp_path).mean())
+    assert found[1] >= found[0]

@@ -159,7 +159,7 @@ def _converged(attack: Attack, record: Record) -> Check:
     if record.final.wins == record.inputs:
         return Check("converged", True, "Every input has crossed the threshold.")
     if record.steps < _FEWEST_STEPS:
-        detail = f"{record.steps} steps are too few to show that a search has settled."
+        detail = f"It takes {_FEWEST_STEPS} steps or more to show that a search has settled."
         return Check("converged", False, detail + _more_steps(attack))
     allowed = CLEAR_LEAD * min(record.steps / _SETTLING, 1)
     passed, gained = _gained(record.early, record.climbed, allowed)

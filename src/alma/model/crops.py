@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -37,3 +38,12 @@ def centre(pictures: Tensor, side: int | None) -> Tensor:
         return pictures
     top, left = (max(size - side, 0) // 2 for size in pictures.shape[2:])
     return pictures[..., top : top + side, left : left + side].contiguous()
+
+
+def tiles(pictures: Tensor, side: int) -> Tensor:
+    """Cut each picture into squares that cover it. The last of a row or column may overlap."""
+    tops, lefts = (
+        sorted({*range(0, size - side, side), max(size - side, 0)}) for size in pictures.shape[2:]
+    )
+    parts = [pictures[..., top : top + side, left : left + side] for top in tops for left in lefts]
+    return torch.stack(parts, 1).flatten(0, 1)

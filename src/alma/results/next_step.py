@@ -40,6 +40,8 @@ def next_step(summary: Summary) -> Step:
         reason = "This audit is one side of a defence’s test. Its report sets both side by side:"
         return Step(reason, shlex.join(["alma", "report", call.value("out") or "defended"]))
     if summary.unfinished:
+        if summary.origin.settings.get("time") and summary.seconds_wanted:
+            call = call.given(time=as_option(1.5 * summary.seconds_wanted + 60))
         return Step("The run is unfinished. This carries on:", str(call.without("overwrite")))
     step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
     return step or _to_act(summary, call.without("overwrite", "json"))

@@ -118,6 +118,7 @@ class BudgetResult:
     """The columns that the attacks changed, the most used first."""
     steps: int | None = None
     """The most steps that one input was allowed."""
+    std_score: float | None = None
     by_noise: int | None = None
     """With a threshold: how many inputs random noise took across it."""
     least_radius: float | None = None
@@ -213,6 +214,8 @@ class Summary:
     """Why the proof that was asked for could not be tried."""
     unfinished: bool = False
     """Whether an interrupt or the time cut the run short. It is then never trusted."""
+    seconds_wanted: float | None = None
+    """What the rest of an unfinished run will take."""
     plan: TimePlan | None = None
 
     @property

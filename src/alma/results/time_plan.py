@@ -18,7 +18,8 @@ class TimePlan:
         return self.inputs < self.available
 
     def sentence(self) -> str:
-        steps = f"To fit the time, each input gets up to {self.steps:,} steps"
+        steps = f"To fit the time, each input gets up to {self.steps:,} step"
+        steps += "s" * (self.steps > 1)
         if not self.is_sample:
             return f"{steps}."
         sample = f"an evenly spread sample of {self.inputs:,} of the {self.available:,} inputs"

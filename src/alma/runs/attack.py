@@ -50,7 +50,10 @@ def _outcomes(
             indices = attack.scored if sampled else range(len(attack.samples))
             yield from attack.run(indices, progress, find)
     except OutOfTime:
-        warnings.append("The time ran out, so the search was cut short. Give it more.")
+        warnings.append(
+            "The time ran out, so the search was cut short, and inputs may be missing. The "
+            "result’s `indices` name those that it has. Give it more time."
+        )
         if last := attack.cut_short():
             yield last
 

@@ -81,6 +81,11 @@ def run_audit(
         raise AlmaError(
             "Only grey or colour pictures can be written as PNG. Leave that option out."
         )
+    if job.proving.prove and job.settings.time:
+        raise AlmaError(
+            "The time of a proof cannot be planned. Give --steps in the place of --time, and "
+            "shorten the proof with --splits."
+        )
     if job.export_png and job.samples.own_size:
         job = replace(job, threats=tuple(map(png.in_whole_levels, job.threats)))
     gate.check(job)
@@ -95,6 +100,8 @@ def run_audit(
         prover, refusal = prover_or_refusal(job, tracer)
         # Scoring a stored attack again would not show that a stored proof still holds.
         more = {PROVED_NETWORK: prover and prover.network.digest(), "plan": to_plain(job.plan)}
+        if job.settings.time and not overwrite:
+            more["time"] = _time_of_unfinished(folder) or job.settings.time
         store = held.enter_context(
             job.claimed(tracer, folder, "audit", overwrite, job.proving, **more)
         )
@@ -119,6 +126,17 @@ def run_audit(
             raise Interrupted(summary)
         progress(1)
         return Audit(folder, scratch, job.files)
+
+
+def _time_of_unfinished(folder: Path) -> float | None:
+    """Return the time that a run was first given, if it may carry on with another."""
+    store = RunStore(folder)
+    if not store.has(contents.RUN_FILE) or store.record()["kind"] != "audit":
+        return None
+    summary = folder / contents.SUMMARY_FILE
+    if store.has(contents.SUMMARY_FILE) and not files.read_result(summary, Summary).unfinished:
+        return None
+    return store.record()["identity"].get("time")
 
 
 def finish(store: RunStore, summary: object) -> None:
@@ -179,8 +197,10 @@ class _Run:
     def summary(self, stop: BaseException | None, progress: Progress) -> Summary:
         """Write the tables, and sum up. After a `stop`, that is of the best so far."""
         job, store = self._job, self._store
+        wanted = self._clock.seconds_wanted if stop else None
         results = self._results(self._after(stop) if stop else "")
         if not results:
+            store.remove(contents.PLAN_FILE)  # so that more time gets a plan of its own
             too_short = AlmaError("The time ran out before one input was attacked. Give more.")
             raise stop if isinstance(stop, KeyboardInterrupt) else too_short
         write_listing(job, store)
@@ -188,7 +208,8 @@ class _Run:
             write_attacked_tables(job, store)
         share = Shares(self._attacks[0]).cost_of_summary() / self._work
         part = silent if stop else part_of(progress, 1 - share, share)
-        return summarise(job, self._tracer, store, results, stop is not None, part)
+        summary = summarise(job, self._tracer, store, results, stop is not None, part)
+        return replace(summary, seconds_wanted=wanted)
 
     def _after(self, stop: BaseException) -> str:
         """Store the best so far, and say what is left."""

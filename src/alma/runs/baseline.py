@@ -17,7 +17,7 @@ from alma.results.verdict import counted
 from alma.runs.job import DEFAULTS, PROVED_NETWORK, Job
 from alma.runs.listing import squared_errors
 from alma.runs.statistics import paired_change
-from alma.search.settings import EFFORTS
+from alma.search.settings import EFFORTS, Settings
 from alma.store import contents
 from alma.store.run_store import RunStore
 from alma.store.shards import Shards
@@ -115,7 +115,8 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
     if out is not None and folder.resolve() == out.resolve():
         raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
     earlier = Finished.open(folder)
-    if job.settings.time or (earlier.summary.plan and not job.settings.steps):
+    has_own_steps = job.settings.steps or job.settings.effort != Settings.effort
+    if job.settings.time or (earlier.summary.plan and not has_own_steps):
         job = replace(job, plan=earlier.plan())
     found = difference(earlier.identity, job.question() | _planned(job.plan))
     if not found and (absent := [eps for eps in job.budgets if earlier.number_of(eps) is None]):

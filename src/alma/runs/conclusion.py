@@ -57,6 +57,7 @@ def conclude(
         eps=attack.problem.threat.eps,
         images=len(damage),
         std_damage=float(damage.std(correction=0)),
+        std_score=float(scores["score"].std(correction=0)),
         median_damage=float(np.median(damage.numpy())),
         max_damage=float(damage.max()),
         psnr=psnr("damage"),

@@ -11,6 +11,7 @@ from alma.results import BudgetResult, Summary, wording
 from alma.results.gate import OVER_THE_LIMIT, UNTRUSTED, Ruling
 from alma.results.wording import budget
 from alma.runs.job import Job
+from alma.runs.statistics import highest_mean, highest_share
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,21 @@ class Gate:
             return ()
         if summary.unfinished:
             return (Ruling(UNTRUSTED, "The run is unfinished, and so passes no gate."),)
-        return (*self._on_figures(summary), *_on_the_measurement(summary))
+        return (
+            *self._on_figures(summary),
+            *self._on_a_sample(summary),
+            *_on_the_measurement(summary),
+        )
+
+    def _on_a_sample(self, summary: Summary) -> Iterator[Ruling]:
+        """A sample passes a limit only where all the inputs very likely would."""
+        if self.fail_above is None or not (summary.plan and summary.plan.is_sample):
+            return
+        highest = [_highest_figure(result, summary.plan.available) for result in summary.results]
+        if max(highest) > self.fail_above:
+            limit = f"--fail-above {self.fail_above:g}"
+            doubt = f"The sample is too small to show that all the inputs meet {limit}."
+            yield Ruling(UNTRUSTED, f"{doubt} Raise --time.")
 
     def _on_figures(self, summary: Summary) -> Iterator[Ruling]:
         # Each test is written so that NaN fails it.
@@ -96,6 +111,12 @@ class Gate:
 def _ruling(holds: bool, figure: str, limit: str, side: str = "above") -> Ruling:
     detail = f"{figure}, which {'meets' if holds else f'is {side}'} {limit}."
     return Ruling(0 if holds else OVER_THE_LIMIT, detail)
+
+
+def _highest_figure(result: BudgetResult, available: int) -> float:
+    if result.succeeded is not None:
+        return highest_share(result.succeeded, result.candidates)
+    return highest_mean(result.mean_score, result.std_score or 0, result.images, available)
 
 
 def _on_score(summary: Summary, result: BudgetResult, most: float) -> Ruling:

@@ -20,6 +20,7 @@ from alma.runs.timing import Clock
 from alma.search.attack import Attack, Find, joined
 from alma.search.batch import Batch
 from alma.search.search import Found, Known
+from alma.store import files
 from alma.store.shards import Shards
 
 
@@ -87,10 +88,21 @@ def attack_remaining(
 
 def store_best_so_far(job: Job, attack: Attack, shards: Shards) -> None:
     """Keep what the batch in hand has found, for the report and for carrying on."""
-    if outcome := attack.cut_short():
+    outcome = attack.cut_short()
+    if outcome and not _is_outdone(job, outcome, shards):
         tensors = _measured(job, outcome)
         tensors["perturbation"] = outcome.tensors["attacked"] - outcome.tensors["original"]
         shards.write(tensors, outcome.methods, outcome.record, shards.unfinished)
+
+
+def _is_outdone(job: Job, outcome: Outcome, shards: Shards) -> bool:
+    """Whether a search of the same batch had got further when it was stopped."""
+    if not shards.store.has(shards.unfinished):
+        return False
+    stored = files.read_tensors(shards.store.folder / shards.unfinished)
+    if stored["index"].tolist() != list(outcome.indices):
+        return False
+    return bool(job.goal.gain(stored["score"], outcome.scores["score"].cpu()).mean() > 0)
 
 
 def _with_what_is_known(

@@ -70,10 +70,10 @@ def settled(
     for first in range(0, len(indices), size):
         rows = indices[first : first + size]
         part = part_of(progress, first / len(indices), len(rows) / len(indices))
-        outcomes = list(attack.run(rows, part_of(part, 0, 0.3), find))
-        for number, outcome in enumerate(outcomes):
-            share = 0.7 / len(outcomes)
-            yield _settle(prover, attack, outcome, part_of(part, 0.3 + number * share, share))
+        for outcome in attack.run(rows, part_of(part, 0, 0.3), find):
+            # A batch that was halved, for lack of memory, leaves the bar to its last part.
+            is_last = outcome.indices[-1] == rows[-1]
+            yield _settle(prover, attack, outcome, part_of(part, 0.3, 0.7) if is_last else silent)
         part(1)
 
 

@@ -1,4 +1,4 @@
-"""Compare two methods on the same images."""
+"""Intervals: for two methods on the same inputs, and for all inputs from a sample."""
 
 import math
 import warnings
@@ -42,3 +42,20 @@ def paired_change(now: Tensor, before: Tensor) -> Ratio:
     residuals = (now - before * float(now.mean()) / base) / base
     reach = float(stdtrit(count - 1, 0.975)) * float(residuals.std()) / math.sqrt(count)
     return Ratio(value, value - reach, value + reach)
+
+
+def highest_share(count: int, sampled: int) -> float:
+    """Return the upper end of a one-sided 95 % interval for a share (Clopper and Pearson)."""
+    from scipy.special import betaincinv  # slow to import, and seldom needed
+
+    return float(betaincinv(count + 1, sampled - count, 0.95)) if count < sampled else 1.0
+
+
+def highest_mean(mean: float, deviation: float, sampled: int, available: int) -> float:
+    """The same for a mean (Student). `deviation` divides by `sampled`, and not by one less."""
+    from scipy.special import stdtrit  # slow to import, and seldom needed
+
+    if sampled < 2:
+        return math.inf
+    error = deviation * math.sqrt((1 - sampled / available) / (sampled - 1))
+    return mean + float(stdtrit(sampled - 1, 0.95)) * error

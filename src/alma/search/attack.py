@@ -152,9 +152,9 @@ class Attack:
 
         for outcome in self.batches.over(indices, attacked):
             done += len(outcome.indices)
+            progress(done / len(indices))
             yield outcome
             self._in_hand = None
-            progress(done / len(indices))
 
     def cut_short(self) -> Outcome | None:
         """Score the best that was found for the batch in hand, when `run` was stopped."""

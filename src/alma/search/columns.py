@@ -1,6 +1,7 @@
 """Pick each input's columns, where only a few may change."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +34,8 @@ class Columns:
     method: Method
     seed: int
     budget: int
+    on_legal: Callable[[Best], None]
+    """Is given each legal result at once, since the search may be stopped."""
     spent: int = 0
 
     def __post_init__(self) -> None:
@@ -116,7 +119,10 @@ class Columns:
         climb = Climb(
             batch, loss, loss.optimizer(1), Best.unjudged(start), self._steps, widths, self.spent
         )
-        return climb.run()
+        found = climb.run()
+        if legal:
+            self.on_legal(found)
+        return found
 
     def _gradient(self, delta: Tensor) -> Tensor:
         self.spent += 1

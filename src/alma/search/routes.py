@@ -1,7 +1,7 @@
 """The switches that are worth crossing in one model, found on a fixed sample of the inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -11,7 +11,7 @@ from alma.errors import tolerating
 from alma.gradients import Diagnosis
 from alma.gradients.gates import Gates
 from alma.gradients.switches import Route, Switch
-from alma.model.crops import centre
+from alma.model.crops import tiles
 from alma.problem import Problem
 from alma.rows import generator_for
 from alma.search.best import Best
@@ -49,23 +49,29 @@ def find_routes(
     screen: Sample,
     budget: float,
 ) -> Routes:
-    """`take` loads so many inputs. Where `screen` holds crops, these may clear the model."""
-    ledger, at_once = problem.tracer.ledger, len(screen.inputs)
+    """`take` loads so many inputs. Where `screen` holds crops, tiles may clear the model.
 
-    def scouted(side: int | None) -> Routes:
-        each = ledger.steps_for(screen.inputs[:1]) if side else 1
-        sample = take(min(max(int(_READING * budget / (2 * each)), at_once), _MOST_INPUTS))
-        sample = replace(sample, inputs=centre(sample.inputs, side))
+    They cover the inputs, since a unit may be within reach in one corner only. Each switch is then
+    tested on the tile that is nearest to it, for a fraction of the cost.
+    """
+    tracer, affordable = problem.tracer, min(int(_READING * budget / 2), _MOST_INPUTS)
+
+    def scouted(sample: Sample, at_once: int, look_behind: bool) -> Routes:
         gain = cache(partial(_typical_gain, problem, loss, sample.first(1 + (budget > 400))))
         scout = Scout(problem, diagnosis, at_once, gain, budget)
-        return _scouted(problem, scout, sample, at_once, look_behind=not side)
+        return _scouted(problem, scout, sample, at_once, look_behind)
 
-    if ledger.steps_for(screen.inputs[:1]) < 1 and problem.tracer.crop:
+    if tracer.ledger.steps_for(screen.inputs[:1]) < 1 and tracer.crop:
+        whole = take(max(affordable, 1))
+        parts = tiles(whole.inputs, tracer.crop)
+        each = len(parts) // len(whole.inputs)
+        sample = Sample(parts, [index for index in whole.indices for _ in range(each)])
         with tolerating(RuntimeError, IndexError, ValueError):
-            found = scouted(problem.tracer.crop)
+            found = scouted(sample, max(each // 2, 2), look_behind=False)
             if not (found.routes or found.untested):
                 return found
-    return scouted(None)
+    at_once = len(screen.inputs)
+    return scouted(take(max(affordable, at_once)), at_once, look_behind=True)
 
 
 def _scouted(

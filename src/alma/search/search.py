@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -202,7 +203,8 @@ class Search:
             entries.add_known(entries.methods[0].name, known.earlier[rows], unfinished=True)
         if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
             method, steps = entries.methods[0], (FOR_COLUMNS - 1) * budget
-            picked = Columns(entries.batch, method, self.settings.seed, steps).best().delta
+            offer = partial(race.leader.offer, rows, method=method.name)
+            picked = Columns(entries.batch, method, self.settings.seed, steps, offer).best().delta
             entries.add_known(method.name, picked, unfinished=True)
             region = region.settled_on(picked)
         tries, fine = self._for_rivals(entries, budget)
