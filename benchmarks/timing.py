@@ -57,7 +57,7 @@ class Row:
         return (self.at_least or 0) <= self.ratio <= (self.at_most or self.ratio)
 
     def __str__(self) -> str:
-        target = f"≤ {self.at_most:.3g}" if self.at_most else f"≥ {self.at_least or 0:g}"
+        target = f"≤ {self.at_most:.4g}" if self.at_most else f"≥ {self.at_least or 0:g}"
         verdict = f"{target:7} {'ok' if self.holds else 'MISSED'}"
         return (
             f"{self.what:88} {self.ratio:6.3f} ×  {verdict * bool(self.at_most or self.at_least)}"
