@@ -122,6 +122,11 @@ def test_a_ripple_that_no_operation_gives_away_is_averaged_and_reported(vae):
     assert [(b.kind, b.repaired) for b in result.blockers] == [("misleading", False)]
 
 
+def test_a_ripple_withholds_trust_where_the_steps_are_too_few_to_average_it(vae):
+    audit = alma.audit(Wrapped(vae, traps.unseen_ripple), IMAGES, EPS, steps=15)
+    assert not checks_of(audit)["gradient"].passed
+
+
 @pytest.mark.parametrize("forward", [traps.routed_by_mask, traps.gain_by_where])
 def test_crossing_does_not_depend_on_the_batch_size(vae, forward):
     model, images = Wrapped(vae.double(), forward), IMAGES.double()

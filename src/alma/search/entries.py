@@ -25,11 +25,12 @@ from alma.threats.region import Region
 _AMPLE = 100
 """From so many steps on, there is room for plain patterns and for one more far side."""
 _FOR_A_PAIR = 24
-"""On an almost linear model, so few steps suffice to race a start against its mirror image."""
+"""The fewest steps for a race of two: mirrored starts, or a plain and an averaged gradient."""
 _MOST_FAR_SIDES = 4
 """For each input. Where fewer are climbed, the rest count as unexplored."""
 _FOR_CROSSING, _FOR_PATTERNS = 0.5, 0.02
 """The most that these may take of the steps."""
+UNLOCATED = Blocker("misleading", "a step that alma could not find", "", "", False)
 
 
 @dataclass
@@ -53,6 +54,10 @@ class Entries:
     def __post_init__(self) -> None:
         self._far: list[tuple[int, Candidate]] = []
         is_erratic = any(method.loss.averaged for method in self.methods)
+        if is_erratic and self.steps < _FOR_A_PAIR:  # so the doubt cannot be settled
+            self.methods = [method for method in self.methods if not method.loss.averaged]
+            self.blockers.append(UNLOCATED)
+            is_erratic = False
         self._fewest = 2 if is_erratic else self.methods.count(self.methods[0])
         self._unfinished: Candidate | None = None
         if self.problem.tracer.encoder_only:  # no one of its losses can be left out

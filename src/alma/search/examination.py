@@ -24,8 +24,9 @@ _SHARE = 0.08
 """Of the budget. A dearer examination begins with a crop, or with fewer inputs."""
 _LARGE = 2**20
 """Where an input's layers have more values, a crop is always tried: a diagnosis keeps them all."""
-_ERRATIC = 0.4
-"""A cosine between gradients a tenth of eps apart. Deep networks stay well above it."""
+_ERRATIC = 0.25
+"""Ripples leave gradients a tenth of eps apart unrelated, with a cosine nearer to 0 than this. A
+deep network's mostly agree, or on the two sides of a ridge oppose each other."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class GradientTrials:
         if self._loss.repairs or self._batch.noisy:
             return False
         beside = jittered(self._batch.region, self._delta, 0.1, "erratic")
-        return 0 != self._agreement(self._batch, beside) < _ERRATIC
+        return 0 < abs(self._agreement(self._batch, beside)) < _ERRATIC
 
     def fastest(self, may_round: bool) -> Execution:
         """Return the fastest way of running the search that leaves its gradient intact."""

@@ -12,14 +12,13 @@ from alma.data import Samples
 from alma.goals import Damage
 from alma.gradients import Diagnosis
 from alma.problem import WON, Problem
-from alma.results import Blocker
 from alma.results.record import Record, Standing, total
 from alma.rows import evenly_spaced, marked
 from alma.search.batch import Batch, PerInput
 from alma.search.best import Best, Leader
 from alma.search.climb import Climb
 from alma.search.columns import Columns
-from alma.search.entries import Entries
+from alma.search.entries import UNLOCATED, Entries
 from alma.search.examination import GradientTrials, Sample, examined, require_a_gradient
 from alma.search.losses import ROUGH, Method, methods_for
 from alma.search.optimizers import SignSteps
@@ -40,7 +39,6 @@ _WORTH_REDUCING = 2**24
 _WITHOUT_GRADIENT, _IF_HIDDEN, _FINE = 0.05, 0.3, 0.15
 """Shares of the steps: for a search with no gradient, the same where a part of the model cannot be
 seen, and for fine steps on a rippled model."""
-_UNLOCATED = Blocker("misleading", "a step that alma could not find", "", "", False)
 
 
 @dataclass(frozen=True)
@@ -222,7 +220,7 @@ class Search:
             self._without_gradient(race, rows, tries)
         blockers = [*entries.blockers, *(() if diagnosis is self.diagnosis else diagnosis.blockers)]
         if any("averaged over noise" in method for method in set(race.leader.methods)):
-            blockers.append(_UNLOCATED)
+            blockers.append(UNLOCATED)
         return Record(
             inputs=len(rows),
             early=self._standing(early),
