@@ -115,7 +115,8 @@ class Site:
     sites: Sites
     key: Key
     known: Tensor | None = None
-    """Its width, once asked for. A survey pairs clean and noisy calls by counting the questions."""
+    """Its width, if a stand-in has asked already. A survey pairs the nth request of the noisy pass
+    with the nth of the clean one, so a second request would be paired with another call."""
 
     def width(
         self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None

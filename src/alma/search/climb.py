@@ -16,6 +16,7 @@ from alma.search.optimizers import Optimizer
 from alma.threats.region import Region
 
 _FIRST_WIDTH, _LAST_WIDTH = 5.0, 0.5
+"""Of the surrogates, at the start and at the end of a climb. See `narrowing`."""
 HARD = 0.7
 """The share of a climb after which its values are exact: not relaxed, and in full precision."""
 JITTER = 0.2

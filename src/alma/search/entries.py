@@ -54,7 +54,8 @@ class Entries:
     def __post_init__(self) -> None:
         self._far: list[tuple[int, Candidate]] = []
         is_erratic = any(method.loss.averaged for method in self.methods)
-        if is_erratic and self.steps < _FOR_A_PAIR:  # so the doubt cannot be settled
+        if is_erratic and self.steps < _FOR_A_PAIR:
+            # Too few steps to race an averaged gradient against the plain one, so withhold trust.
             self.methods = [method for method in self.methods if not method.loss.averaged]
             self.blockers.append(UNLOCATED)
             is_erratic = False

@@ -20,7 +20,8 @@ from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
 
 ROUGH, UNKNOWN_STEADINESS, ALMOST_LINEAR = 0.3, 0.5, 0.7
-"""Values of `Method.steadiness`."""
+"""Values of `Method.steadiness`: up to the first, a short climb says little about its start; the
+second stands in where none was measured; above the third, a very short climb says enough."""
 _WIDTHS = (1.0, 0.5, 2.0)
 """Factors on the surrogates' width. Which is best differs from model to model."""
 

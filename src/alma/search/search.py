@@ -31,7 +31,7 @@ from alma.search.settings import Settings
 FOR_COLUMNS = 8
 """How many times longer a search is that must also pick its columns."""
 _LOADING = 4.5
-"""The most steps that checking a model's range and batches takes, before any pass is counted."""
+"""About the steps that checking a model's range and batches takes, before any pass is counted."""
 _FREE_LOOK = 2.5
 """The steps for each input that examining the model may take before they come off the budget."""
 _WORTH_REDUCING = 2**24
