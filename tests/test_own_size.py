@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image, ImageCms
 from torch import nn
 
 import alma
 from alma.data import Reading, open_samples
-from alma.data.copies import copy_names, write_copy
-from alma.data.pixels import decode
+from alma.data.copies import copy_names, png_of
+from alma.data.pixels import decode, read_picture
 from alma.loading.samples import samples_for
-from tests.support import save_pictures
+from tests.support import MODELS, damages_in, save_pictures
 
 SHAPES = [(3, 9, 13), (3, 20, 7), (3, 9, 13)]
 
@@ -50,16 +51,20 @@ def test_the_channels_are_found_though_the_model_needs_padding(tmp_path, picture
     assert samples.shape_of(1) == samples.take([1]).shape[1:] == (1, 20, 7)
 
 
+def write_copy(path, attacked, source):
+    path.write_bytes(png_of(attacked[0], read_picture(source)))
+
+
 def test_a_copy_is_exact_upright_and_keeps_the_profile(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (12, 5)).save(tmp_path / "a.jpg", exif=exif, icc_profile=profile)
     attacked = torch.randint(256, decode(tmp_path / "a.jpg").shape) / 255
-    write_copy(tmp_path / "copies" / "a.png", attacked, tmp_path / "a.jpg")
-    with Image.open(tmp_path / "copies" / "a.png") as copy:
+    write_copy(tmp_path / "a.png", attacked, tmp_path / "a.jpg")
+    with Image.open(tmp_path / "a.png") as copy:
         assert copy.size == (5, 12) and not copy.getexif() and copy.info["icc_profile"] == profile
-    assert torch.equal(decode(tmp_path / "copies" / "a.png"), attacked)
+    assert torch.equal(decode(tmp_path / "a.png"), attacked)
 
 
 def test_a_copy_of_sixteen_bit_grey_has_sixteen_bits(tmp_path):
@@ -68,14 +73,40 @@ def test_a_copy_of_sixteen_bit_grey_has_sixteen_bits(tmp_path):
     assert np.array(Image.open(tmp_path / "a.png")).tolist() == [[1257, 30258]]
 
 
-@pytest.mark.parametrize(("column", "mode"), [(0, "RGBA"), (1, "RGB")])
-def test_a_copy_stays_transparent_unless_that_hides_the_attack(tmp_path, column, mode):
-    Image.fromarray(np.uint8([[[9, 9, 9, 255], [0, 0, 0, 0]]])).save(tmp_path / "a.png")
-    attacked = decode(tmp_path / "a.png")
-    attacked[..., column] = 100 / 255
-    write_copy(tmp_path / "b.png", attacked, tmp_path / "a.png")
-    assert Image.open(tmp_path / "b.png").mode == mode
-    assert torch.equal(decode(tmp_path / "b.png"), attacked)
+def test_a_copy_of_sixteen_bit_colour_has_sixteen_bits_its_alpha_and_its_credits(tmp_path):
+    stored = np.uint16([[[1000, 30001, 7, 65535], [5, 6, 7, 300]]])
+    tags = {"extratags": [(315, "s", 0, "Ada", False)], "resolution": (300, 300)}
+    how = {"photometric": "rgb", "extrasamples": ["unassalpha"], "resolutionunit": "inch"}
+    tifffile.imwrite(tmp_path / "a.tif", stored, **how, **tags)
+    write_copy(tmp_path / "a.png", decode(tmp_path / "a.tif") + 1 / 255, tmp_path / "a.tif")
+    copy = read_picture(tmp_path / "a.png")
+    stored[0, 0, :3] += 257
+    assert ((copy.with_alpha * 65535).round() == stored).all() and copy.credits["Artist"] == "Ada"
+    assert Image.open(tmp_path / "a.png").info["dpi"] == pytest.approx((300, 300), abs=0.1)
+
+
+def test_protected_copies_keep_transparency_and_credits_and_lose_the_place(cli, tmp_path):
+    folder, random = tmp_path / "photos", np.random.default_rng(0)
+    folder.mkdir()
+    logo = random.integers(20, 230, (12, 16, 4), np.uint8)
+    logo[..., 3] = np.repeat([0, 128, 255, 255], 4)
+    Image.fromarray(logo).save(folder / "logo.png")
+    exif = Image.Exif()
+    exif[0x013B], exif[0x8298], exif[0x0112] = "Zoë".encode(), "(c) 2024", 6
+    exif.get_ifd(0x8825)[2] = (48.0, 51.0, 30.0)
+    Image.fromarray(logo[..., :3]).save(folder / "photo.jpg", exif=exif, dpi=(300, 150))
+    options = ("--size", "own", "--steps", 10, "--out", tmp_path / "run")
+    assert cli("attack", f"{MODELS}:convolutional", folder, *options)[0] == 0
+    copies = tmp_path / "run" / "copies" / "00"
+    change = np.array(Image.open(copies / "logo.png")).astype(int) - logo
+    assert abs(change).max() == 8 and not change[..., 3].any() and not change[:, :8].any()
+    model, clean = alma.load(f"{MODELS}:convolutional"), decode(folder / "logo.png")
+    real = (model(decode(copies / "logo.png")) - model(clean)).norm().item()
+    assert damages_in(tmp_path / "run")[0] == pytest.approx(real, rel=1e-4)
+    with Image.open(copies / "photo.png") as copy:
+        assert copy.info["dpi"] == pytest.approx((150, 300), abs=0.1)
+        assert set(copy.getexif()) == {0x013B, 0x8298} and copy.getexif()[0x8298] == "(c) 2024"
+        assert copy.info["Author"] == "Zoë"
 
 
 def test_copies_keep_their_names_and_never_share_one(tmp_path):

@@ -162,20 +162,21 @@ def test_further_frames_are_said_to_be_left_out(tmp_path, name, word):
         assert word in left_out([item])
 
 
-def test_lost_bits_and_samples_are_said_to_be_left_out(tmp_path):
+def test_colour_keeps_all_its_bits_and_lost_samples_are_named(tmp_path):
     def chunk(content):
         return (
             struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
         )
 
-    header, row = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"\0" + b"\x33\x33" * 3
+    header, row = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), b"\0" + b"\x33\x99" * 3
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND")
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
     (tmp_path / "a.ppm").write_bytes(b"P6 1 1 65535\n" + row[1:])
-    (tmp_path / "b.ppm").write_bytes(b"P6 1 1 4095\n" + b"\x03\x33" * 3)
-    tifffile.imwrite(tmp_path / "a.tif", np.full((1, 1, 3), 0x3333, "u2"), photometric="rgb")
+    (tmp_path / "b.ppm").write_bytes(b"P6 1 1 4095\n" + b"\x03\x39" * 3)
+    tifffile.imwrite(tmp_path / "a.tif", np.full((1, 1, 3), 0x3399, "u2"), photometric="rgb")
     for path in tmp_path.iterdir():
-        assert "bits" in left_out(path) and np.allclose(read(path), 0.2), path
+        expected = 0x339 / 4095 if path.name == "b.ppm" else 0x3399 / 65535
+        assert not left_out(path) and np.allclose(read(path), expected, atol=2e-5), path
     bands = np.full((2, 2, 4), 51, "u1")
     tifffile.imwrite(tmp_path / "a.tif", bands, photometric="rgb", extrasamples=["unspecified"])
     assert "samples" in left_out(tmp_path / "a.tif") and np.allclose(read(tmp_path / "a.tif"), 0.2)
@@ -188,25 +189,33 @@ def test_images_that_pillow_does_not_count_are_said_to_be_left_out(tmp_path):
     assert np.allclose(read(tmp_path / "a.pgm"), 0.2)
 
 
-@pytest.mark.parametrize(
-    ("stored", "options", "compressed"),
-    [
-        (np.full((2, 2), 51, ">f4"), {}, True),
-        (np.full((2, 2), 51, ">i4"), {}, True),
-        (np.full((2, 2), 51, ">i2"), {}, True),
-        (
-            np.full((3, 2, 2), 0x3300, "u2"),
-            {"photometric": "rgb", "planarconfig": "separate"},
-            False,
-        ),
-    ],
-)
-def test_a_tiff_that_pillow_garbles_is_refused_with_a_remedy(tmp_path, stored, options, compressed):
-    tifffile.imwrite(tmp_path / "a.tif", stored, compression=8 if compressed else None, **options)
-    with pytest.raises(alma.AlmaError, match=f"with{'out' * compressed} compression"):
-        read(tmp_path, pixel_range=(0, 255))
-    tifffile.imwrite(tmp_path / "a.tif", stored, compression=None if compressed else 8, **options)
-    assert np.allclose(read(tmp_path, pixel_range=(0, 255)), 0.2)
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("planes", ["contig", "separate"])
+@pytest.mark.parametrize("dtype", [">f4", "<f2", ">f8", ">i4", ">i2", "<u2", "u1"])
+def test_a_colour_tiff_gives_its_values_in_any_type_and_layout(
+    tmp_path, dtype, planes, compression
+):
+    stored = (COLOUR if planes == "contig" else COLOUR.transpose(2, 0, 1)).astype(dtype)
+    how = {"photometric": "rgb", "planarconfig": planes, "compression": compression}
+    tifffile.imwrite(tmp_path / "a.tif", stored, **how)
+    assert np.allclose(read(tmp_path, pixel_range=(0, 255)), COLOUR.transpose(2, 0, 1) / 255)
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw", "jpeg"])
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK", "YCbCr"])
+def test_a_tiff_is_upright_in_every_orientation(tmp_path, mode, compression):
+    smooth = Image.fromarray(COLOUR[:3]).resize((32, 24), Image.Resampling.BILINEAR).convert(mode)
+    shown = np.atleast_3d(smooth.convert("L" if mode == "L" else "RGB")) / 255
+    turned = shown.transpose(1, 0, 2)
+    # TIFF 6.0, tag 274, says for each value where the first row and the first column belong.
+    upright = [shown, shown[:, ::-1], shown[::-1, ::-1], shown[::-1]]
+    upright += [turned, turned[:, ::-1], turned[::-1, ::-1], turned[::-1]]
+    for orientation, expected in enumerate(upright, 1):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        smooth.save(tmp_path / "a.tif", exif=exif, compression=compression)
+        error = abs(read(tmp_path).transpose(1, 2, 0) - expected).mean()
+        assert error < (0.02 if compression == "jpeg" else 0.005), orientation
 
 
 def test_a_range_that_a_tiff_states_is_used(tmp_path):

@@ -44,9 +44,9 @@ def everything(samples):
     return samples.take(range(len(samples)))
 
 
-def rows_in(path):
+def rows_in(path, separator=","):
     with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.reader(file))
+        return list(csv.reader(file, delimiter=separator))
 
 
 def counting(rows):
@@ -71,17 +71,30 @@ FORMS = {
     "padding": CLEAN.replace(",", " , "),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "other spellings": CLEAN.replace("-", "−").replace("1200.5", "+1.2005E3"),
+    "thousands commas": CLEAN.replace("1200.5", '"1,200.5"'),
+    "thousands points": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+    "thousands spaces": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1\xa0200"),
+    "thousands apostrophes": CLEAN.replace(",", ";").replace("1200", "1'200"),
+    "brackets": CLEAN.replace("-20.25", "(20.25)"),
+    "trailing minus": CLEAN.replace("-20.25", "20.25-"),
+    "on and off": CLEAN.replace(",0\n", ",OFF\n").replace(",1\n", ",ON\n"),
+    "true and false": CLEAN.replace(",0\n", ",False\n").replace(",1\n", ",True\n"),
+    "cp1252": CLEAN.replace("08:15", "Köln – 8 °C").encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "big-endian UTF-16": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
 }
 
 
 @pytest.mark.parametrize("columns", [None, NAMES])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_numbers_and_is_written_plainly(saved, tmp_path, form, columns):
+def test_every_form_gives_the_same_numbers(saved, tmp_path, form, columns):
     samples = opened(saved(FORMS[form]), columns=columns)
     assert everything(samples).tolist() == VALUES and not samples.bounded
     assert samples.table.names == tuple(NAMES) and samples.table.label_names == ("time",)
     write_attacked(tmp_path / "out.csv", samples, [])
-    assert pd.read_csv(tmp_path / "out.csv")[NAMES].to_numpy().tolist() == VALUES
+    assert everything(opened(tmp_path / "out.csv", columns=columns)).tolist() == VALUES
 
 
 def test_parquet_frames_and_packed_files_read_as_the_csv(saved, tmp_path):
@@ -121,8 +134,8 @@ def test_columns_order_scale_and_limit_the_inputs(saved):
         (CLEAN.replace("2.75", "1e60"), "row 2.*too large"),
         (CLEAN.replace("2.75", "2,75"), "row 2.*5 cells"),
         (CLEAN.replace("2.75,", ""), "row 2.*3 cells"),
-        (CLEAN.replace("1200.5", '"1,200"'), "row 2.*'flow'.*thousands"),
-        (FORMS["decimal commas"].replace("1200,5", "1.200"), "row 2.*'flow'.*thousands"),
+        (CLEAN.replace("1200.5", '"1200,5"'), "row 2.*'flow'.*decimal point"),
+        (FORMS["decimal commas"].replace("1200,5", "1200.5"), "row 2.*'flow'.*decimal comma"),
     ],
 )
 def test_a_bad_cell_is_named_or_its_row_skipped(saved, tmp_path, content, message):
@@ -133,7 +146,7 @@ def test_a_bad_cell_is_named_or_its_row_skipped(saved, tmp_path, content, messag
     assert any("rows were left out: 1." in note for note in samples.notes)
     assert len(opened(saved(content), limit=1)) == 1
     write_attacked(tmp_path / "out.csv", samples, [([1], torch.ones(1, 3))])
-    written = rows_in(tmp_path / "out.csv")
+    written = rows_in(tmp_path / "out.csv", samples.table.separator)
     assert written[2][0] == "08:15" and written[3] == ["08:30", "1", "1", "1"]
 
 
@@ -148,7 +161,6 @@ def test_a_bad_cell_is_named_or_its_row_skipped(saved, tmp_path, content, messag
         ("", {}, "no rows"),
         (CLEAN.replace(",", " "), {}, "no column of plain numbers"),
         (CLEAN.replace("08:15", '"08:15'), {}, "line 3.*quotation"),
-        (CLEAN.encode("utf-16"), {}, "UTF-8"),
         (CLEAN, {"window": 4}, "smaller --window"),
         (CLEAN, {"size": 8}, "--size"),
     ],
@@ -163,7 +175,7 @@ def test_a_table_that_cannot_be_read_names_the_cause(saved, content, options, me
     [
         ("std", "stdev", "stdev"),
         ("column", "name", "give it column"),
-        (".25", "0", "'pump' needs a finite std"),
+        (".25", "0", "'pump' has a std of 0.*your own scaler divides"),
         (",0,1,1", ",2,1,1", "'pump' needs a low"),
         (",5,", ",five,", "high of 'level'"),
     ],

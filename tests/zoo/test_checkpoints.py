@@ -1,10 +1,12 @@
 """Weight files load whatever wrapped them, and never run code."""
 
 import argparse
+import json
 import os
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -49,11 +51,48 @@ def test_each_format_is_known_by_its_contents_and_refused_when_truncated(save, t
         {"state_dict": prefixed("model."), "epoch": 3},
         {"model_state_dict": WEIGHTS, "loss": torch.tensor(0.1)},
         {"model": {"state_dict": WEIGHTS}, "args": argparse.Namespace(rate=0.1)},
+        prefixed("net."),
+        {"state_dict": prefixed("autoencoder.") | {"loss.scale": torch.ones(1)}},
+        {"generator": prefixed("module."), "critic": {"0.weight": torch.ones(3)}},
+        {"ae_state_dict": WEIGHTS, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+        WEIGHTS | {"epoch": 3},
+        (WEIGHTS, 3),
+        {"state_dict": WEIGHTS, "ema": {name: 2 * value for name, value in WEIGHTS.items()}},
     ],
 )
 def test_nesting_and_prefixes_are_seen_through(content, tmp_path):
     torch.save(content, tmp_path / "weights.pt")
     assert loaded_output(tmp_path / "weights.pt") == 10
+
+
+def test_halves_that_were_saved_apart_and_a_network_saved_without_its_holder_load(tmp_path):
+    halves = nn.ModuleDict({"encoder": nn.Linear(2, 1), "decoder": nn.Linear(2, 1)})
+    doubled = {name: 2 * value for name, value in WEIGHTS.items()}
+    torch.save({"encoder_state_dict": WEIGHTS, "decoder_state_dict": doubled}, tmp_path / "a.pt")
+    load_weights(halves, tmp_path / "a.pt")
+    assert [half(torch.ones(2)).item() for half in halves.values()] == [10, 20]
+    holder = nn.ModuleDict({"network": nn.Linear(2, 1)})
+    torch.save(WEIGHTS, tmp_path / "a.pt")
+    load_weights(holder, tmp_path / "a.pt")
+    assert holder["network"](torch.ones(2)).item() == 10
+
+
+def test_of_two_sets_that_fit_one_must_be_named(tmp_path):
+    doubled = {f"teacher.{name}": 2 * value for name, value in WEIGHTS.items()}
+    torch.save(prefixed("student.") | doubled, tmp_path / "a.pt")
+    with pytest.raises(AlmaError, match=r"student, teacher.*a\.pt:student"):
+        loaded_output(tmp_path / "a.pt")
+    assert loaded_output(tmp_path / "a.pt:teacher") == 20
+
+
+def test_shards_their_folder_and_numpy_arrays_load(tmp_path):
+    for name, value in WEIGHTS.items():
+        save_file({name: value}, tmp_path / f"{name}.safetensors")
+    index = {"weight_map": {name: f"{name}.safetensors" for name in WEIGHTS}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    np.savez(tmp_path / "a.npz", **WEIGHTS)
+    for source in ("model.safetensors.index.json", ".", "a.npz"):
+        assert loaded_output(tmp_path / source) == 10
 
 
 def test_a_prefix_that_is_the_modules_own_is_kept(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 from alma.analysis.proofs.options import Proving
 from alma.api.bar import announce, is_watched
 from alma.data import Reading, Samples
-from alma.data.sheets import is_table
+from alma.data.table_sources import is_table
 from alma.errors import AlmaError
 from alma.goals import Goal
 from alma.loading.fitting import fitted, require_arguments
@@ -27,7 +27,10 @@ from alma.search.settings import Settings
 from alma.threats import Threat
 from alma.threats.eps import parse_budgets
 
-READING = ("size", "layout", "columns", "window", "skip_unreadable", "pixel_range", "sample_rate")
+READING = (
+    *("size", "channels", "layout", "limit", "skip_unreadable", "pixel_range", "sample_rate"),
+    *("columns", "window", "decimal"),
+)
 """The options of `Reading` that are keywords of the functions too."""
 
 

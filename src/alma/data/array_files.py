@@ -17,10 +17,16 @@ from safetensors import SafetensorError, safe_open
 
 from alma.data.folders import about
 from alma.errors import AlmaError, first_line
+from alma.file_kinds import require_kind
 
 MOST_UNPACKED_BYTES = 64 * 2**30
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_SUFFIXES = (".npy", ".npz", ".safetensors", ".gz")
+_REMEDY = (
+    "Save pictures as PNG, sounds as WAV or FLAC, a table as CSV or Parquet, and an array with "
+    "numpy.save."
+)
 _USUAL_KEYS = ("images", "x_test", "x", "data", "arr_0")
 _DAMAGED: tuple[type[Exception], ...] = (
     OSError,
@@ -51,9 +57,15 @@ def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
     except AlmaError:
         raise
     except _DAMAGED as error:
+        suffix = path.suffix.lower()
+        require_kind(path, (suffix[1:], "zip") if suffix in _SUFFIXES else (), _REMEDY)
+        if suffix not in _SUFFIXES and "idx" not in path.name.lower():
+            kind = f"{suffix} files" if suffix else "files like it"
+            raise AlmaError(
+                f"{path} has no IDX header, and alma reads no {kind}. {_REMEDY}"
+            ) from error
         raise AlmaError(
-            f"{path} is truncated or not an array of numbers ({first_line(error)}). "
-            "Give a picture, a folder, an IDX file, or an array saved by numpy.save."
+            f"{path} is truncated or not an array of numbers ({first_line(error)}). {_REMEDY}"
         ) from error
     return mapped, notes
 
@@ -113,6 +125,8 @@ def _idx(path: Path, notes: list[str]) -> Mapped:
     file: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
     zero, code, rank = struct.unpack(">HBB", file.read(4))
     if zero or code not in _IDX_TYPES:
+        if zipped:
+            raise AlmaError(f"{path} is gzipped, and holds no IDX array. Unpack it. {_REMEDY}")
         raise ValueError("it has no IDX header")
     shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_IDX_TYPES[code])
     if not zipped:

@@ -103,7 +103,7 @@ def open_rows(
     notes = [f"The array was read as {layout.upper()}."] if layout in ("nhwc", "nhw") else []
     shape = tuple(first.shape[1:])
     if size and size != shape[1:]:
-        notes.append(fitting_note(size))
+        notes.append(fitting_note(size, [shape[1:]]))
         shape = (shape[0], *size)
     count = min(count, reading.limit or count)
     samples = Samples(count, shape, read, reading.bounded, name, tuple(notes), first.device)

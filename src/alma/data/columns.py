@@ -3,17 +3,21 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from alma.data.cells import complaint, decimal_mark, is_number, listed, numbers
-from alma.data.sheets import Sheet, is_table, key_of, open_sheet
+from alma.data.sheets import Sheet, key_of
+from alma.data.table_sources import is_table, open_sheet
 from alma.errors import AlmaError
 
 _DEFAULTS = {"mean": 0, "std": 1, "low": -np.inf, "high": np.inf, "increment": 0, "tolerance": 1}
+_FINE_ENOUGH = 2**-20
+"""A rounding of this share of a std is lost in the model's own float32."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,14 @@ class Columns:
     increment: np.ndarray
     tolerance: np.ndarray
     notes: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
 
     @classmethod
     def named(cls, names: Iterable[str], notes: Sequence[str] = (), **given: Any) -> "Columns":
         names = tuple(names)
-        plain = {key: np.full(len(names), value, float) for key, value in _DEFAULTS.items()}
+        plain: dict[str, Any] = {
+            key: np.full(len(names), value, float) for key, value in _DEFAULTS.items()
+        }
         return cls(names, **plain | given, notes=tuple(notes))
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
@@ -40,13 +47,20 @@ class Columns:
         with np.errstate(over="ignore", invalid="ignore"):
             return ((values - self.mean) / self.std).astype(np.float32)
 
+    @property
+    def steps(self) -> np.ndarray:
+        """The increments, with those that float64 itself sets on a column that hardly varies."""
+        spacing = np.spacing(abs(self.mean))
+        is_coarse = spacing > _FINE_ENOUGH * self.std
+        return np.maximum(self.increment, np.where(is_coarse, spacing, 0))
+
     def limits(self) -> dict[str, Any]:
         """Return the threat's keywords that these columns set, in the model's units."""
         found: dict[str, Any] = {}
         if np.isfinite([self.low, self.high]).any():
             found["bounds"] = (np.stack([self.low, self.high]) - self.mean) / self.std
-        if self.increment.any():
-            found["increment"] = self.increment / self.std
+        if self.steps.any():
+            found["increment"] = self.steps / self.std
         if (self.tolerance != 1).any():
             found["tolerance"] = self.tolerance
         return found
@@ -71,10 +85,10 @@ class Columns:
         return list(places)
 
 
-def read_columns(source: Any) -> Columns:
+def read_columns(source: Any, decimal: str | None) -> Columns:
     """Read a path, a DataFrame or a list of names."""
     if isinstance(source, str | os.PathLike) or is_table(source):
-        columns = _described(open_sheet(source, ["column", *_DEFAULTS]))
+        columns = _described(open_sheet(source, ["column", *_DEFAULTS]), decimal)
     elif isinstance(source, Iterable) and not isinstance(source, dict | set):
         columns = Columns.named(str(name).strip() for name in source)
     else:
@@ -84,14 +98,14 @@ def read_columns(source: Any) -> Columns:
     return columns
 
 
-def _described(sheet: Sheet) -> Columns:
+def _described(sheet: Sheet, decimal: str | None) -> Columns:
     keys = [key_of(name) for name in sheet.header]
     if any(keys.count(key) > 1 for key in _DEFAULTS) or keys.count("column") != 1:
         raise AlmaError(
             f"{sheet.what} has the header {listed(sheet.header, 12)}. For --columns, give it "
             f"column, and any of {', '.join(_DEFAULTS)}, once each."
         )
-    rows = [row for block in sheet.blocks for row in block["cells"].to_pylist()]
+    rows = [row for block in sheet.blocks() for row in block.cells.to_pylist()]
     for number, row in enumerate(rows, 1):
         if len(row) != len(keys) or not row[keys.index("column")].strip():
             raise AlmaError(
@@ -117,14 +131,14 @@ def _described(sheet: Sheet) -> Columns:
                 f"The {key} of {listed(blank)} was left out, so it is {_DEFAULTS[key]}."
             )
     every = pa.array([cell for column in texts.values() for cell in column], pa.string())
-    mark = decimal_mark(every, sheet.delimiter)
+    mark = decimal_mark(sheet.what, [every], sheet.separator, decimal)
     given = {key: _values(sheet.what, key, names, texts[key], mark) for key in texts}
     columns = Columns.named(names, sheet.notes, **given)
     _check(sheet.what, columns)
-    return columns
+    return replace(columns, files=tuple(sheet.files))
 
 
-def _values(what: str, key: str, names: list[str], cells: list[str], mark: str | None) -> Any:
+def _values(what: str, key: str, names: list[str], cells: list[str], mark: str) -> Any:
     values = numbers(pa.array(cells, pa.string()), mark)
     for name, cell, value in zip(names, cells, values, strict=True):
         if cell and np.isnan(value):
@@ -136,9 +150,15 @@ def _values(what: str, key: str, names: list[str], cells: list[str], mark: str |
 
 
 def _check(what: str, c: Columns) -> None:
+    if (c.std == 0).any():
+        raise AlmaError(
+            f"In {what}, {c.names[(c.std == 0).argmax()]!r} has a std of 0. Give the number that "
+            "your own scaler divides this column by, which differs between libraries: "
+            "scikit-learn's is its scale_, and PyOD's autoencoders add 1e-8 to every std."
+        )
     rules = {
         "a finite mean": np.isfinite(c.mean),
-        "a finite std above 0 (1 suits a constant column)": np.isfinite(c.std) & (c.std > 0),
+        "a finite std above 0": np.isfinite(c.std) & (c.std > 0),
         "a low that is at most its high": (c.low <= c.high) & (c.low < np.inf) & (c.high > -np.inf),
         "a finite increment, 0 or more": np.isfinite(c.increment) & (c.increment >= 0),
         "a finite tolerance, 0 or more": np.isfinite(c.tolerance) & (c.tolerance >= 0),

@@ -2,15 +2,18 @@
 
 import io
 from collections import Counter
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from pathlib import PurePosixPath
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from alma.data.pixels import is_deep, is_transparent, opened, pixels_of, with_alpha
-from alma.data.samples import Samples
+from alma.data.decoded import Decoded
+from alma.data.deep_pixels import deep_png
+from alma.data.samples import Samples, to_channels
 
 
 def copy_names(samples: Samples) -> list[str]:
@@ -33,46 +36,38 @@ def copy_names(samples: Samples) -> list[str]:
     return copies
 
 
-def write_copy(path: Path, attacked: Tensor, source: Path | None) -> None:
-    """Write `png_of` whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + ".alma-partial")
-    try:
-        unfinished.write_bytes(png_of(attacked, source))
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+def png_of(attacked: Tensor, source: Decoded | None) -> bytes:
+    """Encode one picture in [0, 1] with its source's transparency, depth, profile and credits.
 
-
-def png_of(attacked: Tensor, source: Path | None) -> bytes:
-    """Encode one picture, of bytes or in [0, 1], at 8 bits; at 16 if it is grey and had over 8."""
-    values = attacked.detach().cpu().reshape(attacked.shape[-3:])
-    values = values.float() if values.is_floating_point() else values / 255
-    levels = (values * 255).round_().clamp_(0, 255).byte()
-    copy, profile = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy()), None
-    if source is not None:
-        with opened(source) as picture:
-            profile = picture.info.get("icc_profile")
-            if is_deep(picture) and len(levels) == 1:
-                copy = Image.fromarray(
-                    (values[0].clamp(0, 1) * 65535).round().numpy().astype(np.uint16)
-                )
-            elif is_transparent(picture):
-                copy = _with_transparency(copy, levels, picture)
+    No other tag is kept, since any of them may tell where the picture was taken.
+    """
+    like = source or Decoded(attacked)
+    values = attacked.detach().cpu().float().permute(1, 2, 0).numpy()
     # Bytes 16 to 20 name the profile's colour space. One for CMYK says nothing of RGB values.
-    if profile and profile[16:20] != (b"GRAY" if len(levels) == 1 else b"RGB "):
-        profile = None
+    if like.profile and like.profile[16:20] != (b"GRAY" if len(attacked) == 1 else b"RGB "):
+        like = replace(like, profile=None)
+    if like.with_alpha is not None:
+        values = _with_transparency(values, like.with_alpha)
+    return deep_png(values, like) if like.deep else _png(values, like)
+
+
+def _with_transparency(attacked: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """Take the opaque pixels from the attack, which has changed no others."""
+    colours, alpha = torch.from_numpy(source[..., :-1]), source[..., -1:]
+    colours = to_channels(colours.permute(2, 0, 1)[None], attacked.shape[2])
+    merged = np.where(alpha == 1, attacked, colours[0].permute(1, 2, 0).numpy())
+    return np.concatenate([merged, alpha], -1)
+
+
+def _png(values: np.ndarray, like: Decoded) -> bytes:
+    levels = (values * 255).round().clip(0, 255).astype(np.uint8)
+    copy = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    # Some programs look for credits in EXIF, and others in PNG's own text.
+    exif, text = Image.Exif(), PngInfo()
+    for name, value in like.credits.items():
+        exif[ExifTags.Base[name]] = value.encode()
+        text.add_text("Author" if name == "Artist" else name, value)
     content = io.BytesIO()
-    copy.save(content, "PNG", icc_profile=profile)
+    tags = {"exif": exif, "pnginfo": text} if like.credits else {}
+    copy.save(content, "PNG", icc_profile=like.profile, dpi=like.dpi, **tags)
     return content.getvalue()
-
-
-def _with_transparency(copy: Image.Image, levels: Tensor, source: Image.Image) -> Image.Image:
-    """Keep the source's alpha, unless that would hide a part of the attack."""
-    clean = (pixels_of(source, "The picture") * 255).round().byte()
-    original = with_alpha(ImageOps.exif_transpose(source))
-    opaque = np.array(original.getchannel("A")) == 255
-    if clean.shape != levels.shape or not torch.equal(clean[:, ~opaque], levels[:, ~opaque]):
-        return copy
-    merged = Image.composite(copy.convert("RGBA"), original, Image.fromarray(opaque))
-    return merged.convert("LA") if len(levels) == 1 else merged

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from alma.data.arrays import as_rows, channels_first, guess_layout, open_rows
+from alma.data.decoded import OVER_WHITE
 from alma.data.folders import Remarks
 from alma.data.pictures import as_samples
-from alma.data.pixels import as_tensor, pixels_and_remarks
+from alma.data.pixels import as_tensor, from_pillow
 from alma.data.reading import Reading
 from alma.data.samples import Samples, check_range, check_size
 from alma.data.spools import Arrays
@@ -40,9 +41,10 @@ def open_dataset(source: Any, reading: Reading) -> Samples:
             if not isinstance(item, Image.Image):
                 raise AlmaError(f"{what} is no Pillow image, as item 0 is. Give one kind of item.")
             with remarks.skipping(f"item {number}", reading.skip_unreadable):
-                pixels, said = pixels_and_remarks(item, what, reading.pixel_range)
-                remarks.add(f"item {number}", said)
-                spool.append(pixels.numpy())
+                picture = from_pillow(item, what, reading.pixel_range)
+                said = [OVER_WHITE] * (picture.with_alpha is not None)
+                remarks.add(f"item {number}", [*picture.remarks, *said])
+                spool.append(picture.pixels.numpy())
                 if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
                     rgba.append(as_tensor(item).numpy())
     check_size("The data", len(spool), spool.shapes[0] if spool else ())

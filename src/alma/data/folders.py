@@ -8,22 +8,39 @@ from pathlib import Path
 
 from alma.errors import AlmaError
 
+# No HEIC is read, but skipping a phone's pictures would be worse than an error.
+PICTURES = frozenset(
+    """.png .apng .jpg .jpeg .jpe .jfif .mpo .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif
+    .jp2 .heic .heif""".split()  # noqa: SIM905
+)
+SOUNDS = frozenset((".wav", ".wave", ".flac"))
 
-def list_files(folder: Path) -> list[Path]:
-    """Return the files below `folder` in a stable order, without hidden ones."""
-    found, visited = [], set()
+
+def list_folder(folder: Path) -> tuple[list[Path], list[str]]:
+    """Return the files below `folder` in a stable order, and notes on the folders passed over."""
+    found, visited, remarks = [], set[Path](), Remarks()
     for parent, folders, files in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if _may_hold_data(Path(parent, name), visited))
+        folders.sort()
+        for name in list(folders):
+            if reason := _passed_over(Path(parent, name), visited):
+                remarks.add(name_in(folder, Path(parent, name)), [reason])
+                folders.remove(name)
         found += [Path(parent, name) for name in files if not name.startswith(".")]
-    return sorted(found, key=lambda path: path.parts)
+    return sorted(found, key=lambda path: path.parts), list(remarks.notes())
 
 
-def _may_hold_data(folder: Path, visited: set[Path]) -> bool:
+def _passed_over(folder: Path, visited: set[Path]) -> str | None:
+    if folder.name.startswith((".", "__MACOSX")):
+        return "Hidden folders were left out"
+    if folder.resolve() in visited:
+        return "Links to folders that were read already were left out"
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return "Folders that you may not read were left out"
     run_file = folder / "run.json"
-    is_our_output = run_file.is_file() and b'"identity"' in run_file.read_bytes()
-    hidden = folder.name.startswith((".", "__MACOSX"))
-    return not (hidden or is_our_output or folder.resolve() in visited)
+    if run_file.is_file() and b'"identity"' in run_file.read_bytes():
+        return "Folders that hold a run of alma were left out"
+    return None
 
 
 def name_in(root: Path, path: Path) -> str:

@@ -9,19 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from alma.data.decoded import OVER_WHITE, Decoded
 from alma.data.folders import Remarks, name_in
-from alma.data.pixels import OVER_WHITE, decode, examine
+from alma.data.pixels import read_picture
 from alma.data.reading import OWN, Reading
 from alma.data.samples import Samples, check_size, fit, fitting_note, to_channels
 from alma.errors import AlmaError
 from alma.progress import Progress
 from alma.rows import generator_for
 
-SUFFIXES = frozenset(
-    ".png .apng .jpg .jpeg .jpe .jfif .mpo .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .jp2".split()  # noqa: E501, SIM905
-)
-# Pillow reads no HEIC, but skipping a phone's pictures would be worse than an error.
-LISTED = SUFFIXES | {".heic", ".heif"}
 _SMALLEST_CROP = 0.4
 
 
@@ -31,16 +27,19 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
     digest = hashlib.sha256(repr((reading.crops, reading.crops and reading.seed)).encode())
     digest.update(str(reading.pixel_range or "").encode())
     readable, shapes, remarks = [], [], Remarks()
+    transparent = False
     most = len(paths) if reading.crops else min(reading.limit or len(paths), len(paths))
     for path in paths:
         name = name_in(root, path)
         with remarks.skipping(name, reading.skip_unreadable):
-            shape, said = examine(path, reading.pixel_range)
-            remarks.add(name, said)
+            picture = read_picture(path, reading.pixel_range)
+            said = [OVER_WHITE] * (picture.with_alpha is not None)
+            remarks.add(name, [*picture.remarks, *said])
+            transparent = transparent or bool(said)
             digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
             digest.update(OVER_WHITE.encode() * (OVER_WHITE in said))  # older runs dropped alpha
             readable.append(path)
-            shapes.append(shape)
+            shapes.append(tuple(picture.pixels.shape))
         progress(len(readable) / most)
         if len(readable) == most:
             break
@@ -51,11 +50,15 @@ def open_pictures(paths: list[Path], root: Path, reading: Reading, progress: Pro
         )
 
     @lru_cache(maxsize=1)
+    def source_of(index: int) -> Decoded:
+        return read_picture(readable[index], reading.pixel_range)
+
     def load(index: int) -> Tensor:
-        return decode(readable[index], reading.pixel_range)
+        return source_of(index).pixels[None]
 
     samples = as_samples(shapes, load, lambda index: name_in(root, readable[index]), reading)
     samples = replace(samples, path_of=readable.__getitem__)
+    samples = replace(samples, source_of=source_of, transparent=transparent)
     if reading.crops:
         samples = _cropped(samples, load, reading)
     notes = (*samples.notes, *remarks.notes())
@@ -87,7 +90,7 @@ def as_samples(
         pictures = (load(index) if own else fit(load(index), size) for index in indices)
         return torch.cat([to_channels(picture, channels) for picture in pictures])
 
-    notes = () if own or set(sizes) == {size} else (fitting_note(size),)
+    notes = () if own or set(sizes) == {size} else (fitting_note(size, sizes),)
     samples = Samples(len(sizes), (channels, *size), read, reading.bounded, name, notes)
     return replace(samples, own_size=own, sizes=sizes if own and other else (), decoded=True)
 
@@ -112,6 +115,7 @@ def _cropped(whole: Samples, load: Callable[[int], Tensor], reading: Reading) ->
         read=lambda indices: torch.cat([one(index) for index in indices]),
         name=lambda index: f"{whole.name(source(index))} (crop {index})",
         path_of=lambda index: whole.path_of(source(index)),
+        source_of=lambda index: whole.source_of(source(index)),
         notes=(note,),
     )
 

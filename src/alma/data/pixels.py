@@ -1,117 +1,88 @@
-"""One picture as a viewer shows it, decoded by Pillow."""
+"""One picture as a viewer shows it."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from alma.data import tiffs
+from alma.data.decoded import Decoded, Range, scaled, too_large
+from alma.data.deep_pixels import read_deep
 from alma.errors import AlmaError, first_line
+from alma.file_kinds import require_kind
 
-OVER_WHITE = "Transparent pictures were laid over white"
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000")
+_KINDS = ("png", "apng", "jpg", "webp", "bmp", "gif", "tif", "avif", "jpx")
 _GREY = ("1", "L", "LA", "La")
 _TAG = ExifTags.Base
+_SKIP = "leave such files out with --skip-unreadable."
 
-Range = tuple[float, float] | None
+
+def read_picture(path: Path, pixel_range: Range = None) -> Decoded:
+    with _explained(str(path), path):
+        if deep := read_deep(path, pixel_range):
+            return deep
+        # Pillow warns from 89 megapixels and refuses from 179; only the refusal is our limit.
+        with warnings.catch_warnings(action="ignore"):
+            Image.init()
+            with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as picture:
+                return _decoded(picture, str(path), pixel_range)
+
+
+def decode(path: Path, pixel_range: Range = None) -> Tensor:
+    """Return the picture upright, as 1 × C × H × W in [0, 1], with 1 or 3 channels."""
+    return read_picture(path, pixel_range).pixels[None]
+
+
+def from_pillow(picture: Image.Image, what: str, pixel_range: Range) -> Decoded:
+    """Read a user's image. One that is opened and not yet decoded is read as its file would be."""
+    with _explained(what):
+        name = getattr(picture, "filename", "")
+        is_unread = name and getattr(picture, "tile", None) and not picture.tell()
+        deep = read_deep(Path(name), pixel_range) if is_unread else None
+        return deep or _decoded(picture, what, pixel_range)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    # Pillow warns from 89 megapixels and refuses from 179; only the refusal is our limit.
-    with _explained(str(path)), warnings.catch_warnings(action="ignore"):
-        Image.init()
-        with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as picture:
-            yield picture
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(what: str, path: Path | None = None) -> Iterator[None]:
     try:
         yield
     except AlmaError:
         raise
     except Image.DecompressionBombError as error:
-        raise AlmaError(f"{what} is over the limit of 178 megapixels. Shrink it.") from error
+        raise too_large(what) from error
     except (OSError, SyntaxError, ValueError, AssertionError) as error:
-        is_tiff = what.lower().endswith((".tif", ".tiff"))
-        hint = tiffs.UNKNOWN if is_tiff and isinstance(error, UnidentifiedImageError) else ""
+        if path is not None and path.suffix.lower() not in (".pbm", ".pgm", ".ppm", ".pnm"):
+            require_kind(path, _KINDS, f"Save it as PNG or JPEG, or {_SKIP}")
         raise AlmaError(
-            f"{what} is truncated or not a readable picture ({first_line(error)}). {hint}"
-            "Replace it, or leave such files out with --skip-unreadable."
+            f"{what} is truncated or not a readable picture ({first_line(error)}). "
+            f"Replace it, or {_SKIP}"
         ) from error
 
 
-def decode(path: Path, pixel_range: Range = None) -> Tensor:
-    """Return the picture upright, as 1 × C × H × W in [0, 1], with 1 or 3 channels."""
-    with opened(path) as picture:
-        return pixels_of(picture, str(path), pixel_range)[None]
-
-
-def examine(path: Path, pixel_range: Range) -> tuple[tuple[int, ...], list[str]]:
-    """Decode a file, and return its shape and remarks on what was changed or not read."""
-    with opened(path) as picture:
-        pixels, remarks = pixels_and_remarks(picture, str(path), pixel_range)
-    return tuple(pixels.shape), remarks
-
-
-def pixels_and_remarks(
-    picture: Image.Image, what: str, pixel_range: Range
-) -> tuple[Tensor, list[str]]:
-    with _explained(what):
-        remarks = list(_storage_remarks(picture))  # first, as decoding forgets how it was stored
-        pixels = pixels_of(picture, what, pixel_range)
-    return pixels, remarks + [OVER_WHITE] * is_transparent(picture)
-
-
-def _has_more(picture: Image.Image) -> bool:
-    try:
-        return getattr(picture, "is_animated", False)
-    except (OSError, IndexError):  # a GIF that breaks off in its second frame
-        return True
-    except ValueError:  # the user has closed its file
-        return False
-
-
-def _storage_remarks(picture: Any) -> Iterator[str]:
-    tags, tiles = getattr(picture, "tag_v2", {}), getattr(picture, "tile", ())
-    stored = str(tiles[0][3]) if tiles else ""
-    if _has_more(picture):
-        word = {"TIFF": "pages", "MPO": "images (frames)"}.get(picture.format, "frames")
-        yield f"All {word} {'but one' if picture.tell() else 'after the first'} were left out of"
-    wide = picture.format == "PNG" and ";16" in stored
-    wide |= picture.format == "PPM" and bool(re.search(r", (\d{4,}|511)\)", stored))  # its maxval
-    if not is_deep(picture) and (wide or max(tags.get(_TAG.BitsPerSample, (8,))) > 8):
-        yield "All but the upper 8 bits were left out of"
-    if picture.format == "PPM" and tiles and picture.fp and _has_second_image(picture, wide):
-        yield "All images after the first were left out of"
-    yield from tiffs.unread_parts(tags)
-
-
-def _has_second_image(picture: Any, wide: bool) -> bool:
-    """Netpbm's binary files may be joined end to end."""
-    bits = {"1": 1, "I": 16, "F": 32}.get(picture.mode, 16 if wide else 8) * len(picture.getbands())
-    picture.fp.seek(picture.tile[0][2] + (picture.width * bits + 7) // 8 * picture.height)
-    return bool(re.match(rb"P[4-6]\s", picture.fp.read(3)))
-
-
-def pixels_of(picture: Image.Image, what: str, pixel_range: Range = None) -> Tensor:
-    """Return C × H × W in [0, 1], upright and over white. `picture` is left as it is."""
-    tiffs.refuse_garbled(getattr(picture, "tag_v2", None), what)
+def _decoded(picture: Image.Image, what: str, pixel_range: Range) -> Decoded:
+    """`picture` is left as it is."""
+    remarks = tuple(_further_frames(picture))
     upright = ImageOps.exif_transpose(picture)
-    if is_deep(picture):
-        return torch.from_numpy(_deep(upright, picture, what, pixel_range))[None]
-    if upright.has_transparency_data:
+    deep, with_alpha = picture.mode.startswith("I") or picture.mode == "F", None
+    mode = "L" if picture.mode in _GREY else "RGB"
+    if deep:
+        known = pixel_range or {"F": (0, 1), "I": None}.get(picture.mode, (0, 65535))
+        pixels = torch.from_numpy(scaled(np.asarray(upright), known, what))[None]
+    elif upright.has_transparency_data:
+        rgba = (upright.convert("LA") if upright.mode == "La" else upright).convert("RGBA")
+        if rgba.getchannel("A").getextrema() != (255, 255):
+            with_alpha = np.asarray(rgba.convert(f"{mode}A"), np.float32) / 255
         white = Image.new("RGBA", upright.size, "white")
-        upright = Image.alpha_composite(white, with_alpha(upright))
-    return as_tensor(upright.convert("L" if picture.mode in _GREY else "RGB"))
+        pixels = as_tensor(Image.alpha_composite(white, rgba).convert(mode))
+    else:
+        pixels = as_tensor(upright.convert(mode))
+    profile = picture.info.get("icc_profile")
+    return Decoded(pixels, with_alpha, deep, remarks, profile, _dpi(picture), _credits(picture))
 
 
 def as_tensor(picture: Image.Image) -> Tensor:
@@ -119,55 +90,39 @@ def as_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(array).permute(2, 0, 1).contiguous().float().div_(255)
 
 
-def with_alpha(picture: Image.Image) -> Image.Image:
-    return (picture.convert("LA") if picture.mode == "La" else picture).convert("RGBA")
+def _further_frames(picture: Image.Image) -> Iterator[str]:
+    try:
+        has_more = getattr(picture, "is_animated", False)
+    except (OSError, IndexError):  # a GIF that breaks off in its second frame
+        has_more = True
+    except ValueError:  # the user has closed its file
+        has_more = False
+    if has_more:
+        word = {"TIFF": "pages", "MPO": "images (frames)"}.get(picture.format or "", "frames")
+        yield f"All {word} {'but one' if picture.tell() else 'after the first'} were left out of"
 
 
-def is_transparent(picture: Image.Image) -> bool:
-    if is_deep(picture) or not picture.has_transparency_data:
-        return False
-    return with_alpha(picture).getchannel("A").getextrema() != (255, 255)
+def _dpi(picture: Image.Image) -> tuple[float, float] | None:
+    across, down = map(float, picture.info.get("dpi", (0, 0)))
+    if not (0 < across < 1e6 and 0 < down < 1e6):
+        return None
+    is_turned = picture.getexif().get(_TAG.Orientation) in (5, 6, 7, 8)
+    return (down, across) if is_turned else (across, down)
 
 
-def is_deep(picture: Image.Image) -> bool:
-    """Whether `convert` would clip the values, or misread their sign."""
-    signed = 2 in getattr(picture, "tag_v2", {}).get(_TAG.SampleFormat, ())
-    return picture.mode.startswith("I") or picture.mode == "F" or signed
+def _credits(picture: Image.Image) -> dict[str, str]:
+    """Read them from EXIF, or from a PNG file's text."""
+    exif, text = picture.getexif(), picture.info
+    found = {
+        "Artist": exif.get(_TAG.Artist) or text.get("Author") or text.get("Artist"),
+        "Copyright": exif.get(_TAG.Copyright) or text.get("Copyright"),
+    }
+    return {name: _as_written(value) for name, value in found.items() if isinstance(value, str)}
 
 
-def _deep(upright: Image.Image, picture: Image.Image, what: str, given: Range) -> np.ndarray:
-    tags, values = getattr(picture, "tag_v2", {}), np.asarray(upright)
-    if picture.mode == "L":
-        values = values.view(np.int8)
-    elif picture.mode == "I" and tags and tags.get(_TAG.SampleFormat, (1,))[0] == 1:
-        values = values.view(np.uint32)  # Pillow has no unsigned mode of 32 bits
-    known = given or _stated_range(picture, tags)
-    least, most = float(values.min()), float(values.max())
-    if not np.isfinite([least, most]).all():
-        raise AlmaError(f"{what} holds NaN or infinity. Fill those, or use --skip-unreadable.")
-    if known is None or least < known[0] or most > known[1]:
-        against = f"beyond {known[0]:g} to {known[1]:g}" if known else "and does not give its range"
-        raise AlmaError(
-            f"{what} has values from {least:.10g} to {most:.10g}, {against}. Say which values are "
-            f"black and white, as in --pixel-range={min(0, np.floor(least)):.0f},"
-            f"{max(1, np.ceil(most)):.0f}."
-        )
-    shown = (values.astype(np.float64) - known[0]) / (known[1] - known[0])
-    if tags.get(_TAG.PhotometricInterpretation) == 0 and picture.mode != "L":
-        shown = 1 - shown  # min-is-white, which Pillow inverts only up to 8 bits
-    if "transparency" in picture.info:
-        shown[values == picture.info["transparency"]] = 1
-    return shown.astype(np.float32)
-
-
-def _stated_range(picture: Image.Image, tags: Any) -> Range:
-    if picture.mode.startswith("I;16") or (
-        picture.mode == "I" and picture.format in ("PPM", "PNG")
-    ):
-        return 0, 2 ** tags.get(_TAG.BitsPerSample, (16,))[0] - 1
-    if picture.mode == "F":
-        return 0, 1
-    low, high = (
-        np.ravel(tags.get(tag, 0))[0] for tag in (_TAG.SMinSampleValue, _TAG.SMaxSampleValue)
-    )
-    return (float(low), float(high)) if low < high else None
+def _as_written(text: str) -> str:
+    """Pillow reads EXIF as Latin-1, and most programs write it as UTF-8."""
+    try:
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return text

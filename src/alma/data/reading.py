@@ -35,6 +35,7 @@ class Reading:
     columns: Annotated[Any, "A CSV file of the model's columns, their scaling and limits."] = None
     """A path, or in Python also a DataFrame or a list of names."""
     window: Annotated[int | None, "Make each input of so many consecutive rows of a table."] = None
+    decimal: Annotated[str | None, "A table's decimal mark, where it is unclear: . or ,"] = None
     pixel_range: Annotated[Any, "For pictures of over 8 bits: their range, such as 0,4095."] = None
     mixed_sizes: bool = False
     """Whether pictures of unequal sizes, with no `size`, keep their own or are refused."""
@@ -45,6 +46,8 @@ class Reading:
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
         if self.layout is not None:
             choose("layout", self.layout, LAYOUTS)
+        if self.decimal is not None and self.decimal not in (".", ","):
+            raise AlmaError(f"--decimal is {self.decimal!r}. Give a point or a comma.")
         if self.size is not None:
             object.__setattr__(self, "size", _checked_size(self.size))
         if self.pixel_range is not None:

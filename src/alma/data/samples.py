@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from alma.data.decoded import Decoded
 from alma.data.table import Table
 from alma.errors import AlmaError
 from alma.progress import Progress, silent
@@ -18,6 +19,8 @@ from alma.rows import evenly_spaced
 
 MOST_VALUES_EACH = 4 * 4096 * 4096
 MOST_ROWS = 100_000_000
+RESIZED = "Images were"
+"""Opens the note on pictures that did not keep their size."""
 
 
 def check_size(what: str, count: int, shape: Sequence[int]) -> None:
@@ -51,6 +54,12 @@ class Samples:
     """Set for sounds, which are channels × time."""
     path_of: Callable[[int], Path | None] = field(default=lambda index: None)
     """The picture or sound file that an input came from."""
+    source_of: Callable[[int], Decoded | None] = field(default=lambda index: None)
+    """That picture file, decoded."""
+    transparent: bool = False
+    """Whether some picture file has pixels that are not opaque."""
+    layout: str | None = None
+    """As the user gave it."""
     own_size: bool = False
     """Whether the user asked for, or needs, each picture as it is."""
     sizes: Sequence[tuple[int, int]] = ()
@@ -130,6 +139,7 @@ class Samples:
             shape=self.shape_of(indices[0]) if sizes else self.shape,
             sizes=sizes if len(set(sizes)) > 1 else (),
             path_of=lambda row: self.path_of(indices[row]),
+            source_of=lambda row: self.source_of(indices[row]),
             with_alpha=None,
             read=lambda rows: self.read([indices[row] for row in rows]),
             name=lambda row: self.name(indices[row]),
@@ -143,7 +153,7 @@ class Samples:
             self,
             shape=(self.shape[0], *size),
             read=lambda rows: torch.cat([fit(self.read([row]), size) for row in rows]),
-            notes=(*self.notes, fitting_note(size)),
+            notes=(*self.notes, fitting_note(size, self.sizes or [self.shape[1:]])),
             own_size=False,
             sizes=(),
             with_alpha=None,
@@ -154,7 +164,9 @@ class Samples:
             return self
         if channels not in (1, 3):
             raise AlmaError(f"--channels is {channels}, which pictures cannot have. Choose 1 or 3.")
-        note = "Colour was turned to grey." if channels == 1 else "Grey was copied to 3 channels."
+        note = "Grey was copied to 3 channels."
+        if channels == 1:
+            note = "The pictures were turned to grey, so their colour was left out."
         return replace(
             self,
             shape=(channels, *self.shape[1:]),
@@ -200,5 +212,9 @@ def fit(images: Tensor, size: tuple[int, int]) -> Tensor:
     return resized.clamp(centre.min(), centre.max())  # undoes rounding only
 
 
-def fitting_note(size: tuple[int, int]) -> str:
-    return f"Images were centre-cropped and resized to {size[1]}×{size[0]} (bilinear, antialiased)."
+def fitting_note(size: tuple[int, int], sizes: Iterable[Sequence[int]]) -> str:
+    """Say what `fit` does to pictures of these `sizes`."""
+    resized = f"resized to {size[1]}×{size[0]} (bilinear, antialiased)"
+    if all(height * size[1] == width * size[0] for height, width in sizes):
+        return f"{RESIZED} {resized}."
+    return f"{RESIZED} centre-cropped and {resized}, so their edges were left out."

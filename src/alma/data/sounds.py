@@ -1,12 +1,8 @@
 """WAV and FLAC files, decoded by libsndfile, as clips of one rate and one length."""
 
 import math
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +10,11 @@ import torch
 from alma.data.folders import Remarks, name_in
 from alma.data.reading import OWN, Reading
 from alma.data.samples import Samples, check_size
+from alma.data.sound_files import count_frames, opened, unreadable
 from alma.data.spools import Arrays
 from alma.errors import AlmaError
 from alma.progress import Progress
 
-SUFFIXES = frozenset((".wav", ".wave", ".flac"))
 HIGHEST_RATE = 768_000
 _LOUDEST = 4
 """Floating-point files often pass ±1 a little. Far beyond that, their scale is another."""
@@ -82,34 +78,13 @@ def _length(lengths: list[int], reading: Reading) -> int:
     return reading.sides[0]
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    import soundfile  # here, so that a missing libsndfile stops nobody who has no sounds
-
-    try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            yield file
-    except (OSError, soundfile.SoundFileError) as error:
-        cause = getattr(error, "error_string", None) or str(error)
-        raise _unreadable(path, f"is truncated or not a readable sound ({cause})") from error
-
-
-def _unreadable(path: Path, why: str) -> AlmaError:
-    return AlmaError(f"{path} {why}. Replace it, or leave such files out with --skip-unreadable.")
-
-
 def _header(path: Path) -> _Clip:
-    with _opened(path) as file:
-        clip = _Clip(path, file.samplerate, file.channels, file.frames)
-        # libsndfile reads a cut WAV file as far as it goes, and says so only in its log.
-        cut = re.search(r"data : (\d+) \(should be|Calculated frame count", file.extra_info)
-    # A program that writes to a pipe cannot know the length, and gives about 2³¹ or 2³².
-    if cut and int(cut[1] or 0) < 2**31 - 2**13:
-        raise _unreadable(path, "is truncated: it is shorter than its header says")
+    with opened(path) as file:
+        clip = _Clip(path, file.samplerate, file.channels, count_frames(file))
     if not clip.frames:
-        raise _unreadable(path, "holds no sound")
+        raise unreadable(path, "holds no sound")
     if clip.rate > HIGHEST_RATE:
-        raise _unreadable(path, f"has {clip.rate:,} samples a second, over {HIGHEST_RATE:,}")
+        raise unreadable(path, f"has {clip.rate:,} samples a second, over {HIGHEST_RATE:,}")
     return clip
 
 
@@ -117,11 +92,11 @@ def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.n
     """Return channels × length, and remarks on how that differs from the file."""
     # The resampling filter reaches 10 samples, at the lower rate, past the last one that is kept.
     wanted = math.ceil((length + 11) * clip.rate / rate) + 11
-    with _opened(clip.path) as file:
+    with opened(clip.path) as file:
         values = file.read(min(wanted, clip.frames), "float32", always_2d=True).T
     peak, remarks = float(abs(values).max(initial=0)), []
     if not peak <= _LOUDEST:
-        raise _unreadable(clip.path, f"has a sample of {peak:g}, and sounds must lie in [-1, 1]")
+        raise unreadable(clip.path, f"has a sample of {peak:g}, and sounds must lie in [-1, 1]")
     if peak > 1:
         remarks.append("Peaks beyond ±1 were left out, by clipping, of")
     if clip.channels != channels:

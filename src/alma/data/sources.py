@@ -12,10 +12,10 @@ from alma.data import pictures, sounds
 from alma.data.array_files import map_array_file
 from alma.data.arrays import open_array
 from alma.data.datasets import open_dataset
-from alma.data.folders import about_others, list_files
+from alma.data.folders import PICTURES, SOUNDS, about_others, list_folder
 from alma.data.reading import Reading
 from alma.data.samples import Samples
-from alma.data.sheets import is_table
+from alma.data.table_sources import is_table
 from alma.data.tables import open_table
 from alma.errors import AlmaError
 from alma.progress import Progress, silent
@@ -24,12 +24,6 @@ _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _NAMED = {
     "fashion-mnist": _FASHION_MNIST / "train-images-idx3-ubyte.gz",
     "fashion-mnist:test": _FASHION_MNIST / "t10k-images-idx3-ubyte.gz",
-}
-_OTHERS = {
-    **dict.fromkeys(
-        (".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".feather"), "CSV or Parquet"
-    ),
-    **dict.fromkeys((".mp3", ".m4a", ".ogg", ".opus", ".aac", ".aif", ".aiff"), "WAV or FLAC"),
 }
 
 
@@ -42,9 +36,7 @@ def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> 
         return source
     if is_table(source):
         return open_table(source, reading)
-    if (suffix := Path(str(source)).suffix.lower() if is_path(source) else "") in _OTHERS:
-        raise AlmaError(f"alma does not read {suffix} files. Save {source} as {_OTHERS[suffix]}.")
-    reading.refuse("data that is not CSV, TSV, Parquet or a DataFrame", "columns", "window")
+    reading.refuse("data that is not a table", "columns", "window", "decimal")
     if is_path(source):
         return _open_path(os.fspath(source), reading, progress)
     if isinstance(source, Tensor | np.ndarray):
@@ -71,9 +63,9 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
         )
     if path.is_dir():
         return _open_folder(path, reading, progress)
-    if path.suffix.lower() in pictures.SUFFIXES:
+    if path.suffix.lower() in PICTURES:
         return pictures.open_pictures([path], path.parent, reading, progress)
-    if path.suffix.lower() in sounds.SUFFIXES:
+    if path.suffix.lower() in SOUNDS:
         return sounds.open_sounds([path], path.parent, reading, progress)
     mapped, notes = map_array_file(path, key)
     rows = open_array(str(path), mapped, reading, lambda index: f"{path.name}[{index}]")
@@ -81,9 +73,15 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
 
 
 def _open_folder(folder: Path, reading: Reading, progress: Progress) -> Samples:
-    files = list_files(folder)
-    seen = [path for path in files if path.suffix.lower() in pictures.LISTED]
-    heard = [path for path in files if path.suffix.lower() in sounds.SUFFIXES]
+    files, passed_over = list_folder(folder)
+    seen = [path for path in files if path.suffix.lower() in PICTURES]
+    heard = [path for path in files if path.suffix.lower() in SOUNDS]
+    if not (seen or heard):
+        held = " ".join([*about_others(files), *passed_over]) or "It is empty."
+        raise AlmaError(
+            f"{folder} holds no readable picture or sound. {held} Name a folder of PNG, JPEG, WAV, "
+            "FLAC or Parquet files, or the file of a table or an array."
+        )
     # An album has its cover, and a model of sounds says what it is by its rate or its raw range.
     if heard and (
         not seen or reading.sample_rate or (not reading.bounded and len(heard) > len(seen))
@@ -92,4 +90,4 @@ def _open_folder(folder: Path, reading: Reading, progress: Progress) -> Samples:
     else:
         samples = pictures.open_pictures(seen, folder, reading, progress)
     others = about_others(sorted(set(files) - set(samples.files)))
-    return replace(samples, notes=(*samples.notes, *others))
+    return replace(samples, notes=(*samples.notes, *others, *passed_over))

@@ -24,7 +24,12 @@ class Table:
     window: int | None = None
     column_axis: int = 0
     """The axis of one input along which the columns lie."""
-    decimal_mark: str | None = None
+    decimal_mark: str = "."
+    separator: str = ","
+    encoding: str = "utf-8"
+    """With the two before it, how the attacked table is to be written."""
+    worded: tuple[bool, ...] = ()
+    """For each of the model's columns, whether it holds words such as on and off."""
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -1,21 +1,20 @@
 """Read a table once, check its cells, and cut its rows into inputs."""
 
 import itertools
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from alma.data.cells import complaint, decimal_mark, listed, numbers
+from alma.data.cells import are_numbers, complaint, decimal_mark, listed, numbers, switches
 from alma.data.columns import Columns, read_columns
 from alma.data.reading import WINDOW_LAYOUTS, Reading
 from alma.data.samples import Samples, check_size
-from alma.data.sheets import Sheet, open_sheet
+from alma.data.sheets import Block, Sheet
 from alma.data.spools import Spool
 from alma.data.table import Table
+from alma.data.table_sources import open_sheet
 from alma.errors import AlmaError
 
 
@@ -23,23 +22,21 @@ def open_table(source: Any, reading: Reading) -> Samples:
     reading.refuse("a table", "size", "channels", "crops", "pixel_range", "sample_rate")
     if reading.layout not in (None, "raw", *(WINDOW_LAYOUTS if reading.window else ())):
         raise AlmaError("A table's --layout is ntc or nct, and needs --window. Omit it.")
-    columns = None if reading.columns is None else read_columns(reading.columns)
+    columns = None if reading.columns is None else read_columns(reading.columns, reading.decimal)
     sheet = open_sheet(source, columns.names if columns else ())
-    first = next(sheet.blocks, None)
+    first = next(sheet.blocks(), None)
     if first is None:
         raise AlmaError(f"{sheet.what} has a header and no rows. Give at least one row.")
-    sheet.blocks = itertools.chain([first], sheet.blocks)
-    columns = columns or _numeric_columns(sheet, first["cells"])
-    scan = _Scan(sheet, columns, reading)
-    for block, following in itertools.pairwise(itertools.chain(sheet.blocks, [None])):
+    columns = columns or _numeric_columns(sheet, first.cells)
+    scan = _Scan(sheet, columns, reading, first)
+    for block, following in itertools.pairwise(itertools.chain(sheet.blocks(), [None])):
+        assert block is not None
         scan.add(block, is_last=following is None)
     table = scan.table()
-    notes = (*columns.notes, *sheet.notes, *scan.notes(table))
-    files = [
-        Path(f).expanduser() for f in (source, reading.columns) if isinstance(f, str | os.PathLike)
-    ]
+    notes = tuple(dict.fromkeys((*columns.notes, *sheet.notes, *scan.notes(table))))
     samples = Samples(len(table.starts), table.shape, table.read, False, table.name, notes)
-    return with_column_axis(replace(samples, files=files, table=table), table.column_axis)
+    samples = replace(samples, files=[*sheet.files, *columns.files], table=table)
+    return with_column_axis(samples, table.column_axis)
 
 
 def with_column_axis(samples: Samples, axis: int) -> Samples:
@@ -48,20 +45,23 @@ def with_column_axis(samples: Samples, axis: int) -> Samples:
     return replace(samples, shape=table.shape, read=table.read, table=table, limits=table.limits)
 
 
+def _whole_rows(sheet: Sheet, rows: Any) -> Any:
+    return rows.filter(pc.equal(pc.list_value_length(rows), len(sheet.header))).flatten()
+
+
+def _mostly(cells: Any, marks: np.ndarray, width: int) -> np.ndarray:
+    """Tell in which columns at least half of the cells that are not empty are marked."""
+    filled = pc.match_substring_regex(cells, r"\S").to_numpy(False).reshape(-1, width).sum(0)
+    return 2 * marks.reshape(-1, width).sum(0) >= np.maximum(filled, 1)
+
+
 def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
     """Name the columns whose first cells are mostly numbers. Their stray text is then an error."""
-    width = len(sheet.header)
-    cells = rows.filter(pc.equal(pc.list_value_length(rows), width)).flatten()
-    filled, numeric = (
-        pc.match_substring_regex(cells, pattern).to_numpy(False).reshape(-1, width).sum(0)
-        for pattern in (
-            r"\S",
-            r"^\s*[-+−]?(?:\d{1,3}[.,'’\pZ])*\d*[.,]?\d+\.?(?:[eE][-+]?\d+)?\s*$",
-        )
-    )
+    width, cells = len(sheet.header), _whole_rows(sheet, rows)
+    numeric = _mostly(cells, are_numbers(cells) | ~np.isnan(switches(cells)), width)
     names = [
         name
-        for name, mostly in zip(sheet.header, 2 * numeric >= np.maximum(filled, 1), strict=True)
+        for name, mostly in zip(sheet.header, numeric, strict=True)
         if mostly and name and name not in sheet.index
     ]
     if not names and len(cells):
@@ -86,20 +86,24 @@ def _ends_in_a_total(rows: Any) -> bool:
 class _Scan:
     """One pass over a sheet. A window never spans a row that could not be read."""
 
-    def __init__(self, sheet: Sheet, columns: Columns, reading: Reading) -> None:
+    def __init__(self, sheet: Sheet, columns: Columns, reading: Reading, first: Block) -> None:
         self.sheet, self.columns, self.reading = sheet, columns, reading
         self.places, self.window = columns.places_in(sheet), reading.window or 1
         self.spool = Spool(len(self.places))
-        self.mark: str | None = None
+        self.mark = self._decimal_mark()
+        cells = _whole_rows(sheet, first.cells)
+        self.worded = _mostly(cells, ~np.isnan(switches(cells)), len(sheet.header))[self.places]
+        """The columns of switches. In any other, "off" is a sensor that gave no reading."""
         self.starts: list[np.ndarray] = []
         self.count, self.skipped, self.last_bad, self.first_fault = 0, 0, -1, ""
 
-    def add(self, block: Any, is_last: bool) -> None:
-        values, first = self._values(block["cells"]), len(self.spool)
-        if is_last and _ends_in_a_total(block["cells"]):
+    def add(self, block: Block, is_last: bool) -> None:
+        values, first = self._values(block), len(self.spool)
+        values[~np.isfinite(self.columns.scaled(values)).all(1)] = np.nan
+        if is_last and _ends_in_a_total(block.cells):
             values[-1] = np.nan
         rows, bad = first + np.arange(len(values)), np.isnan(values[:, 0])
-        self.spool.append(block["cells"], values)
+        self.spool.append(block.cells, values)
         wanted = (self.reading.limit or np.inf) - self.count
         if not wanted:
             return
@@ -120,26 +124,45 @@ class _Scan:
         self.last_bad = int(last_bad[-1])
         check_size(self.sheet.what, self.count or 1, (self.window, len(self.places)))
 
-    def _values(self, rows: Any) -> np.ndarray:
-        offsets = rows.offsets.to_numpy()
-        whole = np.diff(offsets) == len(self.sheet.header)
-        cells = rows.values.take((offsets[:-1][whole, None] + self.places).ravel())
-        self.mark = self.mark or decimal_mark(cells, self.sheet.delimiter)
-        values = np.full((len(rows), len(self.places)), np.nan)
-        values[whole] = numbers(cells, self.mark).reshape(-1, len(self.places))
-        values[~np.isfinite(self.columns.scaled(values)).all(1)] = np.nan
+    def _decimal_mark(self) -> str:
+        sheet = self.sheet
+        if self.reading.decimal:
+            return self.reading.decimal
+        if set(self.places) <= set(sheet.typed):
+            return "."
+        texts = (self._inputs(block)[-1] for block in sheet.blocks())
+        return decimal_mark(sheet.what, texts, sheet.separator, None)
+
+    def _inputs(self, block: Block) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Return the model's cells where they are stored as numbers, and the rest as text."""
+        offsets = block.cells.offsets.to_numpy()
+        values = np.full((len(block.cells), len(self.places)), np.nan)
+        if block.numbers is not None:
+            values = block.numbers[:, self.places]
+        is_text = np.isnan(values) & (np.diff(offsets) == len(self.sheet.header))[:, None]
+        texts = block.cells.values.take((offsets[:-1, None] + self.places)[is_text])
+        return values, is_text, texts
+
+    def _values(self, block: Block) -> np.ndarray:
+        values, is_text, texts = self._inputs(block)
+        found = numbers(texts, self.mark).copy()
+        worded = np.isnan(found) & np.broadcast_to(self.worded, is_text.shape)[is_text]
+        found[worded] = switches(texts.filter(worded))
+        values[is_text] = found
         return values
 
-    def _fault(self, block: Any, position: int, first: int) -> str:
-        cells, line = block["cells"][position].values, block["line"][position].as_py()
-        row = f"row {first + position + 1}" + (f" (line {line})" if line else "")
+    def _fault(self, block: Block, position: int, first: int) -> str:
+        cells = block.cells[position].values
+        row = f"row {first + position + 1}"
+        if block.lines is not None:
+            row += f" (line {block.lines[position]})"
         if len(cells) != len(self.sheet.header):
             return (
                 f"{row} has {len(cells)} cells where the header has {len(self.sheet.header)}: "
                 f"{listed([cell[:20] for cell in cells.to_pylist()], 6)}"
             )
         inputs = cells.take(self.places)
-        usable = np.isfinite(self.columns.scaled(numbers(inputs, self.mark)))
+        usable = np.isfinite(self.columns.scaled(self._values(block)[position]))
         if usable.all():
             return f"{row} is a total of the others"
         column = int(usable.argmin())
@@ -159,7 +182,9 @@ class _Scan:
         axis = int(self.reading.window is not None and self.reading.layout != "nct")
         header, starts = tuple(self.sheet.header), np.concatenate(self.starts)
         window, places = self.reading.window, tuple(self.places)
-        return Table(self.columns, header, places, self.spool, starts, window, axis, self.mark)
+        table = Table(self.columns, header, places, self.spool, starts, window, axis, self.mark)
+        form: dict[str, Any] = {"separator": self.sheet.separator, "encoding": self.sheet.encoding}
+        return replace(table, worded=tuple(self.worded.tolist()), **form)
 
     def notes(self, table: Table) -> list[str]:
         notes = ["Commas in numbers were read as decimal commas."] if self.mark == "," else []

@@ -21,7 +21,7 @@ from alma.results.wording import printable
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
 from alma.zoo.base import ZooModel
-from alma.zoo.checkpoints import load_weights
+from alma.zoo.checkpoints import load_weights, weights_file
 from alma.zoo.folders import CONFIG_FILE
 from alma.zoo.loading import UnknownWeights, is_trained_folder, read_model
 
@@ -90,7 +90,11 @@ def _load(
         )
     if path.is_file() and path.suffix == ".py":
         raise AlmaError(f"Say which function in {text} builds the model, as in {text}:make_model.")
-    used = [path, path / RUN_FILE, *([Path(weights).expanduser()] if weights else [])]
+    used = [
+        path,
+        path / RUN_FILE,
+        *([weights_file(Path(weights).expanduser())[0]] if weights else []),
+    ]
     if path.is_file() or (
         path.is_dir() and not ("subfolder" in options or _is_foreign_folder(path))
     ):

@@ -8,8 +8,8 @@ import torch
 from alma.data import Reading, Samples, open_samples
 from alma.data.cells import listed
 from alma.data.reading import WINDOW_LAYOUTS
-from alma.data.sheets import is_table
 from alma.data.sources import is_path
+from alma.data.table_sources import is_table
 from alma.data.tables import with_column_axis
 from alma.errors import AlmaError, first_line
 from alma.loading.fitting import accepts, fitted

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,11 @@ class Mask:
 
     picture: Tensor
 
-    def __call__(self, shape: torch.Size) -> Tensor:
-        if len(shape) != 3:
+    def __call__(self, batch: Tensor, indices: Sequence[int] | None) -> Tensor:
+        if batch.ndim != 4:
             raise AlmaError("A mask fits only pictures. For a table, use tolerance in --columns.")
         layers = torch.cat([self.picture, (self.picture == 0).float()], 1)
-        share, frozen = fit(layers, (shape[1], shape[2]))[0]
+        share, frozen = fit(layers, (batch.shape[2], batch.shape[3]))[0]
         return share.where(frozen == 0, 0)  # resizing must not thaw a region's edge
 
 

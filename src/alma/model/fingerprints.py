@@ -60,7 +60,7 @@ def plain_form(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [plain_form(member) for member in value]
     if is_dataclass(value) and not isinstance(value, type):
-        return [plain_form(getattr(value, field.name)) for field in fields(value)]
+        return [plain_form(getattr(value, field.name)) for field in fields(value) if field.compare]
     if value is None or isinstance(value, str | int | float):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)

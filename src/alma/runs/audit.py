@@ -87,7 +87,7 @@ def run_audit(
             "shorten the proof with --splits."
         )
     if job.export_png and job.samples.own_size:
-        job = replace(job, threats=tuple(map(png.in_whole_levels, job.threats)))
+        job = replace(job, threats=tuple(png.for_copies(t, job.samples) for t in job.threats))
     gate.check(job)
     earlier = None
     if gate.baseline:

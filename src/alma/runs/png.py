@@ -3,13 +3,15 @@
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from alma.data import Samples
 from alma.data.copies import png_of
 from alma.data.pixels import decode
 from alma.problem import Outcome
@@ -19,6 +21,7 @@ from alma.search.attack import Attack
 from alma.store.files import write_bytes
 from alma.store.shards import Shards
 from alma.threats import Threat
+from alma.threats.limits import tolerance_for
 
 
 def can_hold(eps: float) -> bool:
@@ -30,6 +33,32 @@ def in_whole_levels(threat: Threat) -> Threat:
     """Return the threat whose results an 8-bit file holds exactly."""
     whole = can_hold(threat.eps) and threat.increment is None
     return replace(threat, increment=1 / 255) if whole else threat
+
+
+@dataclass(frozen=True)
+class OpaqueOnly:
+    """A tolerance that also freezes each pixel that is not opaque, so that a copy can keep it."""
+
+    samples: Samples = field(compare=False)
+    own: Any
+    """The user's tolerance."""
+
+    def __call__(self, batch: Tensor, indices: Sequence[int] | None) -> Tensor:
+        tolerance = tolerance_for(self.own, batch, indices).clone()
+        for row, index in enumerate(indices or ()):
+            source = self.samples.source_of(index)
+            if source is not None and source.with_alpha is not None:
+                opaque = torch.from_numpy(source.with_alpha[..., -1] == 1)
+                if opaque.shape == batch.shape[2:]:  # which a crop for examining the model is not
+                    tolerance[row] *= opaque.to(tolerance)
+        return tolerance
+
+
+def for_copies(threat: Threat, samples: Samples) -> Threat:
+    """Return the threat whose results a copy of each picture's file holds exactly."""
+    if samples.transparent:
+        threat = replace(threat, tolerance=OpaqueOnly(samples, threat.tolerance))
+    return in_whole_levels(threat)
 
 
 def names(job: Job, number: int, indices: Sequence[int]) -> list[str]:
@@ -52,7 +81,7 @@ def export(job: Job, attack: Attack, outcome: Outcome, shards: Shards) -> Tensor
         for index, name, attacked in zip(
             indices, names(job, shards.number, indices), outcome.tensors["attacked"], strict=True
         ):
-            write_bytes(shards.store.output(name), png_of(attacked, job.samples.path_of(index)))
+            write_bytes(shards.store.output(name), png_of(attacked, job.samples.source_of(index)))
         return outcome.scores["damage"].clone()
     levels = (clean * 255).round()
     threat, delta = attack.problem.threat, outcome.tensors["attacked"] - clean

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,10 @@ T = TypeVar("T")
 FORMAT = 1
 UNFINISHED = ".alma-partial"
 """The suffix of a file that is still being written."""
+_BLANK = "\\s\v\x1c-\x1f\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+FORMULA = f"^[\t\r]|^[{_BLANK}]*[-=+@]"
+HARMLESS = "^ *(-+|[-+] ?[$€£]?[.,]?[0-9][0-9.,'’ \xa0\u202f]*([eE][-+]?[0-9]+)?[%$€£]?) *$"
+"""A dash or a number, which a spreadsheet only shows."""
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -101,14 +106,12 @@ def read_result(path: Path, kind: type[T]) -> T:
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write CSV in which a spreadsheet takes every name as text."""
     with writing(path, "w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerow(map(_as_shown, header))
-        cells = ([_as_shown(v) if isinstance(v, str) else v for v in row] for row in rows)
+        csv.writer(file).writerow(map(as_spreadsheet_text, header))
+        cells = ([as_spreadsheet_text(v) if isinstance(v, str) else v for v in row] for row in rows)
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
 
 
-def _as_shown(cell: str) -> str:
-    return _as_text(cell if cell.isprintable() else printable(cell))
-
-
-def _as_text(cell: str) -> str:
-    return "'" + cell if cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in set("=+-@") else cell
+def as_spreadsheet_text(cell: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula."""
+    cell = cell if cell.isprintable() else printable(cell)
+    return "'" + cell if re.match(FORMULA, cell) and not re.match(HARMLESS, cell) else cell

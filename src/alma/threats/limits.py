@@ -57,3 +57,10 @@ def for_batch(limit: Tensor, batch: Tensor, indices: Sequence[int] | None) -> Te
     if limit.ndim == batch.ndim and len(limit) > 1:
         limit = limit.amax(0) if indices is None else limit[list(indices)]
     return limit.to(batch).expand_as(batch)
+
+
+def tolerance_for(tolerance: Any, batch: Tensor, indices: Sequence[int] | None) -> Tensor:
+    """Return a batch's tolerance from None, a tensor, or a mask that fits itself to the batch."""
+    if callable(tolerance):
+        return tolerance(batch, indices).to(batch).expand_as(batch)
+    return for_batch(torch.ones(()) if tolerance is None else tolerance, batch, indices)

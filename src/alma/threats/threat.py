@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alma.errors import AlmaError, choose, require_positive
-from alma.threats.limits import as_bounds, as_sizes, check_shape, for_batch
+from alma.threats.limits import as_bounds, as_sizes, check_shape, for_batch, tolerance_for
 from alma.threats.norms import NORMS
 from alma.threats.region import Region
 from alma.threats.through import passage
@@ -118,8 +118,7 @@ class Threat:
     ) -> Region:
         if self.is_ball:
             return Region(self, -down.clamp(max=self.eps), up.clamp(max=self.eps))
-        given = self.tolerance(like.shape[1:]) if callable(self.tolerance) else self.tolerance
-        tolerance = for_batch(torch.ones(()) if given is None else given, like, indices)
+        tolerance = tolerance_for(self.tolerance, like, indices)
         reach = torch.where(tolerance > 0, self.eps * tolerance, 0)
         low, high = -down.minimum(reach), up.minimum(reach)
         if math.isinf(self.eps) and (high - low).isinf().any():

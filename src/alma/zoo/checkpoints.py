@@ -1,27 +1,29 @@
 """Reading weight files without running anything that they contain."""
 
 import copy
+import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError, tolerating
+from alma.file_kinds import require_kind
 from alma.model.nested import tensors_in
 from alma.store.files import read_tensors
+from alma.zoo.entries import USUAL_KEYS, entry_for
 from alma.zoo.pickles import read_pickled
 
-_NESTING_KEYS = (
-    "state_dict",
-    "model_state_dict",
-    "model_state",
-    "model",
-    "module",
-    "net",
-    "weights",
+_SAVE_AS = (
+    "It takes PyTorch's weights, saved with torch.save or safetensors. Give file.py:factory, "
+    "which returns the model as a torch.nn.Module."
 )
+_IN_A_FOLDER = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin")
 _WRAPPER_PREFIXES = ("model.", "module.")
 _BATCH_COUNTER = "num_batches_tracked"
 _CODER_TABLES = ("._quantized_cdf", "._offset", "._cdf_length", ".scale_table")
@@ -31,18 +33,25 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeErr
 
 
 def read_checkpoint(path: Path) -> Mapping[str, Any]:
-    """Return the dictionary in a safetensors or `torch.save` file, with its tensors on the CPU."""
+    """Return the dictionary in a file of weights, with its tensors on the CPU."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
     except OSError as error:
         raise AlmaError(f"{path} cannot be read ({error.strerror}). Name a weight file.") from error
+    if start.startswith(b"version h"):
+        raise AlmaError(f"{path} is a pointer of Git LFS, not the weights. Run `git lfs pull`.")
+    if path.name.endswith(".index.json"):
+        return _read_shards(path)
+    require_kind(path, ("pt", "safetensors", "npz", "zip"), _SAVE_AS)
     # A safetensors file starts with eight bytes of length and then a JSON object.
     if start[8:] == b"{":
         return read_tensors(path)
-    if start.startswith(b"version h"):
-        raise AlmaError(f"{path} is a pointer of Git LFS, not the weights. Run `git lfs pull`.")
+    if path.suffix == ".npz":
+        return _read_arrays(path)
     content = read_pickled(path, is_zip=start.startswith(b"PK"))
+    if isinstance(content, tuple | list) and any(isinstance(part, Mapping) for part in content):
+        return {str(place): part for place, part in enumerate(content)}
     if not isinstance(content, Mapping):
         raise AlmaError(
             f"{path} holds a {type(content).__name__}, not a dictionary of weights. "
@@ -51,16 +60,49 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
+def _read_shards(index: Path) -> dict[str, Any]:
+    """Read the files that Hugging Face's index lists, which lie beside it."""
+    try:
+        names = {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    except MALFORMED as error:
+        raise AlmaError(f"{index} has no weight_map. Name a weight file.") from error
+    shards = (index.with_name(name) for name in sorted(names) if not name.endswith(".json"))
+    return {name: value for shard in shards for name, value in read_checkpoint(shard).items()}
+
+
+def _read_arrays(path: Path) -> dict[str, Tensor]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: torch.from_numpy(arrays[name]) for name in arrays}
+    except (*MALFORMED, OSError, BadZipFile) as error:
+        raise AlmaError(
+            f"{path} holds more than arrays of numbers, or is cut. {_SAVE_AS}"
+        ) from error
+
+
+def weights_file(source: Path) -> tuple[Path, str | None]:
+    """Return the file that a user's `weights` name, and the entry after a colon, if any."""
+    path, entry = source, None
+    if not source.exists() and ":" in source.name:
+        name, _, entry = source.name.rpartition(":")
+        path = source.with_name(name)
+    for pattern in _IN_A_FOLDER if path.is_dir() else ():
+        if len(found := list(path.glob(pattern))) == 1:
+            return found[0], entry
+    return path, entry
+
+
+def load_weights(module: nn.Module, source: Path) -> None:
     """Fill a module from a file, whatever trainer or wrapper the weights were saved through."""
-    own_names = _bare_names(module.state_dict())
-    weights = find_weights(read_checkpoint(path), path)
+    path, entry = weights_file(source)
+    checkpoint, own_names = read_checkpoint(path), _bare_names(module.state_dict())
+    weights = entry_for(own_names, checkpoint, path, entry) or find_weights(checkpoint, path)
     fill(module, {own_names.get(name, name): value for name, value in weights.items()}, path)
 
 
 def find_weights(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the state dict inside a checkpoint, without the prefixes of wrappers."""
-    for key in _NESTING_KEYS:
+    for key in USUAL_KEYS:
         if isinstance(checkpoint.get(key), Mapping):
             return find_weights(checkpoint[key], path)
     has_tensors = any(isinstance(value, Tensor) for value in checkpoint.values())
