@@ -89,5 +89,11 @@ def convolutional():
     return alma.Autoencoder(encoder, nn.Conv2d(2, 3, 1))
 
 
+def on_the_cpu_only():
+    model, gain = nn.Sequential(nn.Conv2d(3, 3, 1)), torch.ones(3, 1, 1)  # no .to() moves this
+    model.register_forward_hook(lambda module, given, output: output * gain)
+    return model
+
+
 def broken():
     raise KeyError("config")

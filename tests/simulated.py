@@ -87,7 +87,7 @@ def _run(func, *args, **kwargs):
 
 class _Module(backend_registration._DummyBackendModule):
     def manual_seed(self, seed):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed + 1)  # as CUDA draws other numbers than a CPU
 
     def get_rng_state(self, device=None):
         return torch.get_rng_state()

@@ -10,7 +10,7 @@ import torch
 
 import alma
 from alma.goals import FalseAlarm, Quality, Target
-from tests.support import ROOT, damage_of
+from tests.support import MODELS, ROOT, damage_of, summary_of
 
 
 @pytest.fixture
@@ -117,3 +117,24 @@ def test_a_step_does_not_wait_for_the_device(accelerator, tiny, name):
     whole = torch.tensor([count for rows, count in counts if rows == 8])
     # Between two runs of steps, and now and then for a threshold, the host may look.
     assert len(whole) > 20 and (whole.diff() == 0).float().mean() > 0.6
+
+
+def test_a_sampling_model_resumes_on_another_device(accelerator, tiny, tmp_path):
+    def audit(on):
+        model = small(lambda z: z + 0.05 * torch.randn_like(z)).to(on)
+        return alma.audit.__wrapped__(model, tiny, 0.03, steps=5, goal=Quality(), out=tmp_path)
+
+    first, (shard,) = audit(accelerator), tmp_path.glob("perturbations/*")
+    written = shard.stat().st_mtime_ns
+    assert audit("cpu").results == first.results and shard.stat().st_mtime_ns == written
+
+
+def test_a_model_that_runs_only_on_the_cpu_is_audited_there(
+    accelerator, cli, photos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("alma.cli.options.best_device", lambda: accelerator.type)
+    command = ("audit", f"{MODELS}:on_the_cpu_only", photos, "--size", 8, "--steps", 2)
+    code, _, said = cli(*command, "--out", tmp_path)
+    assert code == 0 and "CPU is used" in said and summary_of(tmp_path)["origin"]["device"] == "cpu"
+    code, _, said = cli(*command, "--device", accelerator.type, "--out", tmp_path)
+    assert code == 2 and "--device cpu" in said and "shape" not in said

@@ -11,6 +11,7 @@ import alma
 from alma.goals import Tokens
 
 CODEBOOK = 0.15 * torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+EDGES = torch.tensor([-0.5, 0.0, 0.3])
 
 
 class Tokeniser(nn.Module):
@@ -73,12 +74,33 @@ QUANTISERS = {
     "round": lambda: Tokeniser(elementwise(lambda z: (2 * z).round_()), True),
     "cast": lambda: Tokeniser(elementwise(lambda z: (3 * z).long()), True),
     "sign": lambda: Tokeniser(elementwise(torch.sign), True),
+    **{
+        name: lambda code=code: Tokeniser(elementwise(code), True)
+        for name, code in {
+            "greater_equal": lambda z: torch.greater_equal(z, 0),
+            "less_equal": lambda z: z.less_equal(0),
+            "fix": lambda z: torch.fix(3 * z),
+            "copysign": lambda z: torch.ones_like(z).copysign(z),
+            "bucketize": lambda z: torch.bucketize(z.contiguous(), EDGES),
+            "searchsorted": lambda z: torch.searchsorted(EDGES, z.contiguous(), right=True),
+            "fake quantiser": lambda z: torch.fake_quantize_per_tensor_affine(z, 0.4, 1, 0, 2),
+            "fake quantiser by channel": lambda z: torch.fake_quantize_per_channel_affine(
+                z, torch.full((4,), 0.4), torch.ones(4, dtype=torch.int32), 1, 0, 2
+            ),
+            "frac": lambda z: 3 * z - (3 * z).frac(),
+            "remainder": lambda z: z - z % 0.5,
+        }.items()
+    },
 }
 
 
 def flipped(model, images, attacked):
     with torch.no_grad():
-        return (model.codes(attacked)[1] != model.codes(images)[1]).any(-1).float()
+        return (
+            ((model.codes(attacked)[1].float() - model.codes(images)[1].float()).abs() > 1e-4)
+            .any(-1)
+            .float()
+        )
 
 
 @pytest.mark.parametrize("name", QUANTISERS)

@@ -4,6 +4,12 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+# The last two are cuDNN's words where no algorithm's workspace fits.
+_NO_MEMORY = (
+    "can.t allocate mem|(not enough|out of) memory|bad_alloc|ALLOC_FAILED|ALLOCATION_FAILED"
+    "|unable to find an engine to execute|Unable to find a valid cuDNN algorithm"
+)
+
 
 class AlmaError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
@@ -28,9 +34,7 @@ def first_line(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Accelerators raise OutOfMemoryError; the CPU allocator and some kernels a plain RuntimeError.
-    said = re.search(
-        "can.t allocate mem|(not enough|out of) memory|bad_alloc|ALLOC_FAILED", str(error)
-    )
+    said = re.search(_NO_MEMORY, str(error))
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and bool(said or type(error).__name__ == "OutOfMemoryError")
     )

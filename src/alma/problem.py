@@ -11,13 +11,16 @@ from alma.goals import Damage, Goal
 from alma.goals.goal import Clean
 from alma.model import Tracer, Wanted
 from alma.results.record import Record
-from alma.rows import derive_seed, normal_rows
+from alma.rows import derive_seed, normal_rows, spread
 from alma.threats import Threat
 from alma.threats.through import passage
 
 WON = 2.0
 _MARGIN = 5e-5
 """How far past its threshold a score must be, so that no batch's rounding brings it back."""
+SURE_DRAWS = 16
+_DEVIATIONS = 5
+"""The same for a sampling model. An error has a long tail, and 16 draws may understate it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,20 @@ class Outcome:
     """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
     methods: Sequence[str] = ()
     record: Record = field(default_factory=Record)
+
+    def with_methods(self, methods: Sequence[str]) -> "Outcome":
+        return replace(self, methods=methods)
+
+    def replaced(self, rows: Tensor, other: "Outcome", method: str) -> "Outcome":
+        """Take the marked `rows` from `other`, which `method` found."""
+
+        def mixed(own: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {k: torch.where(spread(rows, v), others[k], v) for k, v in own.items()}
+
+        pairs = zip(self.methods, rows.tolist(), strict=True)
+        methods = [method if taken else name for name, taken in pairs]
+        tensors, scores = mixed(self.tensors, other.tensors), mixed(self.scores, other.scores)
+        return replace(self, tensors=tensors, scores=scores, methods=methods)
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,21 @@ class Problem:
         return replace(wanted, read=partial(self.goal.read, clean=clean))
 
     @torch.no_grad()
+    def surely_won(
+        self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, seed: int
+    ) -> Tensor:
+        """Tell which inputs a sampling model puts past the threshold on all but rare draws."""
+        goal, found = self.goal, []
+        for draw in range(SURE_DRAWS):
+            seeds = [derive_seed(seed, "sure", index, draw) for index in indices]
+            clean = self.clean(inputs, indices, seeds, goal.wanted)
+            hit = clean.tracer.trace(attacked, self.reading(goal.wanted, clean), seeds)
+            found.append(goal.score(hit, clean))
+        scores = torch.stack(found)
+        unlucky = scores.mean(0) - goal.sign * _DEVIATIONS * scores.std(0)
+        return goal.met(unlucky) & goal.met(scores).all(0)
+
+    @torch.no_grad()
     def measure(
         self,
         inputs: Tensor,
@@ -101,6 +133,8 @@ class Problem:
         tensors |= {"original_output": clean.output, "attacked_output": hit.output}
         tensors |= self.goal.details(hit, clean) if detailed else {}
         scores = {name: torch.stack(values).mean(0) for name, values in found.items()}
+        if self.tracer.random and self.goal.threshold is not None:
+            scores["win_rate"] = self.goal.met(torch.stack(found["score"])).float().mean(0)
         if self.threat.smallest:
             won = self.goal.succeeded(scores["score"], scores["clean_score"])
             assert won is not None

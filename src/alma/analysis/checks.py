@@ -14,10 +14,16 @@ from alma.results.record import Record, Standing
 from alma.search.attack import Attack
 from alma.search.best import CLEAR_LEAD
 from alma.search.proposers import ACROSS
+from alma.search.settings import EFFORTS
 
 _NONE_TO_ATTACK = (
     "Every input starts on the attacker's side of the threshold, so nothing was tested. Check the "
     "threshold. To hide alarms, give inputs that raise one; to forge them, inputs that do not."
+)
+MIXES_ROWS = (
+    "The model's output for one input depends on the others in its batch. If the rows are steps "
+    "in time, give --window. If it is served one input at a time, say so with --option batch=1, "
+    "or alma.Autoencoder(model, batch=1)."
 )
 _SETTLING = 40
 """A race of fewer steps rises less at its end, and so is allowed less, in proportion."""
@@ -48,6 +54,8 @@ def checks_of(
         _switches(attack, record, rivals.record if rivals else None, methods),
         against.beats("beats_noise", "Random noise", noise, scores),
     ]
+    if problem.tracer.depends_on_batch:
+        checks.append(Check("independent", False, MIXES_ROWS))
     own = of_inputs(scores, rivals.sample if rivals else [])
     if smaller is not None:
         checks.append(against.matches("grows_with_eps", "A smaller eps", smaller, scores))
@@ -84,7 +92,10 @@ def _finite(damage: Tensor) -> Check:
 
 def _reconstructs(attack: Attack, scores: Scores) -> Check:
     """Catch missing weights or a wrong range: a model that ignores its input looks robust."""
-    if unexplained(attack, scores) <= 1:
+    left = unexplained(attack, scores)
+    if left is None:
+        return Check("reconstructs", True, "Not judged: most of these inputs raise an alarm.")
+    if left <= 1:
         return Check("reconstructs", True, "Its outputs resemble its inputs.")
     detail = (
         "The model reconstructs these inputs worse than one constant value would. "
@@ -178,7 +189,10 @@ def _gained(before: Standing, after: Standing, allowed: float) -> tuple[bool, st
 
 def _more_steps(attack: Attack) -> str:
     settings = attack.settings
-    return f" Raise --{'time' if settings.time else 'steps' if settings.steps else 'effort'}."
+    if settings.time:
+        return " Raise --time."
+    has_more_effort = not settings.steps and settings.budget < max(EFFORTS.values())
+    return " Raise --effort." if has_more_effort else " Raise --steps."
 
 
 class _Against:

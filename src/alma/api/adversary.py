@@ -16,7 +16,7 @@ from alma.defence.plan import LIMITS
 from alma.errors import AlmaError, require_positive
 from alma.goals import Goal
 from alma.loading.models import wrap
-from alma.model.state import borrowed, is_unbuilt
+from alma.model.state import borrowed, is_unbuilt, one_at_a_time
 from alma.rows import derive_seed
 from alma.runs.options import takes
 from alma.threats import Threat
@@ -57,11 +57,13 @@ class Adversary:
         self._group = next((m.process_group for m in parallel), None)
         self._attacker: Attacker | None = None
 
+    @one_at_a_time()
     def __call__(self, batch: Tensor) -> Tensor:
         """Return the attacked batch, x′. It is exactly legal, and has no gradient."""
         with self._attacking(batch) as (attacker, clean, seed):
             return self._attacked(attacker, clean, seed).to(batch.device)
 
+    @one_at_a_time()
     def loss(self, batch: Tensor) -> Tensor:
         """Return the goal's mean loss at x′: for damage, ‖Y(x′) − Y(x)‖₂, through both passes.
 

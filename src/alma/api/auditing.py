@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from alma.analysis.proofs.options import Proving
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, job_for, warn
+from alma.api.jobs import READING, cautions, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
+from alma.model.state import one_at_a_time
 from alma.progress import Progress
 from alma.results import AttackResult, Conditioning
 from alma.runs.attack import run_attack
@@ -24,6 +25,7 @@ from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
+@one_at_a_time()
 @takes(Reading, *READING)
 @takes(Settings)
 @takes(Threat)
@@ -53,13 +55,14 @@ def attack(
             terminal or in a notebook.
     """
     job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
-    warn(job.model.about.warnings)
+    warn(cautions(job))
     with own_or_bar(progress, "Attacking") as report:
         result, warnings = run_attack(job, report)
     warn(warnings)
     return result
 
 
+@one_at_a_time()
 @takes(Reading, "size", "layout")
 @takes(Settings, "estimator", "kappa_cap")
 def conditioning(
@@ -75,6 +78,7 @@ def conditioning(
         return job.conditioning(tracer, report)
 
 
+@one_at_a_time()
 @takes(Reading, *READING)
 @takes(Settings)
 @takes(Threat)
@@ -104,6 +108,7 @@ def audit(
         export_png: Also write the attacked images as PNG files.
     """
     job = job_for(model, images, eps, options | _asked(goal, threat))
+    warn(cautions(job))
     folder = None if out is None else Path(out)
     with own_or_bar(progress, "Auditing") as report:
         return run_audit(replace(job, export_png=export_png), folder, overwrite, report)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, job_for, require_one_budget, warn
+from alma.api.jobs import READING, cautions, job_for, require_one_budget, warn
 from alma.data import Reading
 from alma.defence.defended import Defended
 from alma.defence.fitting import checked_perturbations
 from alma.defence.plan import LIMITS, Plan
+from alma.errors import AlmaError
 from alma.goals import Goal
 from alma.loading.goals import Question
+from alma.model.state import one_at_a_time
 from alma.progress import Progress
 from alma.results import defence_wording, wording
 from alma.runs.defence import defend_in_memory, run_defence
@@ -25,6 +27,7 @@ from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
+@one_at_a_time()
 @takes(Reading, *READING, "crops")
 @takes(Settings, "effort", "time", "seed")
 @takes(Plan)
@@ -60,13 +63,15 @@ def defend(
     plan = pick(Plan, options, eps=parse_number(eps), places=named)
     job = job_for(model, images, plan.eps, options | {"steps": None, "goal": goal})
     given = checked_perturbations(perturbations, job.samples, plan)
-    warn(job.model.about.warnings)
+    warn(cautions(job))
     with torch.inference_mode(False), own_or_bar(progress, "Defending") as report:
         if out is None:
             defended, headline = defend_in_memory(job, plan, given, report)
         else:
             defended, summary = run_defence(job, plan, given, Path(out), overwrite, report)
             assert summary is not None
+            if summary.costs_too_much:
+                raise AlmaError(defence_wording.over_the_limit(summary))
             headline = summary.headline
             warn(
                 f"The defence's figures are in doubt. {doubt}" for doubt in wording.doubts(summary)

@@ -12,6 +12,7 @@ from torch import nn
 from alma.analysis.proofs.options import Proving
 from alma.api.bar import announce, is_watched
 from alma.data import Reading, Samples
+from alma.data.samples import RESIZED
 from alma.data.table_sources import is_table
 from alma.errors import AlmaError
 from alma.goals import Goal
@@ -82,10 +83,17 @@ def require_one_budget(options: dict[str, Any]) -> None:
         raise AlmaError("time and steps both decide how long the work is. Give one of them.")
 
 
+def cautions(job: Job) -> list[str]:
+    """Return what a command would say of the model, and of what was done to the data."""
+    unasked = "size" not in job.keywords
+    notes = [n for n in job.samples.notes if "left out" in n or (unasked and n.startswith(RESIZED))]
+    return [*job.model.about.warnings, *notes]
+
+
 def warn(sentences: Iterable[str]) -> None:
     """Tell the caller of a public function what a report would have said."""
     for sentence in sentences:
-        warnings.warn(sentence, stacklevel=4)
+        warnings.warn(sentence, stacklevel=5)
 
 
 def _written(options: dict[str, Any], samples: Samples) -> dict[str, str]:

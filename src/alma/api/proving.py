@@ -6,10 +6,11 @@ from torch import nn
 
 from alma.analysis.proofs.options import Proving
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, job_for, warn
+from alma.api.jobs import READING, cautions, job_for, warn
 from alma.data import Reading
 from alma.goals import Goal
 from alma.loading.goals import Question
+from alma.model.state import one_at_a_time
 from alma.progress import Progress
 from alma.results.proof import Proof
 from alma.runs.options import takes
@@ -19,6 +20,7 @@ from alma.threats import Threat
 from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
+@one_at_a_time()
 @takes(Reading, *READING)
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
@@ -47,6 +49,6 @@ def prove(
     """
     asked = {"goal": goal, "threat": threat, "prove": True}
     job = job_for(model, data, parse_number(eps), options | asked)
-    warn(job.model.about.warnings)
+    warn(cautions(job))
     with own_or_bar(progress, "Proving") as report:
         return run_proof(job, report)

@@ -1,16 +1,18 @@
 """`alma compare`."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Context
+from typer import Context, Exit
 
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
 from alma.loading.goals import Question
-from alma.results import wording
+from alma.results import Comparison, wording
+from alma.results.gate import UNTRUSTED
 from alma.results.wording import number
 from alma.runs.comparison import Grid, run_comparison
 from alma.runs.options import pick, takes
@@ -48,10 +50,17 @@ def compare(
         summary = run_comparison(job, grid, out, options["overwrite"], progress)
     if options["json"]:
         terminal.print_json(summary)
-        return
+    else:
+        _show(summary, max(job.budgets), out)
+    if not any(math.isfinite(cell.mean_score) for cell in summary.results):
+        terminal.complain("Nothing was measured: the outputs hold NaN or infinity.", "Failed: ")
+        raise Exit(UNTRUSTED)
+
+
+def _show(summary: Comparison, eps: float, out: Path) -> None:
     say(wording.comparison_verdict(summary), "bold")
-    size = wording.budget(summary, max(job.budgets))
-    cells = [cell for cell in summary.results if cell.eps == max(job.budgets)]
+    size = wording.budget(summary, eps)
+    cells = [cell for cell in summary.results if cell.eps == eps]
     goal = summary.origin.goal
     rows = [
         [c.mode, c.label, size, f"{number(c.mean_score)} ± {number(c.std_score)}"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from torch import Tensor
-from typer import Context
+from typer import Context, Exit
 
 from alma.api.jobs import require_one_budget
 from alma.cli import options as o
@@ -18,6 +18,7 @@ from alma.defence.plan import LIMITS, Plan
 from alma.errors import AlmaError
 from alma.loading.goals import Question
 from alma.results import DefenceSummary, defence_wording, wording
+from alma.results.gate import OVER_THE_LIMIT
 from alma.results.next_step import after_defence
 from alma.results.wording import number
 from alma.runs.defence import run_defence
@@ -61,6 +62,9 @@ def defend(
         terminal.print_json(summary)
     elif summary is not None:
         _show(summary, out)
+    if summary is not None and summary.costs_too_much:
+        terminal.complain(defence_wording.over_the_limit(summary), "Failed: ")
+        raise Exit(OVER_THE_LIMIT)
 
 
 def _show(summary: DefenceSummary, out: Path) -> None:

@@ -52,8 +52,8 @@ class Loading:
     """The keywords of `alma.load`, as text."""
 
     weights: Annotated[Path | None, "A checkpoint for the factory's model."] = None
-    base: Annotated[str | None, "For a defence: its base model, if that has moved."] = None
-    run_code: Annotated[bool, "Let a defence's folder have the file that it names run."] = True
+    base: Annotated[str | None, "For a defence: its base model."] = None
+    run_code: Annotated[bool, "Let a defence's folder have the file that it names run."] = False
     value_range: Annotated[str | None, "The model's range: 0,1, or none for raw numbers."] = None
     mean: Annotated[str | None, "The model's normalisation, such as 0.485,0.456,0.406."] = None
     std: Annotated[str | None, "The model's normalisation, such as 0.229,0.224,0.225."] = None
@@ -112,6 +112,10 @@ def parse_size(text: str | None) -> tuple[int, int] | str | None:
     return int(match[2] or match[1]), int(match[1])
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def parse_device(text: str, shards: bool = False) -> torch.device:
     """Return this process's device. Only a command that `shards` may have other workers."""
     if not shards and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -119,7 +123,7 @@ def parse_device(text: str, shards: bool = False) -> torch.device:
             "Only audit, attack and defend share their work. Run this command without torchrun."
         )
     if text == "auto":
-        text = "cuda" if torch.cuda.is_available() else "cpu"
+        text = best_device()
     try:
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if text == "cuda" else text)
         # Budgets are enforced in float64, which Apple's GPUs lack.

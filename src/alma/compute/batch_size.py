@@ -50,6 +50,7 @@ class BatchSize:
         fast = (_VALUES_ON_A_CPU if device.type == "cpu" else _VALUES_ON_A_GPU) / values
         fast = min(max(fast, min(weights / layers, _MOST_FOR_WEIGHTS), 2), _MOST_ROWS)
         half_full = _inputs_that_fit(tracer, samples) / 2
+        size = size or (1 if tracer.depends_on_batch else None)  # so that a figure can be replayed
         size = size or int(max(1, min(2 ** round(math.log2(fast)), half_full)))
         return cls(size, cls.whole(tracer, samples, 1).parts)
 

@@ -41,11 +41,13 @@ def keep_freed_memory() -> None:
     torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-# The device is timed on a reference convolution, not on the user's model, and the margins are wide.
+# A CPU is timed on a reference convolution, not on the user's model, and the margins are wide.
 # A choice that flipped with timing noise would make one seed give two results.
 
 
 def gains_from_channels_last(device: torch.device) -> bool:
+    if device.type != "cpu":  # tensor cores want it, and those are the GPUs that have bfloat16
+        return gains_from_bfloat16(device)
     return _seconds(device, torch.float32, True) < 1.5 * _seconds(device, torch.float32, False)
 
 

@@ -66,7 +66,8 @@ class Costs:
         found = {}
         if before.returned is not None:
             found["error"], found["error before"] = (
-                squares(side.output, side.input) for side in (after, before)
+                squares(side.output, side.tracer.model.reconstructed(side.input))
+                for side in (after, before)
             )
         if self._rate:
             found["rate"], found["rate before"] = (
@@ -113,7 +114,8 @@ class Costs:
         new = (now & ~before).sum() / (~before).sum().clamp(min=1)
         lost = (before.sum() - now.sum()) / before.sum().clamp(min=1)
         most = self.plan.max_changed_alarms
-        return {"new_alarms": Cost(new, 0, most, 0, 1), "lost_alarms": Cost(lost, 0, most, 0, 1)}
+        costs = {"new_alarms": Cost(new, 0, most, 0, 1)}
+        return costs | {"lost_alarms": Cost(lost, 0, most, 0, 1)} if before.any() else costs
 
     def _nearness(self, found: Figures) -> dict[str, Cost]:
         """Counts of changed verdicts are soon 0 on training inputs. Margins tell of unseen ones."""
@@ -124,8 +126,8 @@ class Costs:
             costs[name] = Cost(now / (before + 1e-3), 0, 1, _NEARNESS, 2)
         return costs
 
-    def on(self, rows: Sequence[int]) -> Callable[[], dict[str, Cost]]:
-        """Return a function that measures the costs on these inputs, with the latest weights."""
+    def on(self, rows: Sequence[int]) -> Callable[[], Figures]:
+        """Return a function that compares the models on these inputs, with the latest weights."""
         wanted, device = replace(self.wanted, output=True), self.after.tracer.device
         batches = BatchSize.suited_to(self.after.tracer, self.samples)
         goal = self.after.goal
@@ -141,7 +143,23 @@ class Costs:
             )
             return found | {"tokens": tokens.score(new, old)}
 
-        return lambda: self.of(joined(batches.over(rows, compare)))
+        return lambda: joined(batches.over(rows, compare))
+
+    def held_on(self, rows: Sequence[int], shown: Sequence[int]) -> Callable[[], dict[str, Cost]]:
+        """Return a function that measures the costs on `rows`, where they must hold with room.
+
+        A cost that then passes its limit on the inputs that are `shown` in the report is theirs.
+        """
+        of_rows, of_shown = self.on(rows), self.on(shown)
+
+        def measure() -> dict[str, Cost]:
+            costs = self.of(of_rows())
+            if all(cost.holds for cost in costs.values()):
+                exact = {name: replace(c, error=0) for name, c in self.of(of_shown()).items()}
+                costs |= {name: cost for name, cost in exact.items() if not cost.holds}
+            return costs
+
+        return measure
 
 
 def weakened(measure: Callable[[], dict[str, Cost]], scale: Callable[[float], None]) -> CleanCost:

@@ -23,7 +23,7 @@ from alma.results import CleanCost
 from alma.results.plain import from_plain
 from alma.store import files
 from alma.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
-from alma.store.run_store import RunStore
+from alma.store.run_store import Claim, RunStore
 
 
 class Defended(Autoencoder):
@@ -40,7 +40,8 @@ class Defended(Autoencoder):
             if plan.method == "hmc":
                 purified = Purified(own, identity["latent"][0])
                 pixels = None if base.value_range is None else (0.0, 1.0)
-                super().__init__(purified, value_range=pixels, latent="code", layers=["code"])
+                taps: dict[str, Any] = {"latent": "code", "layers": ["code"]}
+                super().__init__(purified, value_range=pixels, row=base.hints.row, **taps)
                 note = "It is defended by HMC purification of its latent."
             else:
                 hints = _under_base(vars(base.hints) | {"latent": identity["latent"]})
@@ -73,8 +74,8 @@ class Defended(Autoencoder):
             weights.require_storable(self._own[0])
         digest = weights_digest(self.module.state_dict())
         run = {"kind": "defend", "identity": {"defence": digest}}
-        inputs = self._own[0].about.files
-        with (store := RunStore(Path(folder))).claimed(run, overwrite, inputs=inputs):
+        claim = Claim(overwrite, models=self._own[0].about.files)
+        with (store := RunStore(Path(folder))).claimed(run, claim):
             self.write(store)
 
     def _added(self) -> dict[str, Tensor]:
@@ -90,7 +91,12 @@ class Defended(Autoencoder):
         return description | {"base": now | {"source": first["source"]}, "has_weights": changed}
 
     def write(self, store: RunStore) -> None:
-        description = self._description()
+        description, started = self._description(), self._own[0].about.working_folder
+        folder, source = store.folder.resolve(), description["base"]["source"]
+        # Only the way up is stored, since any other names folders that the user did not type.
+        if source and started and folder.is_relative_to(started.resolve()):
+            way_up = Path(os.path.relpath(started.resolve(), folder)).as_posix()
+            description["base"]["source"] = source | {"working_folder": way_up}
         if description["has_weights"]:
             weights.write(self._own[0], store)
         if added := self._added():

@@ -29,7 +29,8 @@ from alma.model.feeding import has_rows
 from alma.model.state import seeded
 from alma.problem import Problem
 from alma.progress import Progress, part_of, silent
-from alma.results import CleanCost
+from alma.results import CleanCost, quality
+from alma.results.defence import LEAST_QUIET
 from alma.rows import evenly_spaced
 
 _BLOCKS = 40
@@ -131,6 +132,13 @@ class Fitting:
             inputs = self.samples.take(rows).to(problem.tracer.device)
             met += goal.met(problem.clean(inputs, rows, rows, goal.wanted).score).tolist()
         self.split = self.split.with_each_kind(met)
+        quiet = sum(past != goal.higher_is_worse for past in met)
+        if quiet < max(LEAST_QUIET * len(met), 1):
+            raise AlmaError(
+                f"Only {quiet:,} of the {len(met):,} inputs raise no alarm. A defence must leave "
+                "normal inputs quiet, and needs them to learn and to check that. Add normal ones "
+                "to the data, so that they make up a quarter of it or more."
+            )
         if all(met[row] for row in self.split.training):
             raise AlmaError(
                 f"Every input is already {'above' if goal.higher_is_worse else 'at or below'} the "
@@ -147,22 +155,30 @@ class Fitting:
         with self.posed(base) as before:
             sample, filters = self._sample(before.tracer), plan.method in ("fresh", "paper")
             places = choose_places(before.tracer, sample, plan.places) if filters else []
-        if plan.method == "hmc":
-            return _purified(base, plan, identity, sample)
-        defended = defended_for(base, plan, places, identity)  # a borrowed base is no model to copy
+        # A borrowed base is no model to copy.
+        defended = defended_for(base, plan, places, identity)
+        purified = defended.module if isinstance(defended.module, Purified) else None
+        scale = _calibrated(purified, plan, sample) if purified else None
         with self.posed(base) as before, self.posed(defended.audited) as after:
             costs = Costs(before, after, _cached(samples), plan)
-            scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
-            defended.cost = weakened(costs.on(self._few(self.split.calibration, before)), scale)
+            if scale is None:
+                scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
+            rows = (self._few(part, before) for part in (self.split.calibration, self.split.report))
+            defended.cost = weakened(costs.held_on(*rows), scale)
         scale(defended.cost.strength)  # now that borrowing has ended, which would have undone it
         progress(1)
         return defended
 
-    def cost_of(self, defended: Defended, rows: Sequence[int]) -> CleanCost:
+    def cost_of(self, defended: Defended) -> tuple[CleanCost, tuple[float, ...]]:
+        """Return the costs that a report shows, and the PSNR without the defence and with it."""
         with self.posed(self.base) as before, self.posed(defended.audited) as after:
-            measure = Costs(before, after, self.samples, self.plan).on(self._few(rows, before))
-            found: Any = {name: float(cost.value) for name, cost in measure().items()}
-        return replace(defended.cost or CleanCost(), **found)
+            costs = Costs(before, after, self.samples, self.plan)
+            found = costs.on(self._few(self.split.report, before))()
+        values: Any = {name: float(cost.value) for name, cost in costs.of(found).items()}
+        kept = ~found["alarm before"] if "past" in found else slice(None)
+        each = self.base.reconstructed(self.samples.take([0])).numel()
+        errors = (float(found[name][kept].mean()) / each for name in ("error before", "error"))
+        return replace(defended.cost or CleanCost(), **values), tuple(map(quality.psnr, errors))
 
     def _few(self, rows: Sequence[int], problem: Problem) -> list[int]:
         # A decoder that is only for scoring is slow.
@@ -210,12 +226,16 @@ def _require_purifiable(tracer: Tracer) -> None:
         raise AlmaError("HMC cannot give each input arguments of its own. Use filters.")
 
 
-def _purified(base: Autoencoder, plan: Plan, identity: dict[str, Any], sample: Tensor) -> Defended:
-    defended = Defended(base, plan, (), identity)
-    assert isinstance(defended.module, Purified)
+def _calibrated(purified: Purified, plan: Plan, sample: Tensor) -> Callable[[float], None]:
+    """Fit a purifier, and return a function that shortens its steps to a strength from 0 to 1."""
     with seeded(plan.seed, sample.device), torch.autocast(sample.device.type, enabled=False):
-        defended.module.calibrate(sample)
-    return defended
+        purified.calibrate(sample)
+    full = float(purified.step_size)
+
+    def scale(strength: float) -> None:
+        purified.step_size.fill_(strength * full)
+
+    return scale
 
 
 def _cached(samples: Samples) -> Samples:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from alma.model import Autoencoder
 from alma.model.nested import map_tensors
+from alma.model.plainly import is_recurrent, without_cudnn
 from alma.model.returns import first_tensor
 from alma.rows import row_sum, spread
 
@@ -27,6 +28,7 @@ class Purified(nn.Module):
     def __init__(self, base: Autoencoder, latent: str) -> None:
         super().__init__()
         self.base, self.latent = base, latent
+        self._recurrent = is_recurrent(base.module)
         self.code = nn.Identity()
         self.register_buffer("variance", torch.ones(()))
         self.register_buffer("step_size", torch.zeros(()))
@@ -58,7 +60,8 @@ class Purified(nn.Module):
         attacked = torch.is_grad_enabled() and code.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
             code = code if attacked else code.detach().clone().requires_grad_()
-            error = row_sum((self._run(images.detach().clone(), code)[1] - images.clone()).square())
+            output = self._run(images.detach().clone(), code)[1]
+            error = row_sum((output - self.base.reconstructed(images.clone())).square())
             density = -error / (2 * self.variance) - row_sum(code.square()) / 2
             (slope,) = torch.autograd.grad(density.sum(), code, create_graph=attacked)
         return density.detach(), slope
@@ -75,14 +78,16 @@ class Purified(nn.Module):
                 return None
             return map_tensors(lambda t: replacement.clone() if t is own else t, returned)
 
-        with self.base.module.get_submodule(self.latent).register_forward_hook(swap):
+        latent = self.base.module.get_submodule(self.latent)
+        with latent.register_forward_hook(swap), without_cudnn(self._recurrent):
             output = self.base(images)
         return codes[0], output
 
     def calibrate(self, images: Tensor) -> None:
         """Fit the pixel variance, and take the longest step that is accepted four times in five."""
         with torch.no_grad():
-            self.variance.fill_((self.base(images) - images).square().mean().clamp(min=1e-6))
+            errors = self.base(images) - self.base.reconstructed(images)
+            self.variance.fill_(errors.square().mean().clamp(min=1e-6))
             code = self.encode(images)
             for halvings in range(24):
                 self.step_size.fill_(0.7**halvings)

@@ -26,13 +26,17 @@ class _Alarm(Goal):
         if self.error is None:
             return ()
         # Copies, because the function may work in place.
-        error = self.error(attacked.received.clone(), attacked.output.clone())
+        error = self.error(_target(attacked, clean).clone(), attacked.output.clone())
         return (one_per_input(error, clean, "The error function"),)
 
     def score(self, attacked: Trace, clean: Clean) -> Tensor:
         if self.error is not None:
             return attacked.readings[0]
-        return row_mean((attacked.output - attacked.received).square())
+        return row_mean((attacked.output - _target(attacked, clean)).square())
+
+
+def _target(attacked: Trace, clean: Clean) -> Tensor:
+    return clean.tracer.model.reconstructed(attacked.received)
 
 
 class Hide(_Alarm):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from alma.errors import AlmaError
-from alma.gradients.decisions import NAMES, NEAREST, Decision, decision_of
+from alma.gradients.decisions import NAMES, NEAREST, REMAINDERS, Decision, decision_of
 from alma.gradients.sites import Key
 from alma.model import Tracer, Wanted
 from alma.model.layout import EncoderFinished
@@ -43,7 +43,13 @@ class _Deciding(TorchFunctionMode):
         # A copy, because the call or the model may overwrite its input.
         before = (args[0].clone(), *args[1:]) if args and isinstance(args[0], Tensor) else args
         result = func(*args, **kwargs)
-        if found := decision_of(name, before, kwargs, result):
+        found = decision_of(name, before, kwargs, result)
+        if found and name in REMAINDERS:
+            rounded = (before[0] - result).detach()
+            visited = rounded.clone()
+            self._visit(key, *found, visited)
+            result.data += rounded - visited  # nothing, unless the visit has held the code
+        elif found:
             self._visit(key, *found, list(tensors_in(result))[-1])
         return result
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 _PICKS = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}
 _SIGNS = ("sign", "sgn", "signbit", "heaviside")
-_TESTS = {"gt": 1, "greater": 1, "le": 1, "lt": -1, "less": -1, "ge": -1}
+_TESTS = dict.fromkeys(("gt", "greater", "le", "less_equal"), 1)
+_TESTS |= dict.fromkeys(("lt", "less", "ge", "greater_equal"), -1)
 """The sign that makes each a strict `> 0`, or its negation."""
 _CASTS = ("to", "type", "long", "int", "short", "char", "byte")
 
@@ -41,10 +42,43 @@ _ROUNDINGS = {
     "ceil": Decision("rounding", torch.ceil, lambda value, code: (value - code + 0.5).abs() - 0.5),
     "trunc": Decision("rounding", torch.trunc, _past_truncation),
 }
+_ROUNDINGS["fix"] = _ROUNDINGS["trunc"]
+REMAINDERS = {"remainder": "floor", "mod": "floor", "fmod": "trunc", "frac": "trunc"}
+"""These return what a rounding leaves over, and the model subtracts that."""
+_BUCKETS = ("bucketize", "searchsorted")
+_QUANTISERS = ("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
 NAMES = frozenset(
     {*_PICKS, *_SIGNS, *_TESTS, *_CASTS, *_ROUNDINGS, "topk", "sort", "argsort", "eq"}
-    | {"floordiv", "floor_divide", "div"}
+    | {"floordiv", "floor_divide", "div", "copysign", *REMAINDERS, *_BUCKETS, *_QUANTISERS}
 )
+
+
+def _buckets(edges: Tensor, right: bool) -> Decision:
+    ends = torch.cat([edges.new_full((1,), -torch.inf), edges, edges.new_full((1,), torch.inf)])
+
+    def margin(value: Tensor, code: Tensor) -> Tensor:
+        return torch.maximum(ends[code] - value, value - ends[code + 1])
+
+    def code(value: Tensor) -> Tensor:
+        return torch.bucketize(value.detach().contiguous(), edges, right=right)
+
+    return Decision("bucket", code, margin)
+
+
+def _levels(low: int, high: int) -> Decision:
+    def margin(value: Tensor, code: Tensor) -> Tensor:
+        up = (value - code).where(code < high, -torch.inf)
+        return torch.maximum(up, (code - value).where(code > low, -torch.inf)) - 0.5
+
+    return Decision("rounding", lambda value: value.round().clamp(low, high), margin)
+
+
+def _quantised(name: str, value: Tensor, rest: Any, kwargs: Any) -> tuple[Decision, Tensor]:
+    order = ["scale", "zero_point", *["axis"] * ("channel" in name), "quant_min", "quant_max"]
+    given = dict(zip(order, rest, strict=False)) | kwargs
+    shape = [-1 if axis == given.get("axis") else 1 for axis in range(value.ndim)]
+    scale, zero = (torch.as_tensor(given[key]).to(value).reshape(shape) for key in order[:2])
+    return _levels(given["quant_min"], given["quant_max"]), value / scale + zero
 
 
 def decision_of(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Decision, Tensor] | None:
@@ -52,6 +86,8 @@ def decision_of(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Decisio
 
     For a nearest code, that value is the scores, with the rivals last and the highest winning.
     """
+    if name in ("searchsorted", "copysign") and len(args) > 1:  # whose second argument decides
+        args = (args[1], args[0], *args[2:])
     value, rest = (args[0], args[1:]) if args else (kwargs.get("input"), ())
     if not (isinstance(value, Tensor) and value.is_floating_point() and value.ndim):
         return None
@@ -60,10 +96,19 @@ def decision_of(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Decisio
     if name in ("floordiv", "floor_divide", "div"):
         mode = kwargs.get("rounding_mode", None if name == "div" else "floor")
         return (_ROUNDINGS[mode], value / rest[0]) if mode and rest else None
+    if name in REMAINDERS:
+        return _ROUNDINGS[REMAINDERS[name]], value / (rest[0] if rest else kwargs.get("other", 1))
+    if name in _QUANTISERS:
+        return _quantised(name, value, rest, kwargs)
+    if name in _BUCKETS:
+        edges = rest[0] if rest else kwargs["boundaries"]
+        right = kwargs.get("right", False) or kwargs.get("side") == "right"
+        is_one_list = edges.ndim == 1 and len(edges)
+        return (_buckets(edges.detach().to(value), right), value) if is_one_list else None
     if name in _CASTS:
         whole = isinstance(result, Tensor) and not result.is_floating_point()
         return (_ROUNDINGS["trunc"], value) if whole and result.dtype != torch.bool else None
-    if name in _SIGNS:
+    if name in _SIGNS or name == "copysign":
         return SIGN, value
     if name == "eq" or name in _TESTS:
         other = rest[0] if rest else kwargs["other"]

@@ -24,9 +24,12 @@ def repaired_trace(
     sites: Sites,
     watcher: Watcher | None = None,
 ) -> Trace:
+    def hides() -> None:
+        sites.hides(("TorchScript", places.here()))
+
     repair = Repair(sites, watcher)
     with ExitStack() as hooks:
-        hooks.enter_context(interpreting(lambda: sites.hides(("TorchScript", places.here()))))
+        hooks.enter_context(interpreting(tracer.model.module, hides))
         for name, surrogate in tracer.model.hints.surrogates.items():
             module = tracer.model.module.get_submodule(name)
             hooks.enter_context(_standing_in(module, name, surrogate, repair, sites))

@@ -6,11 +6,12 @@ A function mode does not hear of what the TorchScript runtime does. It hears of 
 import operator
 import re
 import threading
+import warnings
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -160,7 +161,7 @@ def _loop(body: _Block, values: Values, most: int, going: bool, *carried: Any) -
 _PROGRAMS: WeakKeyDictionary[Any, _Block | None] = WeakKeyDictionary()
 """None for a graph that only the TorchScript runtime can run."""
 _NATIVE: dict[Any, Any] = {
-    kind: vars(kind)["__call__"] for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction)
+    kind: vars(kind).get("__call__") for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction)
 }
 _LISTENERS: dict[int, Callable[[], None]] = {}
 _LOCK = threading.Lock()
@@ -190,8 +191,29 @@ def _call(script: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def interpreting(on_opaque: Callable[[], None]) -> Iterator[None]:
+def interpreting(model: nn.Module, on_opaque: Callable[[], None]) -> Iterator[None]:
     """Interpret the TorchScript that this thread calls. `on_opaque` hears of any that we cannot."""
+    can_patch = _can_patch()
+    if not can_patch and any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
+        on_opaque()
+    with _patched(on_opaque) if can_patch else nullcontext():
+        yield
+
+
+@cache
+def _can_patch() -> bool:
+    """The classes are PyTorch's private ones, so try them in this version before relying on it."""
+    if not all(_NATIVE.values()):
+        return False
+    with tolerating(Exception), warnings.catch_warnings(action="ignore"):
+        function = torch.jit.CompilationUnit("def same(x: int):\n    return x\n").same
+        with _patched(lambda: None):
+            return function(3) == 3 and _PROGRAMS.get(function) is not None
+    return False
+
+
+@contextmanager
+def _patched(on_opaque: Callable[[], None]) -> Iterator[None]:
     with _LOCK:
         _LISTENERS[threading.get_ident()] = on_opaque
         for kind in _NATIVE:

@@ -1,8 +1,7 @@
 """Fit the user's model to the user's data, by trying it on a few inputs."""
 
 import copy
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,21 +9,20 @@ import torch
 from torch import Tensor
 
 from alma.data import Samples
-from alma.data.samples import fit, to_channels
+from alma.data.samples import fit
 from alma.errors import AlmaError, first_line
+from alma.loading.calling import other_ways, with_batch, with_time_first
 from alma.loading.ranges import with_checked_range
-from alma.loading.trials import attempt, runs
+from alma.loading.remedies import failure
+from alma.loading.trials import attempt, mixes, runs, start_alike
 from alma.model import Autoencoder
 from alma.model.assembly import argument_names
-from alma.model.feeding import FORMS, has_rows
+from alma.model.feeding import has_rows
 from alma.model.padding import least_multiple
+from alma.model.returns import NoReconstruction
 from alma.model.state import borrowed, evaluating, is_unbuilt, seeded
 from alma.results.wording import OWN_ARGUMENTS
 
-_USUAL_BATCHES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256)
-_USUAL_SIDES = (8, 16, 28, 32, 48, 64, 96, 128, 224, 256)
-_SIDES = sorted({*_USUAL_SIDES, *range(4, 128, 2), 160, 192})
-_MOST_TRIAL_VALUES = 2**22
 _TRIAL_SIDE = 64
 
 
@@ -45,14 +43,18 @@ def fitted(model: Autoencoder, samples: Samples, limited: bool = False) -> Autoe
     if model.hints.encoder_only:  # its decoder may take minutes
         return model
     with _borrowing(model, rows):
-        output = attempt(model, rows, indices)
+        given, output = model, attempt(model, rows, indices)
         if isinstance(output, Exception):
-            model = _fed_otherwise(model, samples, rows, output)
+            model = next(other_ways(model, samples, rows, output), model)
+            output = output if model is given else attempt(model, rows, indices)
+        if isinstance(output, Exception):
+            raise failure(model, rows, output, samples.are_pictures) from output
+        if rows.ndim == 3 and mixes(model, rows):
+            model = with_time_first(given, samples, rows) or model
             output = attempt(model, rows, indices)
-        if isinstance(output, Exception):
-            raise _failure(model, rows, output, samples.are_pictures) from output
+            assert isinstance(output, Tensor)
         if model.hints.batch is None and not _takes_one(model, rows, indices, output):
-            model = _with_batch(model, "several" if runs(model, rows, 3) else 2)
+            model = with_batch(model, "several" if runs(model, rows, 3) else 2)
         return with_checked_range(model, samples, indices, output)
 
 
@@ -63,7 +65,7 @@ def accepts(model: Autoencoder, samples: Samples) -> bool:
         return True
     with _borrowing(model, rows):
         output = attempt(model, rows, [0, 0])
-        return isinstance(output, Tensor) or any(_other_ways(model, samples, rows, output))
+        return isinstance(output, Tensor) or any(other_ways(model, samples, rows, output))
 
 
 def for_any_size(model: Autoencoder, samples: Samples) -> Autoencoder:
@@ -74,6 +76,10 @@ def for_any_size(model: Autoencoder, samples: Samples) -> Autoencoder:
     if model.hints.multiple:
         return model
     with _borrowing(model, picture):
+        small = fit(picture, (_TRIAL_SIDE, _TRIAL_SIDE))
+        error = attempt(model, small, [0])
+        if isinstance(error, NoReconstruction) and error.has_a_vector_each(1):
+            raise failure(model, small, error, samples.are_pictures)
         multiple = least_multiple(lambda *size: runs(model, fit(picture, size), 2))
         if multiple is None and not samples.mixed and accepts(model, samples):
             return model
@@ -156,86 +162,6 @@ def _takes_one(model: Autoencoder, rows: Tensor, indices: Sequence[int], output:
     if isinstance(alone, Exception) or alone.isnan().any() > output[:1].isnan().any():
         return False
     # A model whose rows affect one another, or that has noise of its own, is not careless.
-    return _agree(alone, output) or not _agree(
+    return start_alike(alone, output) or not start_alike(
         attempt(model, rows[[0] * 3], [indices[0]] * 3), output
     )
-
-
-def _agree(first: Tensor | Exception, second: Tensor | Exception) -> bool:
-    """Whether two outputs begin with the same row."""
-    if isinstance(first, Exception) or isinstance(second, Exception):
-        return False
-    return torch.allclose(first[:1], second[:1], rtol=1e-3, atol=1e-3, equal_nan=True)
-
-
-def _with_batch(model: Autoencoder, size: Any) -> Autoencoder:
-    if size == "several":
-        return model.changed(batch=size).described("A lone input is given to it twice.")
-    note = f"It takes only batches of {size}, so it is called for each in turn, with no taps."
-    return model.changed(batch=size, latent=None, layers=None).described(note)
-
-
-def _fed_otherwise(
-    model: Autoencoder, samples: Samples, rows: Tensor, error: Exception
-) -> Autoencoder:
-    for other in _other_ways(model, samples, rows, error):
-        return other
-    raise _failure(model, rows, error, samples.are_pictures) from error
-
-
-def _other_ways(
-    model: Autoencoder, samples: Samples, rows: Tensor, error: Exception
-) -> Iterator[Autoencoder]:
-    """Yield the model with each form or batch size in which it takes `rows`."""
-    shapes = {name: form.apply(rows).shape for name, form in FORMS.items() if rows.ndim > 1}
-    if samples.table is not None:  # a window is turned round where it is read
-        shapes.pop("channels last", None)
-    formed = {
-        name: model.changed(form=name).described(f"Each input is {FORMS[name].words}.")
-        for name, shape in shapes.items()
-        if model.hints.form is None and shape != rows.shape
-    }
-    # Two sizes of batch, since a convolution may take a batch's axis for the channels.
-    yield from (other for other in formed.values() if runs(other, rows) and runs(other, rows, 3))
-    if model.hints.batch is None:
-        named = sorted({int(number) for number in re.findall(r"\b\d{1,4}\b", first_line(error))})
-        for size in dict.fromkeys((*_USUAL_BATCHES, *named)):
-            if size == 1 or 1 < size * rows[0].numel() <= _MOST_TRIAL_VALUES:
-                ways = (model, *([formed["flat"]] if "flat" in formed else []))
-                yield from (_with_batch(way, size) for way in ways if _takes(way, rows, size))
-
-
-def _takes(model: Autoencoder, rows: Tensor, size: int) -> bool:
-    """Whether the model takes a batch of `size`, and not as the channels of one input."""
-    batch = rows[[0] * size]
-    output = attempt(model, batch, [0] * size)
-    if isinstance(output, Exception) or model.hints.form is None:
-        return isinstance(output, Tensor)
-    batch[1:] += 0.5
-    return _agree(output, attempt(model, batch, [0] * size))
-
-
-def _failure(model: Autoencoder, rows: Tensor, error: Exception, pictures: bool) -> AlmaError:
-    """Show the model's own error, with a remedy only if that was seen to work."""
-    if isinstance(error, AlmaError):
-        cause = str(error)
-    else:
-        cause = f"The model failed on a batch of shape {tuple(rows.shape)} ({first_line(error)})."
-    remedy = _remedy(model, rows) if pictures else None
-    if remedy is None and not isinstance(error, AlmaError):
-        return AlmaError(f"{cause} Make it run on a tensor of that shape.")
-    return AlmaError(f"{cause} It runs with {remedy}." if remedy else cause)
-
-
-def _remedy(model: Autoencoder, rows: Tensor) -> str | None:
-    own, ways = rows.shape[1], (model, model.changed(form="flat"))
-    sides = sorted(
-        _SIDES, key=lambda side: (side not in _USUAL_SIDES, abs(side - min(rows.shape[2:])))
-    )
-    for side in (None, *sides):
-        for channels in (own, 4 - own):
-            trial = to_channels(rows if side is None else fit(rows, (side, side)), channels)
-            if (side or channels != own) and any(runs(way, trial) for way in ways):
-                flags = [f"--size {side}"] if side else []
-                return " ".join(flags + [f"--channels {channels}"] * (channels != own))
-    return None

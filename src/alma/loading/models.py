@@ -1,6 +1,7 @@
 """Turn whatever the user calls a model into an `Autoencoder`."""
 
 import os
+import re
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -17,6 +18,7 @@ from alma.model import Autoencoder
 from alma.model.assembly import innermost
 from alma.model.fingerprints import weights_digest
 from alma.model.hints import Hints, plain_names
+from alma.model.state import one_at_a_time
 from alma.results.wording import printable
 from alma.store.contents import RUN_FILE
 from alma.store.run_store import RunStore
@@ -25,13 +27,16 @@ from alma.zoo.checkpoints import load_weights, weights_file
 from alma.zoo.folders import CONFIG_FILE
 from alma.zoo.loading import UnknownWeights, is_trained_folder, read_model
 
+_NOT_ASKED = "which you did not ask for"
 
+
+@one_at_a_time()
 def load(
     source: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | nn.Module | None = None,
-    run_code: bool = True,
+    run_code: bool = False,
     **options: Any,
 ) -> Autoencoder:
     """Load a model. Calling the result reconstructs images in [0, 1].
@@ -41,8 +46,8 @@ def load(
             `alma defend`; a β-VAE, TC-VAE, NVAE or DiffAE checkpoint; or a Hugging Face folder or
             name, as in owner/model, owner/model/subfolder or owner/model@revision.
         weights: A checkpoint to load into the model that a factory builds.
-        base: For a defence, its base model. The default is the one that its folder names.
-        run_code: Whether a defence's folder may have the file that it names run. That file is
+        base: For a defence, its base model. The default is the checkpoint that its folder names.
+        run_code: Let a defence's folder have the `file.py:factory` that it names run. That file is
             first named on standard error, and one inside the folder is never run.
         options: Any keyword of `Autoencoder`, or an option of the model's family, such as `sample`.
             Hugging Face models take `subfolder`, `revision` and `variant`.
@@ -65,18 +70,22 @@ def _load(
         if stored is None or path.resolve() in named_by:
             raise AlmaError(f"The base model of {path} was built in Python. {remedy}")
         own, folders = stored | options, (*named_by, path.resolve())
-        source, saved = str(own.pop("source", "")), own.pop("weights", None)
+        start = own.pop("working_folder", None)
+        source, saved = (_found(own.pop(key, None), text, start) for key in ("source", "weights"))
         try:
-            return _load(source, weights or saved, None, own, run_code, folders)
+            return _load(str(source), weights or saved, None, own, run_code, folders)
         except AlmaError as error:
             cause = str(error).split(". ")[0]
+            if cause.endswith(_NOT_ASKED):
+                remedy += " If you trust the folder, add --run-code (run_code=True)."
             raise AlmaError(
                 f"The base model of {path} cannot be loaded: {cause}. {remedy}"
             ) from error
 
     if is_defence_folder(path):
-        source, defended = {"source": _absolute(text)}, restore(path, find_base)
-        return defended.described(source=source, files=[*defended.about.files, path / RUN_FILE])
+        defended = restore(path, find_base)
+        files = [*defended.about.files, path / RUN_FILE]
+        return defended.described(source={"source": text}, files=files, working_folder=Path.cwd())
     if base is not None:
         raise AlmaError(f"{text} is not a folder from `alma defend`. Leave out --base.")
     keywords = {field.name for field in fields(Hints)} | {"arguments"}
@@ -108,7 +117,8 @@ def _load(
         model = _from_factory(text, weights)
     else:
         model = adapters.load_pretrained(text, **options)
-    call = {"source": _absolute(text), "weights": weights and _absolute(weights), **options}
+    call = {"source": text, "weights": weights and os.fspath(weights), **options}
+    model.described(working_folder=Path.cwd())
     model.described(source=call, files=used, loaded=weights_digest(model.module.state_dict()))
     return _with_hints(model, hints).eval()
 
@@ -159,17 +169,24 @@ def _announce(factory: str, folders: tuple[Path, ...], run_code: bool) -> None:
             raise AlmaError(f"it would run code from {place}, inside the defence's own folder. ")
     named = factory if files == places else f"{factory} ({', '.join(map(str, files))})"
     if not run_code:
-        raise AlmaError(f"it would run {named}, and running code is forbidden. ")
+        raise AlmaError(f"it would run {named}, {_NOT_ASKED}. ")
     print(printable(f"Running {named}, which {folders[-1]} names as its base."), file=sys.stderr)
 
 
-def _absolute(source: str | os.PathLike[str]) -> str:
-    """Return a model's name in a form that works from any folder."""
-    text = os.fspath(source)
-    place, colon, name = text.rpartition(":") if names_a_factory(text) else (text, "", "")
-    path = Path(place).expanduser()
-    is_path = path.exists() and (not colon or place.endswith(".py"))
-    return f"{path.resolve()}{colon}{name}" if is_path else text
+def _found(name: str | None, folder: str, start: str | None) -> str | None:
+    """Return a name that a defence stores, as it is from here.
+
+    It was typed in a working folder, which lies at `start` from the defence's own.
+    """
+    if name is None or start is None:
+        return name
+    place = name.rpartition(":")[0] if re.search(r"\.\w+:[\w.]+$", name) else name
+    there = Path(folder, start, place).expanduser()
+    if Path(place).expanduser().is_absolute() or not there.exists():
+        return name
+    return (
+        name if there.resolve() == Path(place).resolve() else Path(folder, start, name).as_posix()
+    )
 
 
 def _is_foreign_folder(path: Path) -> bool:

@@ -33,7 +33,8 @@ def samples_for(
                 "a model with an argument for each input, if some may be skipped", "limit"
             )
     if is_table(data):
-        return _as_accepted(model, open_samples(data, reading, progress), reading)
+        table = replace(open_samples(data, reading, progress), layout=reading.layout)
+        return _as_accepted(model, table, reading)
     about = model.about
     known = about.input_shape if is_path(data) and len(about.input_shape or ()) == 3 else None
     how = replace(
@@ -43,7 +44,7 @@ def samples_for(
         channels=reading.channels or about.audio_channels,
         sample_rate=reading.sample_rate or about.sample_rate,
     )
-    samples = open_samples(data, how, progress)
+    samples = replace(open_samples(data, how, progress), layout=reading.layout)
     if not samples.bounded and len(samples.shape) < 3:  # an array may hold sounds too
         return replace(samples, sample_rate=samples.sample_rate or how.sample_rate)
     reading.refuse("data that is not sounds", "sample_rate")
@@ -79,6 +80,7 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: Reading) -> Samp
     if not errors:
         kind = "numeric columns" if reading.columns is None else "columns"
         cause = refusals[0].__cause__
+        cause = None if isinstance(cause, AlmaError) else cause
         raise AlmaError(
             f"The model does not take the table's {len(names)} {kind}, as inputs of shape "
             f"{samples.shape}: {listed(names)}. Name its inputs with --columns, in its own order, "
@@ -105,4 +107,4 @@ def _squared_error(model: Autoencoder, samples: Samples) -> float:
     model = fitted(model, samples, limited=True)
     with traced(model, samples.probe()) as tracer, torch.no_grad():
         output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output
-    return float((output.cpu() - inputs).square().mean().nan_to_num(torch.inf))
+    return float((output.cpu() - model.reconstructed(inputs)).square().mean().nan_to_num(torch.inf))

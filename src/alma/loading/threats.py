@@ -103,6 +103,8 @@ def window_axis(
         return threat.column_axis
     if samples.table:
         return samples.table.column_axis
+    if model.hints.row:
+        return 2 - model.hints.row[0]
     if layout in ("ntc", "nct"):
         return layout.index("c") - 1
     for limit in (threat.tolerance, threat.increment, *(threat.bounds or ())):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from alma.errors import raise_if_out_of_memory
 from alma.model import Autoencoder
+from alma.model.mixing import mixes_rows
 from alma.model.noise import SeededNoise
 
 
@@ -30,3 +31,15 @@ def runs(model: Autoencoder, rows: Tensor, count: int | None = None) -> bool:
     """Whether a borrowed model takes these rows, repeated to make `count` of them."""
     chosen = rows[torch.arange(count or len(rows)) % len(rows)]
     return isinstance(attempt(model, chosen, [0] * len(chosen)), Tensor)
+
+
+def mixes(model: Autoencoder, rows: Tensor) -> bool:
+    """Whether a borrowed model's output for one input depends on the others in its batch."""
+    return mixes_rows(lambda batch: attempt(model, batch, [0] * len(batch)), rows)
+
+
+def start_alike(first: Tensor | Exception, second: Tensor | Exception) -> bool:
+    """Whether two outputs begin with the same row."""
+    if isinstance(first, Exception) or isinstance(second, Exception):
+        return False
+    return torch.allclose(first[:1], second[:1], rtol=1e-3, atol=1e-3, equal_nan=True)

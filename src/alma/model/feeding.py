@@ -32,7 +32,19 @@ FORMS = {
         lambda x: x.movedim(1, -1).contiguous(),
         lambda y: y.movedim(-1, 1),
     ),
+    "time first": Form(
+        "given as (time, batch, columns), as recurrent layers take it by default",
+        lambda x: x.transpose(0, 1).contiguous(),
+        lambda y: y.transpose(0, 1),
+    ),
+    "time first from last": Form(
+        "given as (time, batch, columns), with its last axis for the time",
+        lambda x: x.movedim(-1, 0).contiguous(),
+        lambda y: y.movedim(0, -1),
+    ),
 }
+TIME_FIRST = {"time first": 1, "time first from last": 2}
+"""The forms that put time before the batch, and the axis that they take it from."""
 
 
 def checked_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -64,13 +76,13 @@ def has_rows(argument: Any) -> bool:
 
 
 def arguments_for(
-    arguments: Mapping[str, Any], indices: Sequence[int] | None, given: Tensor
+    arguments: Mapping[str, Any], indices: Sequence[int] | None, given: Tensor, count: int
 ) -> dict[str, Any]:
     """Return the arguments of the inputs `given`, on their device and in their precision."""
     chosen = {}
     for name, value in arguments.items():
         if has_rows(value):
-            rows = [i % len(value) for i in range(len(given))] if indices is None else list(indices)
+            rows = [i % len(value) for i in range(count)] if indices is None else list(indices)
             value = value[rows] if isinstance(value, Tensor) else [value[row] for row in rows]
         if isinstance(value, Tensor):
             value = value.to(given.device, given.dtype if value.is_floating_point() else None)

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from alma.model import Autoencoder, Tracer
+from alma.model.noise import is_draw
 from alma.rows import generator_for
 
 _NOT_THE_USERS = {"torch", "alma", *sys.stdlib_module_names}
-_LATER_HINTS = ("form", "multiple", "batch")
+_PLAIN_DRAWS = frozenset({"randn", "randn_like", "normal_", "rand", "rand_like", "uniform_"})
+_LATER_HINTS = ("form", "multiple", "batch", "row")
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:
@@ -88,8 +91,33 @@ def code_digest(model: Autoencoder, *others: object) -> str:
     return hashlib.sha256(repr(sorted(texts)).encode()).hexdigest()
 
 
-def behaviour_of(tracer: Tracer, image: Tensor) -> list[float]:
-    """Return a few numbers that change when the model's output for `image` does."""
+def rounding_of(model: Autoencoder) -> float:
+    """Return the share by which another device or batch may change a figure: half its digits."""
+    dtype = model.placement()[1] or torch.float32
+    return max(1e-3, 2 * torch.finfo(dtype).eps ** 0.5)
+
+
+class _FixedDraws(TorchFunctionMode):
+    """One seed gives other numbers on another device, so every draw is made one half."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(0.5) if is_draw(getattr(func, "__name__", ""), kwargs or {}) else result
+
+
+def behaviour_of(tracer: Tracer, image: Tensor) -> dict[str, list[float] | None]:
+    """Return a few numbers, alike on any device, that change when the output for `image` does."""
+    if not tracer.random:
+        return {"behaviour": _projections(tracer, image), "with_fixed_draws": None}
+    if not set(tracer.draws) <= _PLAIN_DRAWS:
+        return {"behaviour": [], "with_fixed_draws": []}
+    with _FixedDraws():
+        return {"behaviour": [], "with_fixed_draws": _projections(tracer, image)}
+
+
+def _projections(tracer: Tracer, image: Tensor) -> list[float]:
     if not tracer.repeatable:
         return []
     output = tracer.reconstruct(image.to(tracer.device), [0]).flatten().cpu().double()

@@ -27,6 +27,7 @@ class Hints:
     form: str | None = None
     multiple: int | None = None
     batch: int | Literal["several"] | None = None
+    row: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class About:
     """Sentences for the report."""
     input_shape: Sequence[int] | None = None
     source: dict[str, Any] | None = None
-    """The arguments of the `alma.load` call that made it."""
+    """The arguments of the `alma.load` call that made it, as they were typed."""
+    working_folder: Path | None = None
+    """Where that call was made."""
     files: Sequence[Path] = ()
     """The files that it was made from."""
     loaded: str | None = None
@@ -77,6 +80,14 @@ def checked_range(value_range: tuple[float, float] | None) -> tuple[float, float
             f"value_range (--value-range) is {value_range}. Give low and high, such as -1,1."
         )
     return float(value_range[0]), float(value_range[1])
+
+
+def checked_row(row: Sequence[int] | None) -> tuple[int, int] | None:
+    if row is None:
+        return None
+    if not isinstance(row, Sequence) or len(row) != 2 or row[0] not in (1, 2):
+        raise AlmaError(f"row is {row!r}. Give the axis of time, 1 or 2, and an index: (1, -1).")
+    return row[0], row[1]
 
 
 def affine(hints: Hints) -> list[Tensor]:

@@ -26,8 +26,7 @@ def running_plainly(model: nn.Module) -> Iterator[None]:
 
         if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing is slow
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        if is_recurrent(model):  # cuDNN differentiates such layers only in training mode
-            replace(torch.backends.cudnn, "enabled", False)
+        undo.enter_context(without_cudnn(is_recurrent(model)))
         # Checkpointing runs layers again in the backward pass, without their noise and repairs.
         replace(checkpoint, "CheckpointFunction", _NoCheckpoint)
         replace(checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([0]))
@@ -37,6 +36,17 @@ def running_plainly(model: nn.Module) -> Iterator[None]:
             if not isinstance(module, torch.jit.ScriptModule):
                 _leave_inference_mode(module)
         yield
+
+
+@contextmanager
+def without_cudnn(recurrent: bool) -> Iterator[None]:
+    """cuDNN differentiates `recurrent` layers only in training mode."""
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = enabled and not recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 class _NoCheckpoint:

@@ -1,4 +1,4 @@
-"""Make float32 mean float32.
+"""Make float32 mean float32, and one seed give one result.
 
 By default CUDA convolves in TF32, with 10 bits of mantissa, and a program may ask the same of
 matrix products. That rounding can move a score across its threshold, or a latent across a step.
@@ -34,6 +34,21 @@ def full_precision(device: torch.device) -> Iterator[None]:
         for switch in switches:
             if switch.fp32_precision not in ("none", "ieee"):
                 switch.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device) -> Iterator[None]:
+    """Choose CUDA's kernels that add in a fixed order. PyTorch warns of an operation with none."""
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            for name, value in (("benchmark", False), ("deterministic", True)):
+                undo.callback(setattr, backends.cudnn, name, getattr(backends.cudnn, name))
+                setattr(backends.cudnn, name, value)
+            if not torch.are_deterministic_algorithms_enabled():
+                lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+                undo.callback(torch.use_deterministic_algorithms, False, warn_only=lenient)
+                torch.use_deterministic_algorithms(True, warn_only=True)
         yield
 
 

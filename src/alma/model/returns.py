@@ -16,6 +16,21 @@ _RECONSTRUCTION = re.compile(r"recon|hat|^x_?rec|^sample$|^decoded$|^out(put)?$"
 _DEEPEST = 4
 
 
+class NoReconstruction(AlmaError):
+    """The model ran, and returned something else."""
+
+    def __init__(self, message: str, returned: Any = None) -> None:
+        super().__init__(message)
+        self.shapes = [tuple(tensor.shape) for _, tensor in float_tensors(returned)]
+
+    def has_a_row_each(self, count: int) -> bool:
+        return all(shape[:1] in ((count,), ()) for shape in self.shapes)
+
+    def has_a_vector_each(self, count: int) -> bool:
+        """Whether it returned only a list of numbers for each input, as a classifier does."""
+        return self.has_a_row_each(count) and all(len(shape) <= 2 for shape in self.shapes)
+
+
 def _members(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value)
@@ -70,9 +85,10 @@ def find_reconstruction(returned: Any, given: Tensor) -> Path:
     if not candidates and len(fitting) == 1 and _is_constant(given):
         candidates = fitting
     if not candidates:
-        raise AlmaError(
+        raise NoReconstruction(
             f"The model returns a {type(returned).__name__} with no reconstruction of shape "
-            f"{tuple(given.shape)} in it. Say how to get one with Autoencoder(model, output=...)."
+            f"{tuple(given.shape)} in it. Say how to get one with Autoencoder(model, output=...).",
+            returned,
         )
     named = [path for path in candidates if _RECONSTRUCTION.search(str(path[-1]))]
     errors = {path: float((candidates[path] - given).norm()) for path in named or candidates}

@@ -1,6 +1,7 @@
 """Borrow a model, and give it back as it came."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,7 +13,16 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from alma.errors import AlmaError
 from alma.model.plainly import running_plainly
-from alma.model.precision import full_precision
+from alma.model.precision import deterministic_kernels, full_precision
+
+_TURN = threading.RLock()
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Make other threads wait, since they share the generators, the precision and warnings."""
+    with _TURN:
+        yield
 
 
 @contextmanager
@@ -44,15 +54,15 @@ def set_mode(module: nn.Module, training: bool) -> None:
 @contextmanager
 def private_randomness(device: torch.device) -> Iterator[None]:
     """Restore the global generators of PyTorch, NumPy and Python afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerators = [] if device.type == "cpu" else [device]
     kind = device.type if accelerators else "cuda"
-    try:
-        with torch.random.fork_rng(devices=accelerators, device_type=kind):
+    with one_at_a_time(), torch.random.fork_rng(devices=accelerators, device_type=kind):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 @contextmanager
@@ -90,11 +100,13 @@ def borrowed(
             weight.copy_(saved)
 
     with ExitStack() as undo:
+        undo.enter_context(one_at_a_time())
         # The caller may be inside no_grad, inference_mode or autocast; attacks need none of them.
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autocast(device.type, enabled=False))
         undo.enter_context(full_precision(device))
+        undo.enter_context(deterministic_kernels(device))
         undo.enter_context(private_randomness(device))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))  # seeding reaches only that device

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from alma.errors import AlmaError, first_line, is_out_of_memory, tolerating
 from alma.model import returns
 from alma.model.crops import Operations, centre, crop_sides
+from alma.model.integers import is_quantised
 from alma.model.layout import Call, EncoderFinished, Tap, find_layout, watching
 from alma.model.ledger import Ledger
+from alma.model.mixing import agree, mixes_rows
 from alma.model.noise import SeededNoise
 from alma.model.state import borrowed
 from alma.model.wrapper import Autoencoder
@@ -94,18 +96,30 @@ class Tracer:
         """The side of a crop that the model treats as it does the whole input, if there is one."""
         rows = centre(rows, self.crop)
         small, first = self._probe(rows[:2], first_seed=0)
-        large, second = self._probe(rows, first_seed=0 if self.draws else 1)
+        # The middle row gets another neighbour on each side, for a model that looks either way.
+        before = rows[2] if len(sample) > 2 else rows[0].flip(-1)
+        between = torch.stack([before, rows[1], rows[0]])
+        large, second = self._probe(between, first_seed=0 if self.draws else 1)
         self.layout = find_layout(
             small, large, at_full_size, model.hints.layers, model.hints.latent
         )
-        if first is not None and second is not None and not _agree(first, second[:2]):
-            self._explain_disagreement(rows[:2], first)
+        if first is not None and second is not None:
+            differs = not agree(first[1], second[1])
+            if differs:
+                self._look_for_noise(rows[:2], first)
+            if differs or self.draws:
+                self.mixes_rows = mixes_rows(lambda batch: self._probe(batch, 0)[1], rows[:2])
         self.probing = self.ledger.spent
         """The steps that finding all this took."""
 
     @property
     def random(self) -> bool:
         return bool(self.draws)
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """Whether it mixes rows by more than rounding them to integers at one scale."""
+        return self.mixes_rows and not is_quantised(self.model.module)
 
     @property
     def searched(self) -> Wanted:
@@ -258,21 +272,16 @@ class Tracer:
         self.draws = noise.draws or self.draws
         return calls, output
 
-    def _explain_disagreement(self, rows: Tensor, first: Tensor) -> None:
-        """Find out whether two probes differed by their seeds, their batch, or neither."""
+    def _look_for_noise(self, rows: Tensor, first: Tensor) -> None:
+        """Find out whether two probes differed by noise that PyTorch did not draw."""
 
         def repeats(first_seed: int) -> bool:
             again = self._probe(rows, first_seed)[1]
-            return again is not None and _agree(first, again)
+            return again is not None and agree(first, again)
 
         self.repeatable = repeats(0)
         if not self.draws and not (self.repeatable and repeats(1)):
             self.draws = ["a generator outside PyTorch"]
-        self.mixes_rows = not self.draws
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from alma.model.hints import (
     Hints,
     affine,
     checked_range,
+    checked_row,
     plain_names,
     plain_numbers,
     require_submodules,
@@ -47,7 +48,9 @@ class Autoencoder(nn.Module):
         arguments: What else `forward` takes, by name. A tensor, an array or a list has one row
             for each input of the data. Any other value is given as it is.
         form: How the model wants each input: "flat", "channel" (with a new channel axis),
-            "no channel", "frame" (as a video of one frame) or "channels last".
+            "no channel", "frame" (as a video of one frame), "channels last" or "time first".
+        row: For a model that reconstructs one row of each window: the batch's axis of time, and
+            that row's index, as in (1, -1).
         multiple: Pad height and width, or a sound's length, to multiples of this, and crop back.
         batch: The only batch size that the model takes, or "several" if it fails on one input.
     """
@@ -70,6 +73,7 @@ class Autoencoder(nn.Module):
         form: str | None = None,
         multiple: int | None = None,
         batch: int | Literal["several"] | None = None,
+        row: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.module, guess = assemble(module, encoder, decoder)
@@ -82,7 +86,7 @@ class Autoencoder(nn.Module):
         self.hints = Hints(
             self.value_range, plain_numbers("mean", mean), plain_numbers("std", std),
             plain_names(latent or ("encoder" if halved else None)), plain_names(layers), output,
-            dict(surrogates or {}), encoder_only, form, multiple, batch,
+            dict(surrogates or {}), encoder_only, form, multiple, batch, checked_row(row),
         )  # fmt: skip
         self.arguments = checked_arguments(arguments)
         self._quantised = is_quantised(self.module)
@@ -117,6 +121,13 @@ class Autoencoder(nn.Module):
         self.about = replace(self.about, notes=(*self.about.notes, *notes), **about)
         return self
 
+    def reconstructed(self, inputs: Tensor) -> Tensor:
+        """Return the part of `inputs` that the output is to match: all, or one row of a window."""
+        if self.hints.row is None:
+            return inputs
+        axis, index = self.hints.row
+        return inputs.narrow(axis, index, 1)
+
     def stream_bits(self, images: Tensor) -> Tensor | None:
         """Return the length of each input's real bit stream, where the model is a real codec."""
         measure = getattr(self.module, "stream_bits", None)
@@ -149,17 +160,20 @@ class Autoencoder(nn.Module):
         return in_batches(part, len(images), size)
 
     def _run(self, images: Tensor, indices: Sequence[int] | None) -> tuple[Tensor, Any]:
-        device, dtype = self.placement()
         whole = padded(images, self.hints.multiple) if self.hints.multiple else images
         given, form = whole, FORMS.get(self.hints.form or "")
         if self._converts:
             scale, shift = self._conversion(images)
             given = whole * scale + shift
-        given = (form.apply(given) if form else given).to(device=device, dtype=dtype)
-        returned = self._call(given, arguments_for(self.arguments, indices, given))
-        output = self._pick(returned, given).reshape(given.shape)
-        output = (form.undo(output) if form else output).reshape(whole.shape)
-        output = cropped(output, images.shape).to(images)
+        target = self.reconstructed(given)
+        shape = target.shape
+        if form:
+            given, target = form.apply(given), form.apply(target)
+        given = self._as_given(given)
+        returned = self._call(given, arguments_for(self.arguments, indices, given, len(images)))
+        output = self._pick(returned, target).reshape(target.shape)
+        output = (form.undo(output) if form else output).reshape(shape)
+        output = cropped(output, self.reconstructed(images).shape).to(images)
         return (output - shift) / scale if self._converts else output, returned
 
     def _call(self, given: Tensor, arguments: dict[str, Any]) -> Any:
@@ -183,6 +197,10 @@ class Autoencoder(nn.Module):
         shape = (-1, *[1] * (images.ndim - 2))
         return self._scale.reshape(shape).to(images), self._shift.reshape(shape).to(images)
 
+    def _as_given(self, inputs: Tensor) -> Tensor:
+        device, dtype = self.placement()
+        return inputs.to(device=device, dtype=dtype)
+
     def _pick(self, returned: Any, given: Tensor) -> Tensor:
         choice = self.hints.output
         if callable(choice):
@@ -191,14 +209,15 @@ class Autoencoder(nn.Module):
             output = returns.follow(returned, (choice,))
         else:
             if self.output_path is None:
-                self.output_path = returns.find_reconstruction(returned, given)
+                self.output_path = returns.find_reconstruction(returned, self._as_given(given))
             output = returns.follow(returned, self.output_path)
         if not isinstance(output, Tensor) or not _can_reconstruct(output, given):
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             other = "" if returned is output else " Pick another return value, with output=..."
-            raise AlmaError(
+            raise returns.NoReconstruction(
                 f"The model turns an input of shape {tuple(given.shape)} into {found}, which is "
-                f"not a reconstruction.{other}"
+                f"not a reconstruction.{other}",
+                output,
             )
         return output
 
@@ -206,4 +225,4 @@ class Autoencoder(nn.Module):
 def _can_reconstruct(output: Tensor, given: Tensor) -> bool:
     # Flattened or squeezed outputs are common; permuted ones would be scrambled by a reshape.
     reshaped = output.ndim != given.ndim and output.numel() == given.numel()
-    return output.shape == given.shape or reshaped
+    return output.squeeze().shape == given.squeeze().shape or reshaped

@@ -47,6 +47,9 @@ def readings(examples: Mapping[str, Tensor], row: int, columns: Sequence[Column]
 def plots(examples: Mapping[str, Tensor], row: int, summary: Summary | None) -> list[Panel]:
     """Plot one channel against time, and the same one in every panel."""
     axis, columns = (summary.column_axis, summary.columns) if summary else (None, ())
+    shapes = [examples[part][row].shape for part in ("original", "original_output")]
+    if shapes[0] != shapes[1]:  # the output is one row, and so shows which axis is the columns'
+        axis = int(shapes[0][1] == shapes[1][1])
     original, attacked, before, after = (_by_channel(examples[p][row], axis) for p in PARTS)
     moved = sum(
         (b - a).nan_to_num(0, 0, 0).norm(dim=1) for a, b in ((original, attacked), (before, after))
@@ -91,7 +94,8 @@ def _draw(axes: Axes, values: Tensor, step: float, colour: str, label: str) -> N
     stride = -(-len(values) // _MOST_POINTS)
     times = torch.arange(0, len(values), stride) * step
     if stride == 1:
-        axes.plot(times, values, color=colour, label=label, lw=1.2)
+        marker = "o" if len(values) == 1 else ""  # as of a model that returns one row
+        axes.plot(times, values, color=colour, label=label, lw=1.2, marker=marker)
         return
     # Every so-manieth value of a fast wave would draw a slow one that is not there.
     low, high = torch.stack([torch.stack(part.aminmax()) for part in values.split(stride)], 1)

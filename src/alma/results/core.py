@@ -68,6 +68,12 @@ class AttackResult:
     """Whether the clean score was on the attacker's side. Such an input is never a win."""
     radius: Tensor | None = None
     """With `smallest`, the least eps at which the input was seen to succeed, or infinity."""
+    win_rate: Tensor | None = None
+    """For a model that samples: the share of fresh draws that end past the threshold."""
+    names: tuple[str, ...] = ()
+    """Each row's file, or its rows in a table."""
+    data_notes: tuple[str, ...] = ()
+    """What was done to the data on the way in."""
 
     @property
     def mean_damage(self) -> float:

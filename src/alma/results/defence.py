@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from alma.results.comparison import Ratio
 from alma.results.summary import BudgetResult, Origin
 
+LEAST_QUIET = 0.25
+"""The share of a detector's inputs that must be normal, for a defence to be fitted to them."""
+
 
 @dataclass(frozen=True)
 class Row:
@@ -47,6 +50,7 @@ class Headline:
     floor: float | None
     """The damage to a perfect model, which must follow a plain change of brightness."""
     cost: CleanCost | None
+    train: str = "encoder"
 
     @property
     def removed(self) -> float:
@@ -90,10 +94,24 @@ class DefenceSummary:
     origin: Origin
     floor: float | None = None
     cost: CleanCost | None = None
+    train: str = "encoder"
+    """What tuning changed."""
 
     @property
     def headline(self) -> Headline:
-        return Headline(self.method, self.fresh.before, self.fresh.after, self.floor, self.cost)
+        harms = self.fresh.before, self.fresh.after
+        return Headline(self.method, *harms, self.floor, self.cost, self.train)
+
+    @property
+    def psnr_drop(self) -> float:
+        if self.cost is not None and self.cost.psnr_drop is not None:
+            return self.cost.psnr_drop
+        return self.clean_psnr[0] - self.clean_psnr[1]
+
+    @property
+    def costs_too_much(self) -> bool:
+        """Only a defence that an earlier release trained can."""
+        return self.psnr_drop > self.max_psnr_drop + 0.005
 
     @property
     def helps(self) -> bool:

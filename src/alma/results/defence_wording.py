@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from alma.results.defence import CleanCost, DefenceSummary, Headline
 from alma.results.summary import GoalWords
-from alma.results.wording import budget, number
+from alma.results.wording import budget, number, percent
 
 _ALARMS = {"hide": "share of alarms hidden", "false-alarm": "share of false alarms raised"}
 _SHARES = {
@@ -36,7 +36,15 @@ def verdict(summary: DefenceSummary) -> str:
         return f"The defence cannot be judged: the {harm(goal)} at {size} is zero or not finite."
     share = f"{_percent(abs(headline.removed))} {'less' if headline.removed > 0 else 'more'}"
     effect = f"a fresh attack at {size} does {share} damage"
-    if goal.name != "damage":
+    if goal.name in _ALARMS:
+        does = (
+            "hides {} of the alarms"
+            if goal.name == "hide"
+            else "makes {} of the quiet inputs raise an alarm"
+        )
+        effect = f"a fresh attack at {size} {does.format(percent(headline.after))}"
+        effect += f", against {percent(headline.before)} before"
+    elif goal.name != "damage":
         effect = f"under a fresh attack at {size}, the {harm(goal)} is {share}"
     if not summary.helps:
         flat = headline.removed > 0 and summary.error_to_original.ratio.value >= 1
@@ -44,15 +52,21 @@ def verdict(summary: DefenceSummary) -> str:
         return f"The defence does not help: {effect}{aside}."
     opening = "The defence gains little:" if headline.gained_little else "With the defence,"
     opening = "The defence is nearly undone:" if headline.nearly_undone else opening
-    lost = psnr_drop(summary)
-    cost = f"for {lost:.2f} dB of clean quality" if lost > 0 else "at no loss of clean quality"
-    return f"{opening} {effect}, {cost}."
+    return f"{opening} {effect}, {_price(summary)}."
 
 
-def psnr_drop(summary: DefenceSummary) -> float:
-    if summary.cost is not None and summary.cost.psnr_drop is not None:
-        return summary.cost.psnr_drop
-    return summary.clean_psnr[0] - summary.clean_psnr[1]
+def _price(summary: DefenceSummary) -> str:
+    if summary.cost is not None and summary.cost.new_alarms is not None:
+        return f"and {percent(summary.cost.new_alarms)} of the quiet inputs now raise an alarm"
+    lost = summary.psnr_drop
+    return f"for {lost:.2f} dB of clean quality" if lost > 0 else "at no loss of clean quality"
+
+
+def over_the_limit(summary: DefenceSummary) -> str:
+    return (
+        f"The defence costs {summary.psnr_drop:.2f} dB of clean quality, which is over the "
+        f"{summary.max_psnr_drop:g} dB that you allowed. Make it again, with --overwrite."
+    )
 
 
 def floor(headline: Headline) -> str:
@@ -82,14 +96,17 @@ def shortfall(headline: Headline) -> str:
 def remedies(headline: Headline) -> list[str]:
     """Say what to do if little was gained, or little of the defence could be kept."""
     tuned, cost, found = headline.method == "tune", headline.cost, []
+    weakened = {"tune": "change of weights was", "hmc": "purification was"}.get(headline.method)
     if cost is not None and headline.nearly_undone:
         kept = _LIMITS.get(cost.limited_by or "", "the alarms (--max-changed-alarms)")
         found.append(
-            f"The {'change of weights was' if tuned else 'filters were'} weakened to "
+            f"The {weakened or 'filters were'} weakened to "
             f"{_percent(cost.strength)} to keep {kept}. Give more data, or allow more."
         )
     if headline.gained_little or headline.nearly_undone:
-        other = "filters (--method fresh), or --train all" if tuned else "tuning (--method tune)"
+        other = "filters (--method fresh)" if tuned else "tuning (--method tune)"
+        if tuned and headline.train != "all":
+            other += ", or --train all"
         found.append(f"Try {other}.")
     return found
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from alma.durations import as_option
 from alma.results.calls import Call
-from alma.results.defence import DefenceSummary
+from alma.results.defence import LEAST_QUIET, DefenceSummary
 from alma.results.summary import Origin, Summary
 from alma.results.wording import OWN_ARGUMENTS, budget, doubts
 
@@ -111,6 +111,13 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
     if "has_inputs" in failed:
         reason = "Measure the scores with no threshold, and then choose one:"
         return _step(reason, ungated.without("threshold", "smallest"), "scores")
+    if "independent" in failed:
+        reason = "If the model is served one input at a time, audit it so:"
+        if call.in_python:
+            alone = replace(call, arguments=("alma.Autoencoder(model, batch=1)", "data"))
+        else:
+            alone = replace(call, options=(*call.options, ("option", "--option batch=1")))
+        return _step(reason, alone, "alone")
     if failed and call.only(_METHOD).options:
         return _step("Repeat it with the default attack:", ungated.without(*_METHOD), "default")
     if "gradient" in failed:
@@ -157,10 +164,7 @@ def _to_act(summary: Summary, call: Call) -> Step:
         )
         return _step("Write the changed pictures to files:", written.without(*_GATE), "files")
     if found and (defence := _defence(summary, call)):
-        reason = "Train a defence, and see what it gains and costs"
-        if goal.name == "hide" and not result.already:
-            reason += ". Its data needs normal inputs as well as alarms"
-        return _step(f"{reason}:", defence, "defended")
+        return _step("Train a defence, and see what it gains and costs:", defence, "defended")
     if result.succeeded and not call.only(["smallest", "universal"]).options:
         least = call.without(*_GATE).given(smallest=True)
         return _step("Find the least change at which each input falls:", least, "smallest")
@@ -175,6 +179,10 @@ def _defence(summary: Summary, call: Call) -> Call | None:
     eps = max(result.eps if result.eps < math.inf else 0 for result in summary.results)
     has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
     if not eps or not has_weights or summary.origin.goal.name.startswith("target"):
+        return None
+    result = summary.headline
+    quiet = {"hide": result.already, "false-alarm": result.candidates}.get(summary.origin.goal.name)
+    if quiet is not None and quiet < LEAST_QUIET * result.images:
         return None
     defence = replace(call.only([*FOR_DEFEND, "out"]), function="defend")
     defence = defence.given(eps=_eps(summary, eps))

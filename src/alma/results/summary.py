@@ -121,6 +121,8 @@ class BudgetResult:
     std_score: float | None = None
     by_noise: int | None = None
     """With a threshold: how many inputs random noise took across it."""
+    win_rate: float | None = None
+    """For a model that samples: the share of fresh draws on which those inputs stay across it."""
     least_radius: float | None = None
     """With `smallest`, over the inputs that crossed, like `median_radius`."""
     median_radius: float | None = None

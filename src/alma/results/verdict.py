@@ -104,7 +104,10 @@ def _count(summary: Summary, result: BudgetResult, change: str) -> str:
         return f"nothing was tested: all {result.images:,} {inputs(summary)} {words.already}."
     if not result.succeeded:  # which does not show that none can be
         return f"{count} {words.candidates} were {words.outcome} by {change}, in our search."
-    return f"{count} {words.candidates} can be {words.outcome} by {change}."
+    said = f"{count} {words.candidates} can be {words.outcome} by {change}"
+    if result.win_rate is not None:
+        said += f", with a probability of {percent(result.win_rate)} in each pass"
+    return f"{said}."
 
 
 def meaning(summary: Summary) -> str:

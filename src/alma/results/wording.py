@@ -19,6 +19,7 @@ CHECK_TITLES = {
     "finite": "The outputs could be measured",
     "reconstructs": "The outputs follow the inputs",
     "has_inputs": "There are inputs to attack",
+    "independent": "Each input is handled by itself",
     "gradient": "The attack has a working gradient",
     "switches": "The attack looked across the switches",
     "beats_noise": "The attack beats random noise",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from alma.analysis.checks import MIXES_ROWS
 from alma.errors import AlmaError
 from alma.model.ledger import OutOfTime
 from alma.problem import Outcome
@@ -27,7 +28,7 @@ def run_attack(job: Job, progress: Progress) -> tuple[AttackResult, list[str]]:
         attack = job.attack(tracer)
         clock = Clock(job, tracer, attack.work(), "attack")
         clock.hurries, attack.on_pace = job.plan is not None, clock.on_pace
-        warnings: list[str] = []
+        warnings = [MIXES_ROWS] if tracer.depends_on_batch else []
         if job.plan and job.plan.is_sample:
             warnings.append(f"{job.plan.sentence()} The result’s `indices` name them.")
         elif job.plan:
@@ -80,6 +81,8 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome]) -> AttackResult:
     return AttackResult(
         **found,
         held_out=~torch.isin(found["indices"].cpu(), torch.tensor(attack.fitted)).to(home),
+        names=tuple(map(attack.samples.name, found["indices"].tolist())),
+        data_notes=attack.samples.notes,
         methods=tuple(methods),
         blockers=attack.blockers(record),
         succeeded=goal.succeeded(found["score"], found["clean_score"]),

@@ -1,7 +1,6 @@
 """Run an audit into a folder, picking up whatever is already finished there."""
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,18 +18,19 @@ from alma.results import BudgetResult, Summary
 from alma.results.plain import to_plain
 from alma.results.time_plan import TimePlan
 from alma.runs import baseline, png
+from alma.runs.adopting import adopt_worse
 from alma.runs.conclusion import conclude
 from alma.runs.gate import Gate
 from alma.runs.job import PROVED_NETWORK, Job
 from alma.runs.listing import write_attacked_tables, write_listing
-from alma.runs.per_eps import attack_remaining, still_holds, store_best_so_far
+from alma.runs.per_eps import SCORES_DIFFER, attack_remaining, still_holds, store_best_so_far
 from alma.runs.proof import prover_or_refusal
 from alma.runs.shares import Shares
 from alma.runs.summary import summarise
 from alma.runs.timing import Clock, measured_plan, stored_plan
 from alma.search.attack import Attack
 from alma.store import contents, files
-from alma.store.run_store import RunStore
+from alma.store.run_store import Claim, RunStore
 from alma.store.shards import Shards
 
 _NO_GATE = Gate()
@@ -53,9 +53,9 @@ class Audit:
         self,
         folder: Path,
         scratch: TemporaryDirectory[str] | None = None,
-        inputs: Sequence[Path] = (),
+        claim: Claim | None = None,
     ) -> None:
-        self._store, self._scratch, self._inputs = RunStore(folder), scratch, inputs
+        self._store, self._scratch, self._claim = RunStore(folder), scratch, claim or Claim()
         self.summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
 
     @property
@@ -65,7 +65,7 @@ class Audit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder, and return the path of its report."""
-        self._store.copy_to(Path(folder), overwrite, self._inputs)
+        self._store.copy_to(Path(folder), replace(self._claim, overwrite=overwrite))
         return Path(folder) / contents.REPORT_FILE
 
 
@@ -105,7 +105,7 @@ def run_audit(
         store = held.enter_context(
             job.claimed(tracer, folder, "audit", overwrite, job.proving, **more)
         )
-        run = _Run(job, tracer, store, prover)
+        run = _Run(job, tracer, store, prover, earlier)
         stop: BaseException | None = None
         try:
             run.attack_and_conclude(progress)
@@ -125,7 +125,7 @@ def run_audit(
         if isinstance(stop, KeyboardInterrupt):
             raise Interrupted(summary)
         progress(1)
-        return Audit(folder, scratch, job.files)
+        return Audit(folder, scratch, job.claim(False))
 
 
 def _time_of_unfinished(folder: Path) -> float | None:
@@ -154,13 +154,21 @@ def work_of_audit(attack: Attack, budgets: int) -> float:
 class _Run:
     """The attacks of one audit, from the smallest eps to the largest."""
 
-    def __init__(self, job: Job, tracer: Tracer, store: RunStore, prover: Prover | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        tracer: Tracer,
+        store: RunStore,
+        prover: Prover | None,
+        earlier: baseline.Finished | None,
+    ) -> None:
         self._tracer, self._store, self._prover = tracer, store, prover
+        self._earlier = earlier
         numbers = sorted(range(len(job.threats)), key=job.budgets.__getitem__)
         self._shards = [Shards(store, number) for number in numbers]
         checked = (still_holds(job, job.attack(tracer, s.number), s) for s in self._shards)
         if job.workers.leads and not all(checked):
-            store.clear()
+            store.discard(SCORES_DIFFER, job.warn)
         is_new = not store.has(contents.PLAN_FILE)
         plans = job.settings.time and job.plan is None
         if plans:
@@ -187,6 +195,8 @@ class _Run:
             with ledger.until(self._clock.deadline):
                 part = part_of(progress, begun, searching / self._work)
                 attack_remaining(job, attack, shards, smaller, self._prover, self._clock, part)
+            if self._earlier and job.workers.leads:
+                adopt_worse(job, attack, shards, self._earlier.shards(attack.problem.threat.eps))
             if job.workers.leads and not store.has(shards.result):
                 part = part_of(progress, begun + searching / self._work, concluding / self._work)
                 with ledger.reporting(part, concluding):

@@ -14,7 +14,7 @@ from alma.results.gate import Baseline, Change
 from alma.results.plain import to_plain
 from alma.results.time_plan import TimePlan
 from alma.results.verdict import counted
-from alma.runs.job import DEFAULTS, PROVED_NETWORK, Job
+from alma.runs.job import DEFAULTS, PROVED_NETWORK, RULE, Job
 from alma.runs.listing import squared_errors
 from alma.runs.statistics import paired_change
 from alma.search.settings import EFFORTS, Settings
@@ -28,6 +28,7 @@ Scores = dict[str, Tensor]
 _MAY_DIFFER = {
     "model",
     PROVED_NETWORK,
+    RULE,
     "eps",
     "choice of PNG export",
     "seed",
@@ -71,11 +72,15 @@ class Finished:
         alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
         return next((number for number, same in enumerate(alike) if same), None)
 
-    def scores(self, eps: float) -> Scores:
+    def shards(self, eps: float) -> Shards:
         number = self.number_of(eps)
         assert number is not None
-        scores, _ = Shards(self.store, number).scores()
-        if len(scores["index"]) != self.summary.results[number].images:
+        return Shards(self.store, number)
+
+    def scores(self, eps: float) -> Scores:
+        shards = self.shards(eps)
+        scores, _ = shards.scores()
+        if len(scores["index"]) != self.summary.results[shards.number].images:
             raise AlmaError(
                 f"{self.store.folder / 'perturbations'} has lost files. Copy the whole folder, or "
                 "repeat the command that made it."
@@ -99,6 +104,9 @@ def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
                 return _OTHER_INPUTS
             values = ("not set" if s.get(name) is None else s[name] for s in (there, here))
             return "its {} is {}, against {}. Give both the same".format(name, *values)
+    rules = theirs.get(RULE, {}), ours.get(RULE, {})
+    if any(rules[0][eps] != rules[1][eps] for eps in rules[0].keys() & rules[1].keys()):
+        return "its threat allows other changes. Give both the same"
     return ""
 
 
@@ -180,9 +188,11 @@ def _as_psnr(errors: Tensor) -> Tensor:
 
 def _change(figure: str, unit: str, eps: float | None, pair: list[Tensor], sign: int) -> Change:
     before, now = pair
-    worse = paired_change(sign * now, sign * before)
+    most = len(now) if figure.startswith("count") else math.inf
+    worse = paired_change(now, before, most)
+    ends = sorted((sign * worse.low, sign * worse.high))
     means = float(before.mean()), float(now.mean())
-    return Change(figure, unit, eps, *means, worse.value, worse.low, worse.high)
+    return Change(figure, unit, eps, *means, sign * worse.value + 0.0, *ends)
 
 
 def _notes(job: Job, earlier: Summary) -> Iterator[str]:

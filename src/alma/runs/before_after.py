@@ -17,8 +17,8 @@ from alma.goals import Damage, Goal
 from alma.model import Autoencoder
 from alma.model.feeding import has_rows
 from alma.progress import Progress, part_of
-from alma.results import DefenceSummary, Headline, Row, quality
-from alma.rows import evenly_spaced, row_mean, row_norm
+from alma.results import BudgetResult, DefenceSummary, Headline, Row, quality
+from alma.rows import evenly_spaced, row_norm
 from alma.runs.audit import run_audit
 from alma.runs.job import Job
 from alma.runs.statistics import paired_ratio
@@ -54,7 +54,7 @@ def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
 
     scores = attacked(job), attacked(replace(job, model=_like(job, defended)))
     before, after = (float(harm.mean()) for harm in _harms(job.goal, *scores))
-    return Headline(plan.method, before, after, _floor(job), defended.cost)
+    return Headline(plan.method, before, after, _floor(job), defended.cost, plan.train)
 
 
 def evaluate(
@@ -100,12 +100,21 @@ def evaluate(
     )
     errors = (side[_FRESH, eps]["error_to_original"] for side in scores)
     error = _row("Error against the original input", eps, *errors)
-    psnr, ssim, parameters, seconds = zip(*costs, strict=True)
+    ssim, parameters, seconds = zip(*costs, strict=True)
+    cost, psnr = fitting.cost_of(defended)
+    # In this command, --steps are those of the training.
+    harder = "Raise --time." if job.plan else "Audit the defended model with more --steps."
+    results = tuple(_advising(result, harder) for result in audit.results)
     return DefenceSummary(
         files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), (universal, per_input),
-        audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
-        job.samples.are_pictures, origin, _floor(few), fitting.cost_of(defended, held_out),
+        results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
+        job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
     )  # fmt: skip
+
+
+def _advising(result: BudgetResult, advice: str) -> BudgetResult:
+    checks = (replace(c, detail=c.detail.replace("Raise --steps.", advice)) for c in result.checks)
+    return replace(result, checks=tuple(checks))
 
 
 def reported(job: Job, held_out: Sequence[int]) -> Job:
@@ -195,20 +204,18 @@ def _scores(
     return found
 
 
-def _costs(attack: Attack) -> tuple[float, float, int, float]:
-    """Return a model's clean PSNR and SSIM, its parameters, and its seconds for each input."""
-    tracer, errors, similarities, seconds = attack.problem.tracer, [], [], []
+def _costs(attack: Attack) -> tuple[float, int, float]:
+    """Return a model's clean SSIM, its parameters, and its seconds for each input."""
+    tracer, similarities, seconds = attack.problem.tracer, [], []
 
     def clean_pass(indices: list[int]) -> None:
         clean, start = attack.inputs(indices), time.perf_counter()
         output = tracer.on(indices).reconstruct(clean, indices).cpu()
         seconds.append((time.perf_counter() - start) / len(indices))
-        errors.append(row_mean((output - clean.cpu()).square()))
         alike = quality.ssim(clean, output) if attack.samples.are_pictures else None
         similarities.append(torch.tensor([torch.nan]) if alike is None else alike)
 
     for _ in range(1 if tracer.encoder_only else 5):
         list(attack.batches.over(attack.scored, clean_pass))
-    error, similarity = (float(torch.cat(values).mean()) for values in (errors, similarities))
     size = sum(parameter.numel() for parameter in tracer.model.parameters())
-    return quality.psnr(error), similarity, size, min(seconds)
+    return float(torch.cat(similarities).mean()), size, min(seconds)

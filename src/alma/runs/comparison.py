@@ -13,11 +13,12 @@ from torch import Tensor
 from alma.errors import AlmaError, choose
 from alma.goals import Damage, Goal
 from alma.model import Tracer
+from alma.model.fingerprints import rounding_of
 from alma.progress import Progress, part_of
 from alma.results import Cell, Comparison, Gain
 from alma.runs.audit import finish
 from alma.runs.job import Job
-from alma.runs.per_eps import agree
+from alma.runs.per_eps import SCORES_DIFFER, agree, can_repeat
 from alma.runs.statistics import paired_ratio
 from alma.search.attack import Attack, joined
 from alma.search.distances import DISTANCES
@@ -88,11 +89,12 @@ def run_comparison(
             attacks[f"progress/{budget:02}-{number:04}.safetensors"] = own.attack(tracer, budget)
         with job.claimed(tracer, folder, "compare", overwrite, grid) as store:
             if not all(_still_holds(attack, folder / file) for file, attack in attacks.items()):
-                store.clear()
+                store.discard(SCORES_DIFFER, job.warn)
             for number, (file, attack) in enumerate(attacks.items()):
                 if not store.has(file):
                     part = part_of(progress, number / len(attacks), 1 / len(attacks))
-                    files.write_tensors(store.output(file), _measure(attack, grid.protocol, part))
+                    found = _measure(attack, grid.protocol, part)
+                    files.write_tensors(store.output(file), found, {"device": tracer.device.type})
             cells = [_cell(folder, file, attack) for file, attack in attacks.items()]
             comparison = _summarise(job, tracer, grid, cells, folder)
             _write_tables(job, comparison, store)
@@ -102,12 +104,13 @@ def run_comparison(
 
 def _still_holds(attack: Attack, path: Path) -> bool:
     """Reconstruct a cell's stored examples again."""
-    if not (path.exists() and attack.problem.tracer.repeatable):
+    if not (path.exists() and can_repeat(attack, path)):
         return True
     stored = files.read_tensors(path)
     indices = attack.scored[: len(stored["attacked"])]
     now = attack.measure(attack.inputs(indices), indices, stored["attacked"].to(attack.device))
-    return agree(stored["attacked_output"], now.tensors["attacked_output"])
+    rounding = rounding_of(attack.problem.tracer.model)
+    return agree(stored["attacked_output"], now.tensors["attacked_output"], rounding)
 
 
 def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Tensor]:

@@ -101,6 +101,9 @@ def _ladder(attack: Attack, scores: dict[str, Tensor], rivals: Rivals | None) ->
 def _crossings(job: Job, scores: dict[str, Tensor]) -> dict[str, Any]:
     by_noise = job.goal.succeeded(scores["noise_score"], scores["clean_score"])
     found: dict[str, Any] = {"by_noise": None if by_noise is None else int(by_noise.sum())}
+    won = job.goal.succeeded(scores["score"], scores["clean_score"])
+    if "win_rate" in scores and won is not None and won.any():
+        found["win_rate"] = float(scores["win_rate"][won].mean())
     if "radius" in scores and len(radii := scores["radius"][scores["radius"].isfinite()]):
         found |= {"least_radius": float(radii.min()), "median_radius": float(radii.median())}
     return found

@@ -70,7 +70,7 @@ class Gate:
 
     def rulings(self, summary: Summary) -> tuple[Ruling, ...]:
         if not self._limits():
-            return ()
+            return tuple(_on_an_empty_measurement(summary))
         if summary.unfinished:
             return (Ruling(UNTRUSTED, "The run is unfinished, and so passes no gate."),)
         return (
@@ -150,6 +150,14 @@ def _on_proofs(summary: Summary, result: BudgetResult, least: float) -> Ruling:
 def _failed_or_largest(summary: Summary, each: list[Ruling]) -> list[Ruling]:
     """Keep the rulings of the budgets that fail, or else that of the largest."""
     return [r for r in each if r.code] or [each[summary.results.index(summary.headline)]]
+
+
+def _on_an_empty_measurement(summary: Summary) -> Iterator[Ruling]:
+    """Even with no gate, a run that measured nothing is no success."""
+    if all(result.non_finite == result.images for result in summary.results):
+        yield Ruling(UNTRUSTED, "Nothing was measured: every output holds NaN or infinity.")
+    elif not any(result.candidates for result in summary.results):
+        yield Ruling(UNTRUSTED, "Nothing was measured: there was no input to attack.")
 
 
 def _on_the_measurement(summary: Summary) -> Iterator[Ruling]:

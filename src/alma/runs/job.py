@@ -3,6 +3,7 @@
 import math
 import platform
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -22,7 +23,8 @@ from alma.data.copies import copy_names
 from alma.errors import AlmaError
 from alma.goals import Damage, Goal
 from alma.model import Autoencoder, Tracer, traced
-from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form
+from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form, rounding_of
+from alma.model.state import seeded
 from alma.problem import Problem
 from alma.progress import Progress, silent
 from alma.results import Conditioning, GoalWords, Origin
@@ -30,12 +32,14 @@ from alma.results.time_plan import TimePlan
 from alma.search.attack import Attack
 from alma.search.settings import Settings
 from alma.store.contents import RUN_FILE
-from alma.store.run_store import RunStore
+from alma.store.run_store import Claim, RunStore
 from alma.threats import Threat
+from alma.threats.fingerprint import rule_digest
 from alma.threats.through import passage
 
 PROVED_NETWORK = "proved network"
 """In an audit's identity: a digest of the graph that its proofs are of, or None without any."""
+RULE = "rule of the threat"
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Job:
     begun: float = field(default_factory=time.monotonic)
     announce: Callable[[str], None] = lambda sentence: None
     """Tells the user of the work to come."""
+    warn: Callable[[str], None] = warnings.warn
 
     @property
     def seconds_left(self) -> float:
@@ -77,10 +82,9 @@ class Job:
     def budgets(self) -> list[float]:
         return [threat.eps for threat in self.threats]
 
-    @property
-    def files(self) -> list[Path]:
-        """Those that the model and the data were read from, which no run may replace."""
-        return [path.resolve() for path in (*self.samples.files, *self.model.about.files)]
+    def claim(self, overwrite: bool) -> Claim:
+        files = self.samples.files, self.model.about.files
+        return Claim(overwrite, *files, DEFAULTS, rounding_of(self.model), self.warn)
 
     @cached_property
     def copy_names(self) -> list[str]:
@@ -122,6 +126,7 @@ class Job:
                 "eps": self.budgets,
                 "choice of PNG export": self.export_png,
                 **self._options(),
+                **self._rule(),
                 **{k: v for group in groups for k, v in options_of(group).items()},
                 **more,
             }
@@ -129,9 +134,10 @@ class Job:
                 del identity["effort"]
             behaviour = behaviour_of(tracer, self.samples.take([0]))
             code = code_digest(self.model, self.goal, self.threats[0])
-            run = {"kind": kind, "identity": identity, "behaviour": behaviour, "code": code}
+            run = {"kind": kind, "identity": identity, **behaviour, "code": code}
             defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}
-            held.enter_context(store.claimed(run, overwrite, DEFAULTS | defaults, self.files))
+            claim = replace(self.claim(overwrite), defaults=DEFAULTS | defaults)
+            held.enter_context(store.claimed(run, claim))
 
         with ExitStack() as held:
             self.workers.from_leader(take)
@@ -161,7 +167,17 @@ class Job:
 
     def question(self) -> dict[str, Any]:
         """Return what is asked of which inputs, whatever the model and the eps."""
-        return {"data": self.samples.digest(), **self._options(), **options_of(self.proving)}
+        options = self._options() | self._rule() | options_of(self.proving)
+        return {"data": self.samples.digest(), **options}
+
+    def _rule(self) -> dict[str, dict[str, str]]:
+        """Return what a threat of the user's own does at each eps."""
+        if type(self.threats[0]) is Threat:
+            return {}
+        inputs = self.samples.probe().to(self.model.placement()[0] or self.samples.device)
+        with seeded(0, inputs.device):
+            rows = self.samples.probed
+            return {RULE: {repr(t.eps): rule_digest(t, inputs, rows) for t in self.threats}}
 
     def _options(self) -> dict[str, Any]:
         threat, given = self.threats[0], vars(self.goal).items()

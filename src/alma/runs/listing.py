@@ -19,7 +19,8 @@ _ROWS_AT_ONCE = 4096
 def squared_errors(job: Job, scores: dict[str, Tensor], name: str) -> Tensor:
     """Turn each input's distance into a mean squared error."""
     if not job.samples.mixed:
-        return scores[name].square() / job.samples.values_each
+        one = job.model.reconstructed(torch.empty(1, *job.samples.shape, device="meta"))
+        return scores[name].square() / one.numel()
     shapes = torch.tensor([job.samples.shape_of(index) for index in scores["index"].tolist()])
     return scores[name].square() / shapes.prod(1)
 
@@ -28,6 +29,7 @@ def write_listing(job: Job, store: RunStore) -> None:
     table, later = job.samples.table, ["score", "clean_score"]
     later += ["succeeded", "already"] * (job.goal.threshold is not None)
     later += ["radius"] * job.threats[0].smallest
+    later += ["win_rate"] * any("win_rate" in next(iter(s))[1] for s in _with_results(job, store))
     later += ["proved", "bound"] * job.proving.prove
     header = ["index", "name", "eps", *_FIGURES, "method", *later]
     labels = (

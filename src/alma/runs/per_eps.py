@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from alma.analysis.proofs.prover import Prover
 from alma.goals import Quality
+from alma.model.fingerprints import rounding_of
 from alma.problem import Outcome
 from alma.progress import Progress, part_of
 from alma.results import quality
@@ -23,6 +25,8 @@ from alma.search.search import Found, Known
 from alma.store import files
 from alma.store.shards import Shards
 
+SCORES_DIFFER = "its stored attacks now score differently"
+
 
 def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
     """Score the stored perturbations again, and drop the batches that have lost a file."""
@@ -31,23 +35,32 @@ def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
         indices = stored["index"].tolist()
         pictures = png.names(job, shards.number, indices) if "png_damage" in stored else ()
         if universal != store.has(shards.universal) or not all(map(store.has, pictures)):
+            job.warn(f"A batch in {store.folder} has lost a file, and is attacked again: {name}.")
             store.remove(name)
-        elif attack.problem.tracer.repeatable:
-            again = attack.replay(indices, shards.holding(indices, [(name, stored)]))
-            now = joined(outcome.scores for outcome in again)
+        elif can_repeat(attack, store.folder / name):
+            deltas = shards.holding(indices, [(name, stored)])
+            now = joined(
+                outcome.scores for outcome in attack.as_one(indices).replay(indices, deltas)
+            )
             pairs = [(stored[key], now[key].cpu()) for key in ("score", "damage")]
             if threshold := job.goal.threshold:  # so that no outlier hides a change in the rest
                 sizes = stored["score"].abs().clamp(min=abs(threshold))
                 pairs.append((pairs[0][0] / sizes, pairs[0][1] / sizes))
-            if not all(agree(*pair) for pair in pairs):
+            if not all(agree(*pair, rounding_of(job.model)) for pair in pairs):
                 return False
     return True
 
 
-def agree(stored: Tensor, now: Tensor) -> bool:
-    """Whether two batches differ by no more than the rounding of another device."""
+def can_repeat(attack: Attack, stored: Path) -> bool:
+    """Whether a file's figures can be made again. A seed draws other numbers on each device."""
+    tracer, here = attack.problem.tracer, attack.device.type
+    moved = tracer.random and files.read_metadata(stored).get("device", here) != here
+    return tracer.repeatable and not moved
+
+
+def agree(stored: Tensor, now: Tensor, rounding: float) -> bool:
     before, after = (side.cpu().double().nan_to_num(-1, -1, -1) for side in (stored, now))
-    return bool((before - after).norm() <= 1e-3 * before.norm() + 1e-6)
+    return bool((before - after).norm() <= rounding * before.norm() + 1e-6)
 
 
 def attack_remaining(
@@ -79,7 +92,7 @@ def attack_remaining(
     run = partial(settled, prover, attack) if prover else attack.run
     find = _with_what_is_known(attack, shards, smaller if own else None, clock)
     for outcome in run(own, part_of(progress, before, 1 - before), find):
-        _store(job, attack, shards, outcome)
+        store_batch(job, attack, shards, outcome)
         clock.skip(len(outcome.indices) * each)
     job.workers.wait()
     if job.workers.leads:
@@ -124,7 +137,7 @@ def _with_what_is_known(
     return find
 
 
-def _store(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
+def store_batch(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
     tensors = _measured(job, outcome)
     if job.export_png and png.can_hold(attack.problem.threat.eps):
         with attack.ledger.until(math.inf):  # the batch is found, and is worth finishing
@@ -150,9 +163,9 @@ def _measured(job: Job, outcome: Outcome) -> dict[str, Tensor]:
     tensors = {name: v for name, v in outcome.scores.items() if name != "clean_damage"} | {
         "index": torch.tensor(outcome.indices),
         "amplification": torch.where(length > 0, outcome.scores["damage"] / length, 0),
-        "input_error": row_norm(attacked - output),
-        "error_to_original": row_norm(clean - output),
-        "clean_error": row_norm(clean - clean_output),
+        "input_error": row_norm(job.model.reconstructed(attacked) - output),
+        "error_to_original": row_norm(job.model.reconstructed(clean) - output),
+        "clean_error": row_norm(job.model.reconstructed(clean) - clean_output),
     }
     if not job.settings.universal:
         tensors["perturbation"] = attacked - clean

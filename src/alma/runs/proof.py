@@ -13,7 +13,7 @@ from alma.model import Tracer
 from alma.problem import Outcome
 from alma.progress import Progress, part_of, silent
 from alma.results.proof import Proof, Shares
-from alma.rows import marked, spread
+from alma.rows import marked
 from alma.runs.job import Job
 from alma.search.attack import Attack, Find, joined
 
@@ -125,10 +125,4 @@ def _worse_of(attack: Attack, old: Outcome, new: Outcome) -> Outcome:
     worse &= (new.tensors["attacked"] != old.tensors["attacked"]).reshape(len(worse), -1).any(1)
     if attack.problem.threat.smallest:
         worse &= ~_broken(attack, old)
-
-    def mixed(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {k: torch.where(spread(worse, v), after[k], v) for k, v in before.items()}
-
-    methods = [METHOD if on else name for name, on in zip(old.methods, worse.tolist(), strict=True)]
-    tensors, scores = mixed(old.tensors, new.tensors), mixed(old.scores, new.scores)
-    return replace(old, tensors=tensors, scores=scores, methods=methods)
+    return old.replaced(worse, new, METHOD)

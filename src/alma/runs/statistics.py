@@ -26,10 +26,12 @@ def paired_ratio(top: Tensor, bottom: Tensor) -> Ratio:
     return Ratio(value, *map(float, found.confidence_interval))
 
 
-def paired_change(now: Tensor, before: Tensor) -> Ratio:
+def paired_change(now: Tensor, before: Tensor, most: float = math.inf) -> Ratio:
     """Return (mean(now) − mean(before)) / |mean(before)|, with Student's interval over the pairs.
 
     The interval is the delta method's. Resampling a table's million rows would take minutes.
+    For values that are never negative it is of the ratio's logarithm, and so ends above −100 %.
+    It also ends where the mean would pass the `most` that it can be.
     """
     from scipy.special import stdtrit  # slow to import, and seldom needed
 
@@ -41,7 +43,10 @@ def paired_change(now: Tensor, before: Tensor) -> Ratio:
         return Ratio(value, math.nan, math.nan)
     residuals = (now - before * float(now.mean()) / base) / base
     reach = float(stdtrit(count - 1, 0.975)) * float(residuals.std()) / math.sqrt(count)
-    return Ratio(value, value - reach, value + reach)
+    if now.min() < 0 or before.min() < 0 or value <= -1:
+        return Ratio(value, value - reach, value + reach)
+    ratio, factor = 1 + value, math.exp(min(reach / (1 + value), 700))
+    return Ratio(value, ratio / factor - 1, min(ratio * factor, most / base) - 1)
 
 
 def highest_share(count: int, sampled: int) -> float:

@@ -46,6 +46,7 @@ def summarise(
     clean_error = float(squared_errors(job, scores, "clean_error").mean())
     origin = job.origin(tracer, "audit")
     steps = max(result.steps or job.settings.budget for result in results)
+    left = unexplained(attack, scores, least_variance=255**-2)
     return Summary(
         format=files.FORMAT,
         trusted=not unfinished and all(result.trusted for result in results),
@@ -58,7 +59,7 @@ def summarise(
         conditioning=_conditioning(job, attack, unfinished, part_of(progress, 0.5, 0.5)),
         origin=replace(origin, settings=origin.settings | {"steps": steps}),
         sample_rate=job.samples.sample_rate,
-        explained=1 - unexplained(attack, scores, least_variance=255**-2),
+        explained=None if left is None else 1 - left,
         column_axis=job.column_axis,
         columns=_columns(job),
         worst=_figures_of(job, {name: v[order] for name, v in scores.items()}, examples),
@@ -111,11 +112,8 @@ def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:
         yield job.plan.sentence()
     if tracer.encoder_only:
         yield "The search used the encoder alone. One through the decoder may do more damage."
-    if tracer.mixes_rows:
-        yield (
-            "The model's output for one input depends on the others in its batch, and so do these "
-            "figures. Use the batch size that you deploy with (--batch-size)."
-        )
+    if tracer.mixes_rows and not tracer.depends_on_batch:
+        yield "The model rounds a whole batch at one scale, so its rounding depends on the batch."
     if job.samples.bounded and 0 < job.samples.probe().max() <= 1.001 / 255:
         yield "The inputs are almost black. If they are masks of 0 and 1, save them as floats."
     if job.export_png and not all(map(png.can_hold, job.budgets)):

@@ -13,7 +13,7 @@ from torch import Tensor
 from alma.compute.batch_size import BatchSize
 from alma.compute.workers import Workers
 from alma.data import Samples
-from alma.problem import Outcome, Problem
+from alma.problem import SURE_DRAWS, Outcome, Problem
 from alma.progress import Progress, part_of, silent
 from alma.results import Blocker
 from alma.results.record import Record
@@ -64,6 +64,12 @@ class Attack:
         other.batches = self.batches
         return other
 
+    def as_one(self, indices: Sequence[int]) -> "Attack":
+        """Return this attack with a batch that holds all these inputs, if they fit."""
+        other = copy.copy(self)
+        other.batches = replace(self.batches, size=len(indices))
+        return other
+
     def under(self, problem: Problem) -> "Attack":
         """Return this attack at another eps. The model is not examined again."""
         other = self.like(problem, self.settings)
@@ -101,7 +107,8 @@ class Attack:
         inputs = len(self.scored) if inputs is None else inputs
         search = settings.budget * (FOR_COLUMNS if threat.max_changed else 1) + _EXAMINING
         if threat.smallest:
-            search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + 2)
+            judging = SURE_DRAWS if self.problem.tracer.random else 2
+            search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + judging)
         scoring = SCORING * (settings.scoring_draws if self.problem.tracer.random else 1)
         searched = min(len(self.fitted), MINIBATCH) if settings.universal else inputs
         return self._mean_size * (searched * search + inputs * scoring)
@@ -221,7 +228,11 @@ class Attack:
 
     def _succeeds(self, indices: Sequence[int], rows: Tensor, delta: Tensor) -> Tensor:
         chosen = [indices[row] for row in rows.tolist()]
-        return self._scored(self.inputs(chosen), chosen, delta).scores["radius"].isfinite()
+        inputs, problem = self.inputs(chosen), self.problem
+        if problem.tracer.random:  # the draws that score it must play no part in choosing it
+            attacked = problem.threat.apply(inputs, chosen, delta)
+            return problem.surely_won(inputs, chosen, attacked, self.settings.seed)
+        return self._scored(inputs, chosen, delta).scores["radius"].isfinite()
 
     def _universal(self, workers: Workers, find: Find) -> Found:
         inputs, search = self.samples.take(self.fitted), self.search

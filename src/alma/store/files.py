@@ -4,7 +4,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -77,9 +77,12 @@ def read_json(path: Path, newest_format: int = FORMAT) -> dict[str, Any]:
     return content
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, without: Collection[str] = ()) -> dict[str, Tensor]:
+    """Return copies. The library's own tensors map the file, which Windows then cannot replace."""
     try:
-        return safetensors.torch.load_file(path)
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name not in without]  # noqa: SIM118
+            return {name: file.get_tensor(name).clone() for name in names}
     except (OSError, SafetensorError) as error:
         raise AlmaError(
             f"{path} is missing, truncated or not a safetensors file ({error}). "

@@ -2,8 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,21 @@ from alma.store.contents import REPORT_FILE, RUN_FILE, SUMMARY_FILE
 
 _ELSEWHERE = "Choose another --out."
 _FOREIGN = "files that alma did not write"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The terms on which a run takes a folder."""
+
+    overwrite: bool = False
+    data: Sequence[Path] = ()
+    """The files of its inputs, which may not lie in the folder."""
+    models: Sequence[Path] = ()
+    """The files of its model, which it may not replace."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What stands for the entries that an older identity lacks."""
+    rounding: float = 1e-3
+    warn: Callable[[str], None] = warnings.warn
 
 
 class RunStore:
@@ -87,43 +104,46 @@ class RunStore:
             yield
 
     @contextmanager
-    def claimed(
-        self,
-        run: Mapping[str, Any],
-        overwrite: bool,
-        defaults: Mapping[str, Any] | None = None,
-        inputs: Iterable[Path] = (),
-    ) -> Iterator[None]:
+    def claimed(self, run: Mapping[str, Any], claim: Claim) -> Iterator[None]:
         """Hold the folder for `run`, and keep what the same run has finished there.
 
-        `run` has a `kind` and an `identity`, in which `defaults` stand for what an older record
-        lacks. The model's `behaviour` and a digest of its `code` may come with them.
+        `run` has a `kind` and an `identity`. The model's `behaviour` and a digest of its `code`
+        may come with them.
         """
         wanted = json.loads(json.dumps(to_plain({"format": files.FORMAT, "behaviour": (), **run})))
-        asked = wanted, overwrite, to_plain(defaults or {}), {path.resolve() for path in inputs}
         if self.folder.exists() and not self.folder.is_dir():
             raise AlmaError(f"{self.folder} is a file. Give a folder for the results.")
         if not self._list.parent.exists():
-            self._resumes(*asked)  # a folder that is refused does not even get a lock
+            self._resumes(wanted, claim)  # a folder that is refused does not even get a lock
         with self.locked():
-            if not self._resumes(*asked):
+            resumes = self._resumes(wanted, claim)
+            if not resumes and not claim.overwrite:
+                self.discard(
+                    "the code of the model, the goal or the threat has changed", claim.warn
+                )
+            elif not resumes:
                 self.clear()
             files.write_json(self.output(RUN_FILE), wanted)
             yield
 
-    def copy_to(self, folder: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+    def discard(self, reason: str, warn: Callable[[str], None]) -> None:
+        """Start the run again, and first say so if it has finished any work."""
+        if self.written() - {RUN_FILE}:
+            warn(f"The work in {self.folder} is discarded and done again, because {reason}.")
+        self.clear()
+
+    def copy_to(self, folder: Path, claim: Claim) -> None:
         if folder.resolve() != self.folder.resolve():
             target = RunStore(folder)
-            with self.locked(), target.claimed(self.record(), overwrite, inputs=inputs):
+            with self.locked(), target.claimed(self.record(), claim):
                 target.clear()  # even of the same run, whose batches may be cut differently
                 for name in self.written():
                     files.write_bytes(target.output(name), (self.folder / name).read_bytes())
 
-    def _resumes(
-        self, wanted: dict[str, Any], overwrite: bool, defaults: dict[str, Any], inputs: set[Path]
-    ) -> bool:
+    def _resumes(self, wanted: dict[str, Any], claim: Claim) -> bool:
         """Refuse the folder, or say whether what it holds is this run's."""
-        ours, kind = self.written(), wanted["kind"]
+        ours, kind, overwrite = self.written(), wanted["kind"], claim.overwrite
+        inputs = {path.resolve() for path in (*claim.data, *claim.models)}
         try:
             held = self.record() if RUN_FILE in ours else {}
         except AlmaError:
@@ -134,8 +154,9 @@ class RunStore:
             raise AlmaError(f"{self.folder} holds a model from `alma {held['kind']}`. {_ELSEWHERE}")
         if used := sorted(inputs & {(self.folder / name).resolve() for name in ours}):
             raise AlmaError(f"{used[0]} is an input, and would be replaced. {_ELSEWHERE}")
+        self._refuse_holding(claim.data)
         self._refuse_foreign(sorted(contents.present(self.folder, wanted) - ours))
-        difference = _difference(held, wanted, defaults)
+        difference = _difference(held, wanted, claim)
         same_code = held.get("code", wanted.get("code")) == wanted.get("code")
         if not (difference or same_code) and kind == "defend":  # it would lose trained filters
             difference = "model code"
@@ -145,6 +166,13 @@ class RunStore:
             what = f"a different run (another {difference})" if held else _FOREIGN
             raise AlmaError(f"{self.folder} holds {what}. {_ELSEWHERE[:-1]}, or add --overwrite.")
         return same_code and not (difference or overwrite)
+
+    def _refuse_holding(self, data: Sequence[Path]) -> None:
+        """A folder with a run in it is passed over when data is read."""
+        root = self.folder.resolve()
+        for parent, path in {path.parent: path for path in data}.items():
+            if parent.resolve().is_relative_to(root):
+                raise AlmaError(f"{self.folder} holds an input of this run, {path}. {_ELSEWHERE}")
 
     def _refuse_foreign(self, names: Sequence[str]) -> None:
         if names:
@@ -166,16 +194,22 @@ class RunStore:
         return names if finished or not summary.exists() else names - {SUMMARY_FILE, REPORT_FILE}
 
 
-def _difference(held: dict[str, Any], wanted: dict[str, Any], defaults: dict[str, Any]) -> str:
+def _difference(held: dict[str, Any], wanted: dict[str, Any], claim: Claim) -> str:
     if held.get("kind") != wanted["kind"]:
         return "command"
+    earlier = to_plain(dict(claim.defaults)) | held["identity"]
     for key, value in wanted["identity"].items():
-        if (defaults | held["identity"]).get(key) != value:
+        if earlier.get(key) != value:
             return str(key)
-    return "" if behaves_alike(held.get("behaviour", ()), wanted["behaviour"]) else "model output"
+    return "" if behaves_alike(held, wanted, claim.rounding) else "model output"
 
 
-def behaves_alike(before: Sequence[Any], now: Sequence[Any]) -> bool:
-    """Compare two stored lists of outputs, up to the rounding of another device."""
-    pairs = ((float(a or 0), float(b or 0)) for a, b in zip(before, now, strict=False))
-    return all(math.isclose(a, b, rel_tol=1e-3, abs_tol=1e-3) for a, b in pairs)
+def behaves_alike(before: Mapping[str, Any], now: Mapping[str, Any], rounding: float) -> bool:
+    """Compare two records of a model's outputs, as far as both have them."""
+    for key in ("behaviour", "with_fixed_draws"):
+        for one, other in zip(before.get(key) or (), now.get(key) or (), strict=False):
+            if not math.isclose(
+                float(one or 0), float(other or 0), rel_tol=rounding, abs_tol=rounding
+            ):
+                return False
+    return True

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -17,8 +18,8 @@ Shard = tuple[str, dict[str, Tensor]]
 
 
 def read_scored(path: Path) -> dict[str, Tensor]:
-    """Read a file of results. One without scores is from before there were other goals."""
-    tensors = files.read_tensors(path)
+    """Read all but the perturbations. A file with no scores is from when damage was the goal."""
+    tensors = files.read_tensors(path, without=["perturbation"])
     damage, noise = tensors["damage"], tensors["noise_damage"]
     return {
         "score": damage,
@@ -57,6 +58,7 @@ class Shards:
         name = name or f"perturbations/{self.number:02}-{int(tensors['index'][0]):09}.safetensors"
         metadata = {"format": str(files.FORMAT), "methods": json.dumps(list(methods))}
         metadata["record"] = json.dumps(to_plain(record))
+        metadata["device"] = tensors["score"].device.type
         files.write_tensors(self.store.output(name), tensors, metadata)
 
     def write_shared(self, delta: Tensor, fitted: list[int], method: str, record: Record) -> None:
@@ -65,7 +67,7 @@ class Shards:
         files.write_tensors(self.store.output(self.universal), tensors, metadata)
 
     def __iter__(self) -> Iterator[Shard]:
-        """Yield each file's name and its tensors, which are mapped until they are used."""
+        """Yield each file's name and its figures."""
         pattern = f"perturbations/{self.number:02}-{'[0-9]' * 9}.safetensors"
         last = None
         if self.with_unfinished and self.store.has(self.unfinished):
@@ -87,17 +89,17 @@ class Shards:
     def record(self) -> Record:
         """Add up what the searches noted. A batch from an earlier release has noted nothing."""
         names = [name for name, _ in self] + [self.universal] * self.store.has(self.universal)
-        return total(map(self._record_of, names))
+        return total(map(self.record_of, names))
 
     def best_so_far(self) -> tuple[dict[int, Tensor], int]:
         """Return the perturbations of a batch that was cut short, and the steps that it had."""
         if not self.store.has(self.unfinished):
             return {}, 0
         tensors = files.read_tensors(self.store.folder / self.unfinished)
-        deltas = zip(tensors["index"].tolist(), tensors["perturbation"].clone(), strict=True)
-        return dict(deltas), self._record_of(self.unfinished).steps
+        deltas = zip(tensors["index"].tolist(), tensors["perturbation"], strict=True)
+        return dict(deltas), self.record_of(self.unfinished).steps
 
-    def _record_of(self, name: str) -> Record:
+    def record_of(self, name: str) -> Record:
         stored = files.read_metadata(self.store.folder / name).get("record", "{}")
         return from_plain(Record, json.loads(stored))
 
@@ -106,7 +108,7 @@ class Shards:
         parts: dict[str, list[Tensor]] = {"index": [torch.zeros(0)]}
         methods: list[str] = []
         for name, tensors in self:
-            for key in tensors.keys() - {"perturbation"}:
+            for key in tensors:
                 parts.setdefault(key, []).append(tensors[key].to(torch.float64, copy=True))
             methods += self.methods(name)
         index, order = torch.cat(parts.pop("index")).long().sort()
@@ -118,7 +120,7 @@ class Shards:
 
     def finder(self) -> Callable[[Sequence[int]], Tensor]:
         """Return a function that reads any inputs' perturbations, from their own files alone."""
-        stored = [(name, tensors["index"].clone()) for name, tensors in self]
+        stored = [(name, tensors["index"]) for name, tensors in self]
         index, order = torch.cat([own for _, own in stored]).sort()
         owners = torch.repeat_interleave(torch.tensor([len(own) for _, own in stored]))[order]
 
@@ -142,21 +144,25 @@ class Shards:
             shared = files.read_tensors(self.store.folder / self.universal)["perturbation"]
             return lambda _: shared
         found, wanted = dict[int, Tensor](), torch.tensor(indices)
-        for _, tensors in among or self:
-            rows = torch.isin(tensors["index"], wanted)
-            pairs = tensors["index"][rows].tolist(), tensors["perturbation"][rows]
-            found.update(zip(*pairs, strict=True))
+        for name, tensors in among or self:
+            if (rows := torch.isin(tensors["index"], wanted)).any():
+                pairs = tensors["index"][rows].tolist(), self._perturbations_in(name)[rows]
+                found.update(zip(*pairs, strict=True))
         return lambda rows: torch.stack([found[index] for index in rows])
 
     def in_order(self) -> Iterator[tuple[list[int], Tensor]]:
         """Yield indices and their perturbations, in the order of the data."""
-        stored = [tensors for _, tensors in self]
+        names, stored = zip(*((name, tensors["index"]) for name, tensors in self), strict=True)
+        read = lru_cache(maxsize=1)(self._perturbations_in)
         shared = self.perturbations([]) if self.store.has(self.universal) else None
-        index = torch.cat([tensors["index"] for tensors in stored])
-        owners = torch.repeat_interleave(torch.tensor([len(part["index"]) for part in stored]))
+        index = torch.cat(stored)
+        owners = torch.repeat_interleave(torch.tensor([len(part) for part in stored]))
         taken = [0] * len(stored)  # after a resume, one shard's rows may lie among another's
         runs = owners[index.argsort()].unique_consecutive(return_counts=True)
         for owner, count in torch.stack(runs, 1).tolist():
             rows, taken[owner] = slice(taken[owner], taken[owner] + count), taken[owner] + count
-            delta = stored[owner]["perturbation"][rows] if shared is None else shared
-            yield stored[owner]["index"][rows].tolist(), delta
+            delta = read(names[owner])[rows] if shared is None else shared
+            yield stored[owner][rows].tolist(), delta
+
+    def _perturbations_in(self, name: str) -> Tensor:
+        return files.read_tensors(self.store.folder / name)["perturbation"]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from alma.errors import AlmaError
 from alma.model.state import seeded
 from alma.progress import Progress, silent
-from alma.store.run_store import RunStore
+from alma.store.run_store import Claim, RunStore
 from alma.zoo.base import ZooModel
 from alma.zoo.families import FAMILIES, build, find_architecture
 from alma.zoo.folders import CONFIG_FILE, STATE_FILE, WEIGHTS_FILE, read_folder, write_folder
@@ -81,7 +81,8 @@ def train(
     """
     data, store = _fingerprint(images), RunStore(folder)
     run = {"kind": "train", "identity": {"data": digest or data["sha256"], **asdict(recipe)}}
-    with store.claimed(run, overwrite, {f.name: f.default for f in fields(Recipe)}, inputs):
+    defaults = {field.name: field.default for field in fields(Recipe)}
+    with store.claimed(run, Claim(overwrite, inputs, defaults=defaults)):
         if store.has(CONFIG_FILE) and store.has(WEIGHTS_FILE):
             model = read_folder(folder).to(device)
         else:

@@ -9,7 +9,7 @@ from alma.analysis.proofs.boxes import Boxes
 from alma.analysis.proofs.network import ROUNDING, UNDERFLOW, rounding_of
 from alma.analysis.proofs.options import Proving
 from alma.analysis.proofs.reader import read
-from alma.analysis.proofs.refusals import refusal, refusing
+from alma.analysis.proofs.refusals import WITHOUT, refusal, refusing
 from alma.analysis.proofs.splitting import Question, Splitting
 from alma.analysis.proofs.zonotopes import enclose
 from alma.goals import Damage, FalseAlarm, Hide
@@ -134,6 +134,8 @@ def _require_provable(problem: Problem) -> None:
         )
     if threat.through is not None:
         raise refusal("the input goes `through` another step first", "Leave that out.")
+    if tracer.model.hints.row is not None:
+        raise refusal("the model returns one row of each window", WITHOUT)
     if tracer.random:
         raise refusal(
             f"the model draws random numbers ({tracer.draws[0]})",
