@@ -114,10 +114,11 @@ def test_a_chosen_method_is_not_trusted_if_it_only_just_misses_a_threshold():
     assert audit.results[0].succeeded == 0 and "default_attack" in failed(audit)
 
 
-def test_a_model_that_mixes_its_batch_and_a_mask_read_as_black_get_warnings(images):
+def test_a_model_that_mixes_its_batch_is_doubted_and_a_mask_read_as_black_gets_a_warning(images):
     model = models.Altered(lambda z: z - z.mean(0) / 2 + torch.arange(len(z)).sum())
-    first, second = alma.audit(model, (images > 0.5).byte(), EPS, steps=1).summary.warnings
-    assert "others in its batch" in first and "almost black" in second
+    summary = alma.audit(model, (images > 0.5).byte(), EPS, steps=1).summary
+    failed = [check.detail for check in summary.headline.checks if not check.passed]
+    assert "others in its batch" in " ".join(failed) and "almost black" in summary.warnings[0]
 
 
 def test_a_universal_audit_reports_only_held_out_images(vae, crops, tmp_path):

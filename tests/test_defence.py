@@ -118,7 +118,7 @@ def test_a_saved_defence_gives_the_same_outputs_in_a_new_process(crops, tmp_path
     save_file({"x": crops}, tmp_path / "x")
     program = (
         "import alma, safetensors.torch as st;"
-        "st.save_file({'y': alma.load('saved')(st.load_file('x')['x'])}, 'y')"
+        "st.save_file({'y': alma.load('saved', run_code=True)(st.load_file('x')['x'])}, 'y')"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)
     assert torch.equal(load_file(tmp_path / "y")["y"], defended(crops))

@@ -142,7 +142,8 @@ def test_a_defence_says_what_to_do_next(cli, tmp_path):
     assert "--method tune" in after(1) and "--steps" not in after(1)
     whole = after(1, summary.origin.command.replace("--steps 2", "--train all"))
     assert "--method fresh" in whole and "--train" not in whole
-    assert after(0.5) == "alma audit 'a b' 'my photos' --size 8 --eps 8/255 --out 'a b-audit'"
+    audit = "alma audit 'a b' 'my photos' --size 8 --eps 8/255 --base scaled.py:loud"
+    assert after(0.5) == f"{audit} --out 'a b-audit'"
     assert cli(*shlex.split(after(0.5))[1:])[0] == 0
 
 

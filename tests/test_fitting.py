@@ -62,6 +62,15 @@ def test_the_right_range_is_not_doubted_on_bright_or_dark_pictures(vae, crops, l
     assert not job_for(vae, low + (high - low) * crops, 0, {}).model.about.warnings
 
 
+def test_a_poor_fit_in_an_assumed_range_is_doubted_until_the_range_is_named(crops):
+    model = Wrapped(nn.Identity(), lambda inner, x: 0.7 * inner(x))
+    doubted = alma.audit(model, crops[::8], steps=40).summary
+    (failed,) = [check for check in doubted.headline.checks if not check.passed]
+    assert "--value-range 0,1" in failed.detail and "-1,1" in doubted.warnings[0]
+    named = alma.Autoencoder(model, value_range=(0.0, 1.0))
+    assert alma.audit(named, crops[::8], steps=40).summary.trusted
+
+
 def test_logits_are_noticed(vae, images):
     logits = Wrapped(vae, lambda inner, x: inner(x).logit(1e-3))
     with pytest.warns(UserWarning, match="end its forward with torch.sigmoid"):
@@ -158,6 +167,7 @@ def test_labels_that_do_not_fit_are_named(conditional):
     model, labels = conditional
     for arguments, message in (
         ({"label": labels[:5]}, "5 rows, and the data 7"),
+        ({"label": labels.repeat(2)}, "14 rows, and the data 7"),
         ({"label": labels, "lable": labels}, "no argument 'lable'"),
     ):
         with pytest.raises(alma.AlmaError, match=message):

@@ -1,6 +1,7 @@
 """Exit codes, and runs set beside a baseline."""
 
 import json
+import math
 import shutil
 
 import numpy as np
@@ -150,8 +151,13 @@ def test_a_baseline_from_the_first_release_is_compared(cli, tmp_path):
 def test_the_interval_is_students_against_a_constant_and_covers_the_truth():
     now = torch.randn(12).double() + 5
     found, expected = paired_change(now, torch.full_like(now, 4)), stats.ttest_1samp(now, 4)
-    ends = [end / 4 - 1 for end in expected.confidence_interval()]
-    assert [found.low, found.high] == pytest.approx(ends)
+    mean, ends = float(now.mean()), expected.confidence_interval()
+    in_logarithms = [mean / 4 * math.exp(end / mean - 1) - 1 for end in ends]
+    assert [found.low, found.high] == pytest.approx(in_logarithms)
+    signed = paired_change(now - 5, torch.full_like(now, -1))
+    assert [signed.low, signed.high] == pytest.approx([end - 4 for end in ends])
+    wide = paired_change(torch.tensor([0.1, 9, 0.1]), torch.tensor([10.0, 8, 12]))
+    assert -1 < wide.low < wide.value < 0
     before = torch.rand(1000, 30).double() + 1
     after = 1.1 * before + 0.2 * torch.randn(1000, 30)
     covered = [r.low < 0.1 < r.high for r in map(paired_change, after, before)]

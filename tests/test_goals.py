@@ -121,11 +121,11 @@ def test_a_goal_from_a_file_gets_a_threshold_and_a_comparison(cli, photos, tmp_p
         "def red(model, x, clean): return model(x)[:, 0].mean((1, 2))"
     )
     given = [f"{MODELS}:codec", photos, "--goal", f"{tmp_path / 'aims.py'}:red", "--limit", 4]
-    given += ["--threshold", 0.5, "--steps", 10]
+    given += ["--threshold", 0.6, "--steps", 10]
     assert cli("audit", *given, "--out", tmp_path / "audit")[0] == 0
     rows = [(float(r["clean_score"]), float(r["score"])) for r in table_of(tmp_path / "audit")]
     assert all(after > before for before, after in rows)
-    crossed = sum(before <= 0.5 < after for before, after in rows)
+    crossed = sum(before <= 0.6 < after for before, after in rows)
     assert summary_of(tmp_path / "audit")["results"][0]["succeeded"] == crossed
     grid = ["--objectives", "latent,auto", "--distances", "l2", "--modes", "per-image"]
     assert "default does the most" in cli("compare", *given, *grid, "--out", tmp_path / "both")[1]

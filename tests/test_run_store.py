@@ -271,14 +271,14 @@ class TestAStrangersDefence:
     )
     def test_never_has_a_file_inside_it_run(self, naming, tmp_path, place):
         with pytest.raises(alma.AlmaError, match=r"inside the defence.*--base"):
-            alma.load(naming(f"{place}:make"))
+            alma.load(naming(f"{place}:make"), run_code=True)
         assert not (tmp_path / "ran").exists()
         alma.load("gift", base=INPUTS[0])
 
     def test_cannot_get_round_that_through_another_defence(self, naming, tmp_path):
         naming("gift/inside.py:make", shutil.copytree("gift", tmp_path / "second"))
         with pytest.raises(alma.AlmaError, match="inside the defence"):
-            alma.load(naming("second"))
+            alma.load(naming("second"), run_code=True)
         assert not (tmp_path / "ran").exists()
 
     def test_is_not_replaced_by_a_defence_that_is_built_on_it(self, naming, cli):
@@ -290,9 +290,10 @@ class TestAStrangersDefence:
 
     def test_has_any_other_file_named_or_forbidden(self, naming, tmp_path, cli, capsys):
         folder = naming(f"{tmp_path}/outside.py:make", run_code=True)
-        code, _, errors = cli("conditioning", folder, INPUTS[1], "--no-run-code")
-        assert code == 2 and "outside.py" in errors and not (tmp_path / "ran").exists()
-        alma.load(naming(f"{tmp_path}/outside.py:make"))
+        for flags in ((), ("--no-run-code",)):
+            code, _, errors = cli("conditioning", folder, INPUTS[1], *flags)
+            assert code == 2 and "outside.py" in errors and not (tmp_path / "ran").exists()
+        alma.load(naming(f"{tmp_path}/outside.py:make"), run_code=True)
         assert "outside.py" in capsys.readouterr().err and (tmp_path / "ran").exists()
 
 

@@ -11,7 +11,7 @@ import alma
 from alma.goals import Tokens
 
 CODEBOOK = 0.15 * torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
-EDGES = torch.tensor([-0.5, 0.0, 0.3])
+EDGES = torch.tensor([-0.4, -0.2, -0.05, 0.1, 0.3])
 
 
 class Tokeniser(nn.Module):

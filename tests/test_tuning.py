@@ -111,7 +111,7 @@ def test_saved_weights_load_strictly_and_through_the_weights_flag(crops, tmp_pat
     fresh = models.Altered()
     fresh.load_state_dict(load_file(tmp_path / "alone.safetensors"))
     by_flag = alma.load(f"{MODELS}:Altered", weights=tmp_path / "saved/weights.safetensors")
-    for model in (fresh, by_flag, alma.load(tmp_path / "saved")):
+    for model in (fresh, by_flag, alma.load(tmp_path / "saved", run_code=True)):
         assert torch.equal(model(crops), tuned(crops))
     assert not torch.equal(tuned(crops), models.Altered()(crops))
     with pytest.raises(alma.AlmaError, match="exists"):
@@ -138,8 +138,8 @@ def test_a_base_that_was_trained_further_is_saved_with_its_filters(tmp_path, whe
     defended = alma.defend(base, rows, steps=1)
     defended.module.base.vae.fc1.bias.data += 0.1 * (when == "after")
     defended.save(tmp_path / "first")
-    alma.load(tmp_path / "first").save(tmp_path / "second")
-    assert torch.equal(alma.load(tmp_path / "second")(rows), defended(rows))
+    alma.load(tmp_path / "first", run_code=True).save(tmp_path / "second")
+    assert torch.equal(alma.load(tmp_path / "second", run_code=True)(rows), defended(rows))
 
 
 @pytest.mark.parametrize("method", ["fresh", "tune"])

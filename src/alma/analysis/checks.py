@@ -95,6 +95,8 @@ def _reconstructs(attack: Attack, scores: Scores) -> Check:
     left = unexplained(attack, scores)
     if left is None:
         return Check("reconstructs", True, "Not judged: most of these inputs raise an alarm.")
+    if left <= 1 and (doubt := attack.problem.tracer.model.about.range_doubt):
+        return Check("reconstructs", False, doubt)
     if left <= 1:
         return Check("reconstructs", True, "Its outputs resemble its inputs.")
     detail = (

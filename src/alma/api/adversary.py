@@ -124,7 +124,7 @@ class Adversary:
     def _examined(self, clean: Tensor) -> Attacker:
         if is_unbuilt(self._model.module):
             raise AlmaError("The model's lazy layers have no weights yet. Call it once first.")
-        job = job_for(self._model, clean, self._eps, self._options)
+        job = job_for(self._model, clean, self._eps, self._options | {"limit": len(clean)})
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         with job.traced() as tracer:
             problem = job.attack(tracer).problem

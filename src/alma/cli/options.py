@@ -53,7 +53,7 @@ class Loading:
 
     weights: Annotated[Path | None, "A checkpoint for the factory's model."] = None
     base: Annotated[str | None, "For a defence: its base model."] = None
-    run_code: Annotated[bool, "Let a defence's folder have the file that it names run."] = False
+    run_code: Annotated[bool | None, "Let a defence's folder have the file it names run."] = None
     value_range: Annotated[str | None, "The model's range: 0,1, or none for raw numbers."] = None
     mean: Annotated[str | None, "The model's normalisation, such as 0.485,0.456,0.406."] = None
     std: Annotated[str | None, "The model's normalisation, such as 0.229,0.224,0.225."] = None
@@ -140,7 +140,7 @@ def parse_device(text: str, shards: bool = False) -> torch.device:
 def parse_hints(given: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords of `alma.load` that the options ask for."""
     hints = {name: given[name] for name in ("weights", "base", "latent") if given[name]}
-    hints["run_code"] = given["run_code"]
+    hints["run_code"] = bool(given["run_code"])
     for name in ("value_range", "mean", "std"):
         if given.get(name) is not None:
             hints[name] = _numbers(name, given[name])

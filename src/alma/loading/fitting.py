@@ -124,14 +124,11 @@ def _with_checked_arguments(model: Autoencoder, count: int, limited: bool) -> Au
     if own and (note := f"{OWN_ARGUMENTS} {' and '.join(own)}.") not in model.about.notes:
         model = model.changed().described(note)
     for name, value in own.items():
-        if len(value) == count:
-            continue
-        counts = f"The argument {name!r} has {len(value):,} rows, and the data {count:,} inputs."
-        if len(value) < count:
-            raise AlmaError(f"{counts} Give one row for each input.")
-        if not limited:
-            warning = f"{counts} Its first rows were used; check that they are these inputs' own."
-            model = model.changed().described(warnings=(*model.about.warnings, warning))
+        if len(value) < count or (len(value) > count and not limited):
+            raise AlmaError(
+                f"The argument {name!r} has {len(value):,} rows, and the data {count:,} inputs. "
+                "Give one row for each input."
+            )
     return model
 
 

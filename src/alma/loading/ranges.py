@@ -21,6 +21,8 @@ _CLEARLY, _FAR = 1.25, 1.5
 """How many times smaller the error must be to overrule a guess, and to warn."""
 _RECONSTRUCTS = 0.8
 """The most error that is still a reconstruction, as a share of that of the best flat grey."""
+_WORKS = 0.5
+"""The same for a range that the model works in, although another may suit it better."""
 _NEGLIGIBLE = 0.5 / 255
 
 
@@ -34,6 +36,7 @@ def with_checked_range(
     own = _error(output, rows)
     if own < _NEGLIGIBLE:
         return model
+    is_poor = own > _WORKS * float(rows.double().std(correction=0))
     low, high = float(output.min()), float(output.max())
     squashed = _error(output.sigmoid(), rows)
     if low < -1.5 and model.hints.output is None and _is_better(squashed, own, rows, _FAR):
@@ -41,6 +44,7 @@ def with_checked_range(
             model,
             f"The model's output runs from {low:.3g} to {high:.3g}, and matches its input "
             "only after a sigmoid. If it returns logits, end its forward with torch.sigmoid.",
+            is_poor,
         )
     flags, other, error = _best_other(model, samples, rows, indices)
     # Anything but the library's two ranges is too unusual to take without being told.
@@ -59,11 +63,11 @@ def with_checked_range(
     figures = f"a root mean square error of {error:.3g} against {own:.3g}"
     if overrules:
         return other.described(f"It ran with {flags}, as it reconstructs better so: {figures}.")
-    return _warned(
-        model,
+    warning = (
         f"The model reconstructs far better with {flags}: {figures}. If it was trained so, "
-        "these figures are of the wrong range. Run again with that option.",
+        "these figures are of the wrong range. Run again with that option."
     )
+    return _warned(model, warning, is_poor)
 
 
 def _best_other(
@@ -107,5 +111,10 @@ def _is_better(error: float, than: float, rows: Tensor, factor: float) -> bool:
     return factor * error < than and error < _RECONSTRUCTS * float(rows.double().std(correction=0))
 
 
-def _warned(model: Autoencoder, warning: str) -> Autoencoder:
-    return model.changed().described(warnings=(*model.about.warnings, warning))
+def _warned(model: Autoencoder, warning: str, is_poor: bool) -> Autoencoder:
+    warned = model.changed().described(warnings=(*model.about.warnings, warning))
+    if is_poor and not model.about.range_is_named and model.value_range:
+        low, high = model.value_range
+        confirm = f"If it is right as it is, say so with --value-range {low:g},{high:g}."
+        warned.described(range_doubt=f"The model's range is in doubt. {confirm}")
+    return warned

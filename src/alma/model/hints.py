@@ -47,6 +47,9 @@ class About:
     """A digest of the weights that `source` gave."""
     warnings: Sequence[str] = ()
     """Reasons to think that the audit is not of the model as its owner runs it."""
+    range_doubt: str = ""
+    """The one of them that no verdict can stand beside, until the user names the range."""
+    range_is_named: bool = False
     sample_rate: int | None = None
     audio_channels: int | None = None
     units: Literal["known", "stated", "guessed"] = "stated"

@@ -29,6 +29,9 @@ from alma.model.state import evaluating, set_mode
 
 __all__ = ["About", "Autoencoder", "Hints"]
 
+_PIXELS = (0.0, 1.0)
+"""The default range. A caller who names the same one gives another tuple."""
+
 
 class Autoencoder(nn.Module):
     """A model that takes and returns images in [0, 1], whatever it uses inside.
@@ -61,7 +64,7 @@ class Autoencoder(nn.Module):
         decoder: nn.Module | None = None,
         *,
         encoder: nn.Module | None = None,
-        value_range: tuple[float, float] | None = (0.0, 1.0),
+        value_range: tuple[float, float] | None = _PIXELS,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         latent: str | Sequence[str] | None = None,
@@ -92,6 +95,7 @@ class Autoencoder(nn.Module):
         self._quantised = is_quantised(self.module)
         notes = (guess, self._quantised and gradient_note(self.module))
         self.about = About(notes=tuple(note for note in notes if note))
+        self.described(range_is_named=value_range is not _PIXELS)
         self._scale, self._shift = affine(self.hints)
         self._converts = bool((self._scale != 1).any() or (self._shift != 0).any())
         self.output_path: returns.Path | None = None
@@ -113,7 +117,9 @@ class Autoencoder(nn.Module):
         kept: dict[str, Any] = vars(self.hints) | {"arguments": self.arguments}
         changed = Autoencoder(self.module if module is None else module, **kept | hints)
         restated = {"value_range", "mean", "std"} & hints.keys()
-        changed.about = replace(self.about, units="stated") if restated else self.about
+        changed.about = self.about
+        if restated:
+            changed.described(units="stated", range_is_named=True, range_doubt="")
         return changed
 
     def described(self, *notes: str, **about: Any) -> "Autoencoder":

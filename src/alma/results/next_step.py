@@ -53,6 +53,10 @@ def after_defence(summary: DefenceSummary) -> Step:
     defended = "defended" if call.in_python else shlex.quote(call.value("out") or "defended")
     audit = replace(call, function="audit", arguments=(defended, call.arguments[1]))
     audit = audit.only([*FOR_DEFEND, "out"]).without("base", "crops").given(eps=eps)
+    if call.only(["base", "run_code"]).options:  # its base is a defence, with a base of its own
+        audit = audit.given(run_code=True)
+    elif not call.in_python:
+        audit = audit.given(base=summary.origin.model)
     if doubts(summary):
         reason = "Do not decide on this figure. Attack the defended model harder:"
         return _step(reason, audit.given(effort="thorough"), "thorough")
