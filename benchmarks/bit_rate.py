@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import alma
-from alma.data import Reading, open_samples
+from alma.data import DataOptions, open_samples
 from benchmarks.pgd import tuned_runs
 from benchmarks.timing import SHARED
 from tests.adapters.compressai_support import models
@@ -19,7 +19,7 @@ EPS, STEPS, SIDE = 8 / 255, 200, 64
 
 
 def crops(part: str, count: int) -> Tensor:
-    reading = Reading(size=SIDE, crops=count)
+    reading = DataOptions(size=SIDE, crops=count)
     return open_samples(SHARED / "photos" / part, reading).take(range(count))
 
 

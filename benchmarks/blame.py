@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import alma
-from alma.analysis.blame import blame
+from alma.blame.attribution import blame
+from alma.blame.blame_results import Blame
 from alma.model import traced
-from alma.results import Blame
 from benchmarks.timing import SHARED
 
 PLACES = {

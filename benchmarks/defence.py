@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import alma
-from alma.data import Reading, open_samples
+from alma.data import DataOptions, open_samples
 from benchmarks.replication import trained
 from benchmarks.timing import SHARED
 
@@ -61,17 +61,17 @@ def model_of(name: str) -> alma.Autoencoder:
 @cache
 def training_images(data: str) -> torch.Tensor:
     if data == "fashion":
-        images = open_samples("fashion-mnist", Reading()).take(range(SQUARES))
+        images = open_samples("fashion-mnist", DataOptions()).take(range(SQUARES))
         return torch.nn.functional.pad(images, (2, 2, 2, 2))  # as the arena's images are
     if data == "resized fashion":
-        return open_samples("fashion-mnist", Reading(size=(32, 32))).take(range(SQUARES))
-    reading = Reading(size=(32, 32), crops=SQUARES)
+        return open_samples("fashion-mnist", DataOptions(size=(32, 32))).take(range(SQUARES))
+    reading = DataOptions(size=(32, 32), crops=SQUARES)
     return open_samples(SHARED / "photos/train", reading).take(range(SQUARES))
 
 
 def test_images(data: str) -> torch.Tensor:
     if data == "resized fashion":
-        return open_samples("fashion-mnist:test", Reading(size=(32, 32))).take(range(32))
+        return open_samples("fashion-mnist:test", DataOptions(size=(32, 32))).take(range(32))
     return load_file(SHARED / "arena/images.safetensors")[data] / 255
 
 

@@ -11,7 +11,7 @@ import torch
 from alma.api.jobs import job_for
 from alma.gradients import Relaxation
 from alma.loading.models import wrap
-from alma.zoo.families import build
+from alma.paper.zoo.families import build
 from benchmarks.timing import seconds
 
 SHAPES = {"nvae": (3, 64, 64), "diffae": (3, 256, 256)}

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import interpolate
 
 import alma
-from alma.compute import batch_size
+from alma.search import batch_size
 from benchmarks import peers, subjects, unseen
 from benchmarks.timing import DEVICE, Row, seconds
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import alma
-from alma.zoo.families import build
+from alma.paper.zoo.families import build
 from benchmarks import peers, subjects
 from benchmarks.subjects import Subject
 from benchmarks.timing import DEVICE, Row, median_seconds, seconds

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from alma import demo
-from alma.data import Reading
-from alma.data.pictures import open_pictures
+from alma.data import DataOptions
+from alma.data.image.pictures import open_pictures
 from alma.progress import silent
 
 WEIGHTS = Path(__file__).parent / "weights"
@@ -78,7 +78,7 @@ NETWORKS = {"transformer": Transformer, "recurrent": Recurrent, "diffusers_vae":
 
 
 def crops(count: int, side: int, names=demo.AUDITED_PHOTOGRAPHS) -> Tensor:
-    folder, reading = demo.photograph_folder(), Reading(size=(side, side), crops=count)
+    folder, reading = demo.photograph_folder(), DataOptions(size=(side, side), crops=count)
     return open_pictures([folder / n for n in names], folder, reading, silent).take(range(count))
 
 

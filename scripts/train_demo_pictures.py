@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from alma import demo
-from alma.data.pixels import decode
+from alma.data.image.pixels import decode
 from alma.demo.networks import PictureAutoencoder
 
 SIDE, BATCH = 64, 8

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import alma
-from alma.analysis.proofs.options import Proving
-from alma.analysis.proofs.prover import Prover
 from alma.goals import Damage, FalseAlarm, Hide
 from alma.model import traced
-from alma.problem import Problem
+from alma.problem.problem import Problem
+from alma.proofs.proof_options import Proving
+from alma.proofs.prover import Prover
 from alma.threats import Threat
 
 WIDTH = 4

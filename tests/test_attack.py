@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import alma
 from alma.api.jobs import job_for
-from alma.search.distances import DISTANCES
-from alma.search.objectives import OBJECTIVES
-from alma.search.optimizers import OPTIMIZERS
-from alma.threats.threat import Threat
+from alma.paper.objectives.distances import DISTANCES
+from alma.paper.objectives.layer_objectives import OBJECTIVES
+from alma.problem.threats.threat import Threat
+from alma.search.steppers import OPTIMIZERS
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
 from tests.support import Wrapped, damage_of
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import alma
-from alma.data import Reading, open_samples
-from alma.loading.samples import samples_for
+from alma.data import DataOptions, open_samples
+from alma.loading.fit_data import samples_for
 from tests.support import summary_of
 
 
@@ -18,7 +18,7 @@ def tone(rate, seconds=0.1, pitch=440):
 
 
 def opened(source, **options):
-    samples = open_samples(source, Reading(**options))
+    samples = open_samples(source, DataOptions(**options))
     return samples.take(range(len(samples))).numpy(), " ".join(samples.notes)
 
 
@@ -55,7 +55,7 @@ def test_clips_get_the_models_rate_and_channels(tmp_path, channels):
     shrill = tone(44100) + tone(44100, pitch=20000) / 2
     soundfile.write(tmp_path / "b.flac", np.stack([shrill, 0 * shrill], 1), 44100)
     (tmp_path / "cover.jpg").touch()
-    samples = samples_for(codec(24000, channels), tmp_path, Reading())
+    samples = samples_for(codec(24000, channels), tmp_path, DataOptions())
     assert samples.shape == (channels, 2400) and samples.sample_rate == 24000
     gains = np.array([[1], [0.5]] if channels == 1 else [[1, 1], [1, 0]])
     error = samples.take([0, 1]).numpy() - gains[..., None] * tone(24000)

@@ -12,8 +12,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import nn
 
 import alma
-from alma.data.pixels import decode
-from alma.report import write_report
+from alma.data.image.pixels import decode
+from alma.report.pages import write_report
 from tests import models
 from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, table_of
 

@@ -12,10 +12,10 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.analysis import blame as blaming
-from alma.analysis.blame import blame
+from alma.audit.audit_run import Audit
+from alma.blame import attribution as blaming
+from alma.blame.attribution import blame
 from alma.model import traced
-from alma.runs.audit import Audit
 from tests.support import ROOT, Wrapped, shared, summary_of
 
 EPS = 8 / 255

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 import alma
-from alma.report import write_report
+from alma.report.pages import write_report
 from tests.support import ROOT, save_pictures, table_of
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 import alma
 from alma import demo
-from alma.runs.statistics import paired_ratio
-from alma.search.paper_protocol import perturbed
+from alma.audit.intervals import paired_ratio
+from alma.paper.compare.authors_protocol import perturbed
 from tests.support import summary_of, table_of
 
 

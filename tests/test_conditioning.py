@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd.functional import jacobian
 
 import alma
-from alma.model.spectra import jacobian_spectrum
+from alma.paper.conditioning.spectra import jacobian_spectrum
 from tests.support import Wrapped
 
 

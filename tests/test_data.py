@@ -12,13 +12,13 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import alma
-from alma.data import Reading, open_samples
-from alma.threats.eps import parse_budgets
+from alma.data import DataOptions, open_samples
+from alma.problem.threats.eps import parse_budgets
 from tests.support import save_pictures
 
 
 def read(source, **options):
-    samples = open_samples(source, Reading(**options))
+    samples = open_samples(source, DataOptions(**options))
     return samples.take(range(len(samples)))
 
 
@@ -74,7 +74,7 @@ def test_every_form_does_the_damage_of_its_clean_png(tmp_path, vae, images):
         meant.convert("RGB").save(clean / f"{number}.png")
     for litter in (".DS_Store", "._a.jpg", "notes.txt"):
         (messy / litter).write_bytes(b"\0\5\26\7")
-    samples = open_samples(messy, Reading(size=(32, 32)))
+    samples = open_samples(messy, DataOptions(size=(32, 32)))
     assert [samples.name(i) for i in range(len(samples))] == list(forms)
     # The default attack would pass what it learns on the lossy pictures to the others.
     alone = {"effort": "quick", "objective": "output"}
@@ -88,7 +88,7 @@ def test_a_truncated_picture_is_named(tmp_path, images):
     (tmp_path / "002.png").write_bytes((tmp_path / "002.png").read_bytes()[:400])
     with pytest.raises(alma.AlmaError, match=r"002\.png is truncated.*--skip-unreadable"):
         read(tmp_path)
-    samples = open_samples(tmp_path, Reading(skip_unreadable=True))
+    samples = open_samples(tmp_path, DataOptions(skip_unreadable=True))
     assert len(samples) == 3 and "002.png" in samples.notes[0]
 
 

@@ -15,7 +15,7 @@ from alma import demo
 from alma.defence import training
 from alma.defence.filters import Filter, Place
 from alma.defence.purification import Purified
-from alma.zoo.families import build
+from alma.paper.zoo.families import build
 from tests import models
 from tests.support import MODELS, ROOT, damage_of, summary_of
 

@@ -8,8 +8,9 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.data import Reading, open_samples
-from alma.results import CleanCost, Headline, defence_wording
+from alma.data import DataOptions, open_samples
+from alma.defence.defence_summary import CleanCost, Headline
+from alma.report import defence_wording
 from tests import models
 from tests.adapters import compressai_support
 from tests.support import MODELS, summary_of
@@ -94,7 +95,7 @@ def test_a_tokeniser_is_defended_against_tokens_and_the_changed_ones_are_counted
 
 def test_fewer_of_a_detectors_alarms_can_be_hidden_at_the_same_threshold():
     model = alma.Autoencoder(demo.detector(), value_range=None)
-    goal, samples = alma.goals.Hide(demo.DETECTOR_THRESHOLD), Reading(columns=demo.COLUMNS)
+    goal, samples = alma.goals.Hide(demo.DETECTOR_THRESHOLD), DataOptions(columns=demo.COLUMNS)
     rows = open_samples(demo.READINGS, samples).take(range(300))
 
     def alarms(model, rows):

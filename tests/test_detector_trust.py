@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import alma
+from alma.defence.defence_summary import CleanCost, Headline
 from alma.goals import FalseAlarm, Hide
-from alma.results import CleanCost, Headline, defence_wording
+from alma.report import defence_wording
 from tests.support import Wrapped, summary_of
 
 DRAWS = torch.Generator().manual_seed(0)

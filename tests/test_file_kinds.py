@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import alma
-from alma.data import Reading, open_samples
+from alma.data import DataOptions, open_samples
 
 TONE = (np.sin(np.arange(10_000) / 9) * 2**14).astype(np.int16)
 
@@ -66,7 +66,7 @@ MODELS = {
 def test_data_of_another_kind_is_named(tmp_path, name):
     DATA[name][0](tmp_path / name)
     with pytest.raises(alma.AlmaError) as refusal:
-        open_samples(tmp_path / name, Reading())
+        open_samples(tmp_path / name, DataOptions())
     assert_names(refusal, tmp_path / name, DATA[name][1])
 
 
@@ -103,7 +103,7 @@ def miscounted(path, changes):
     ],
 )
 def test_a_whole_sound_whose_header_miscounts_gives_all_its_samples(tmp_path, name, changes):
-    samples = open_samples(miscounted(tmp_path / name, changes), Reading())
+    samples = open_samples(miscounted(tmp_path / name, changes), DataOptions())
     assert np.array_equal(samples.take([0])[0, 0].numpy(), TONE / 2**15)
 
 
@@ -111,4 +111,4 @@ def test_a_whole_sound_whose_header_miscounts_gives_all_its_samples(tmp_path, na
 def test_tags_after_a_sound_are_no_samples(tmp_path, tail):
     path = miscounted(tmp_path / "a.wav", {})
     path.write_bytes(path.read_bytes() + tail)
-    assert open_samples(path, Reading()).shape == (1, len(TONE))
+    assert open_samples(path, DataOptions()).shape == (1, len(TONE))

@@ -17,15 +17,18 @@ from torch import nn
 
 import alma
 from alma import demo
+from alma.audit.store.files import read_result
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.upgrade import read_summary
+from alma.audit.summary import Origin
 from alma.cli import COMMANDS, app_with, main
-from alma.report import charts, crossings, signals
-from alma.results import DefenceSummary, Origin, wording
-from alma.results.calls import SWITCHES, Call
-from alma.results.next_step import FOR_DEFEND, after_defence, next_step
+from alma.data.array import line_plots
+from alma.defence.defence_summary import DefenceSummary
+from alma.report import charts, threshold_charts
+from alma.report.calls import SWITCHES, Call
+from alma.report.next_step import FOR_DEFEND, after_defence, next_step
 from alma.search.settings import EFFORTS
-from alma.store.files import read_result
-from alma.store.run_store import RunStore
-from alma.store.summaries import read_summary
+from alma.text import percent
 from tests.support import ROOT, save_pictures, summary_of
 from tests.test_gate import DETECTOR, HIDE
 from tests.test_gate import MODELS as SCALED
@@ -168,7 +171,7 @@ def test_the_baselines_notice_gives_the_change_under_attack_first(cli, tmp_path)
     ],
 )
 def test_a_few_never_read_as_none_nor_nearly_all_as_all(share, written):
-    assert wording.percent(share) == written
+    assert percent(share) == written
 
 
 def test_a_scaled_tables_assumptions_give_the_unit_of_eps(cli, tmp_path):
@@ -278,7 +281,7 @@ def test_every_panel_plots_the_attacked_channel_against_time(monkeypatch, tmp_pa
         windows, tolerance = windows.mT, tolerance.T
     model = alma.Autoencoder(nn.Sequential(nn.Identity(), nn.Tanh()), value_range=None)
     drawn = []
-    monkeypatch.setattr(signals, "_draw", lambda axes, values, *_: drawn.append(values))
+    monkeypatch.setattr(line_plots, "_draw", lambda axes, values, *_: drawn.append(values))
     monkeypatch.setattr("matplotlib.figure.Figure.legend", lambda *_, **__: None)
     alma.audit(model, windows[:1], 0.1, tolerance=tolerance, layout=layout, out="run")
     channel = windows[0, :, 7] if layout == "ntc" else windows[0, 7]
@@ -294,11 +297,12 @@ def test_a_million_rows_draw_the_exact_curve_with_few_points(cli, tmp_path):
     radius[radius > 0.2] = torch.inf
     after = before.where(radius.isinf(), demo.DETECTOR_THRESHOLD / 2)
     scores = {"index": torch.arange(count), "radius": radius, "clean_score": before, "score": after}
-    sizes, counts = crossings.count_against_eps(summary, scores).axes[0].lines[0].get_data()
+    sizes, counts = threshold_charts.count_against_eps(summary, scores).axes[0].lines[0].get_data()
     assert len(sizes) < 500
     assert all(counts[at] == (radius <= sizes[at]).sum() for at in (1, 200, -1))
     assert (
-        sum(len(line.get_xdata()) for line in crossings.each(summary, scores).axes[0].lines) < 3000
+        sum(len(line.get_xdata()) for line in threshold_charts.each(summary, scores).axes[0].lines)
+        < 3000
     )
 
 

@@ -13,9 +13,9 @@ from torch.nn.functional import avg_pool2d, mse_loss
 
 import alma
 from alma.api.jobs import job_for
-from alma.data import Reading, open_samples
-from alma.loading.fitting import for_any_size
-from alma.loading.samples import samples_for
+from alma.data import DataOptions, open_samples
+from alma.loading.fit_data import samples_for
+from alma.loading.fit_model import for_any_size
 from tests.adapters.models import diffusers_model
 from tests.support import Wrapped, damage_of, damages_in, save_pictures, summary_of
 from tests.test_long_runs import ONE_THREAD, TWO_WORKERS
@@ -52,7 +52,7 @@ def test_a_wrong_range_is_reported_with_the_flag_that_mends_it(
     assert said in cli("conditioning", model, photos)[2]
     cli(*command, *said.split())
     mended = summary_of(run)
-    images = open_samples(photos, Reading()).take(range(4))
+    images = open_samples(photos, DataOptions()).take(range(4))
     assert not mended["warnings"]
     assert mended["clean_psnr"] == pytest.approx(-10 * mse_loss(vae(images), images).log10().item())
 
@@ -114,7 +114,7 @@ def test_a_convolutional_model_is_padded_no_further_than_it_needs(strides, size)
     down = [nn.Conv2d(3, 3, stride, stride) for stride in strides]
     up = [nn.ConvTranspose2d(3, 3, stride, stride) for stride in reversed(strides)]
     model, image = nn.Sequential(nn.Conv2d(3, 3, 1), *down, *up), torch.rand(1, 3, *size)
-    fitted = for_any_size(alma.Autoencoder(model), open_samples(image, Reading(layout="nchw")))
+    fitted = for_any_size(alma.Autoencoder(model), open_samples(image, DataOptions(layout="nchw")))
     assert fitted.hints.multiple == np.prod(strides)
     extra = [-side % fitted.hints.multiple for side in size]
     margins = [(0, 0), (0, 0), *((total // 2, total - total // 2) for total in extra)]
@@ -179,7 +179,7 @@ def test_labels_are_never_matched_to_other_inputs_unseen(conditional, photos, re
     model, labels = conditional
     with pytest.raises(alma.AlmaError, match="an argument for each input"):
         samples_for(
-            alma.Autoencoder(model, arguments={"label": labels}), photos, Reading(**reading)
+            alma.Autoencoder(model, arguments={"label": labels}), photos, DataOptions(**reading)
         )
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
 from alma.model import Trace
-from alma.search.distances import DISTANCES, l2
-from alma.search.objectives import Objective, layer_weights
+from alma.paper.objectives.distances import DISTANCES, l2
+from alma.paper.objectives.layer_objectives import Objective, layer_weights
 
 A, B = torch.tensor([[1.0, 2, 3, 6]]), torch.tensor([[4.0, 0, 2, 2]])
 

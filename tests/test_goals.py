@@ -11,7 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import nn
 
 import alma
-from alma.data import Reading, open_samples
+from alma.data import DataOptions, open_samples
 from alma.data.samples import fit
 from alma.goals import Quality, Rate, Target
 from tests import models
@@ -132,7 +132,7 @@ def test_a_goal_from_a_file_gets_a_threshold_and_a_comparison(cli, photos, tmp_p
     latent, default = summary_of(tmp_path / "both")["results"]
     asked = {"goal": f"{tmp_path / 'aims.py'}:red", "threshold": 0.5, "steps": 10}
     alone = alma.attack(
-        alma.load(given[0]), open_samples(photos, Reading()).take(range(4)), **asked
+        alma.load(given[0]), open_samples(photos, DataOptions()).take(range(4)), **asked
     )
     assert default["mean_score"] == pytest.approx(float(alone.score.mean()), rel=1e-4)
     assert default["mean_score"] <= np.mean(rows, 0)[1] + 1e-6  # an audit keeps what checks find

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import alma
-from alma.compute import batch_size
 from alma.model.memory import in_parts, recomputed
+from alma.search import batch_size
 from tests.support import Wrapped
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.ao import quantization
 
 import alma
-from alma.zoo.checkpoints import load_weights, read_checkpoint
+from alma.model.weights.checkpoints import load_weights, read_checkpoint
 from tests.support import summary_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

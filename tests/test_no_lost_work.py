@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import alma
-from alma.compute.execution import gains_from_channels_last
-from alma.data import Reading, open_samples
+from alma.data import DataOptions, open_samples
 from alma.errors import is_out_of_memory
 from alma.goals import Quality
 from alma.gradients import script
+from alma.model.execution import gains_from_channels_last
 from alma.model.precision import deterministic_kernels
 from tests.support import MODELS, Wrapped, damage_of, save_pictures, summary_of
 
@@ -88,7 +88,7 @@ def test_an_out_folder_that_holds_inputs_is_refused(cli, images, tmp_path, out):
 def test_every_folder_that_is_passed_over_is_named(cli, images, tmp_path):
     save_pictures(images, tmp_path), save_pictures(images, tmp_path / ".thumbnails")
     assert cli("attack", alma.demo.MODEL, tmp_path, "--steps", 1, "--out", tmp_path / "run")[0] == 0
-    samples = open_samples(tmp_path, Reading())
+    samples = open_samples(tmp_path, DataOptions())
     assert len(samples) == 4
     assert {note.partition("left out: ")[2] for note in samples.notes} == {".thumbnails.", "run."}
 

@@ -8,10 +8,10 @@ from PIL import Image, ImageCms
 from torch import nn
 
 import alma
-from alma.data import Reading, open_samples
-from alma.data.copies import copy_names, png_of
-from alma.data.pixels import decode, read_picture
-from alma.loading.samples import samples_for
+from alma.data import DataOptions, open_samples
+from alma.data.image.copies import copy_names, png_of
+from alma.data.image.pixels import decode, read_picture
+from alma.loading.fit_data import samples_for
 from tests.support import MODELS, damages_in, save_pictures
 
 SHAPES = [(3, 9, 13), (3, 20, 7), (3, 9, 13)]
@@ -26,7 +26,7 @@ def pictures():
 def test_files_and_lists_keep_each_size(tmp_path, pictures, options):
     folder = save_pictures(pictures, tmp_path)
     for source in (pictures, [Image.open(path) for path in sorted(folder.iterdir())], folder):
-        samples = open_samples(source, Reading(**options))
+        samples = open_samples(source, DataOptions(**options))
         assert samples.mixed and [samples.shape_of(i) for i in range(3)] == SHAPES
         assert all(map(torch.equal, samples.take([0, 2]), pictures[::2]))
         assert torch.equal(samples.take([1])[0], pictures[1])
@@ -39,15 +39,15 @@ def test_files_and_lists_keep_each_size(tmp_path, pictures, options):
 def test_a_model_of_known_size_resizes_files_unless_told_not_to(tmp_path, pictures):
     model = alma.Autoencoder(nn.Conv2d(3, 3, 1)).described(input_shape=(3, 8, 8))
     folder = save_pictures(pictures, tmp_path)
-    fitted = samples_for(model, folder, Reading(mixed_sizes=True))
+    fitted = samples_for(model, folder, DataOptions(mixed_sizes=True))
     assert fitted.shape == (3, 8, 8) and not fitted.mixed
-    assert samples_for(model, folder, Reading(size="own")).shape_of(1) == SHAPES[1]
+    assert samples_for(model, folder, DataOptions(size="own")).shape_of(1) == SHAPES[1]
 
 
 def test_the_channels_are_found_though_the_model_needs_padding(tmp_path, pictures):
     grey = nn.Sequential(nn.PixelUnshuffle(4), nn.Conv2d(16, 16, 1), nn.PixelShuffle(4))
     folder = save_pictures(pictures, tmp_path)
-    samples = samples_for(alma.Autoencoder(grey), folder, Reading(size="own"))
+    samples = samples_for(alma.Autoencoder(grey), folder, DataOptions(size="own"))
     assert samples.shape_of(1) == samples.take([1]).shape[1:] == (1, 20, 7)
 
 
@@ -113,9 +113,9 @@ def test_copies_keep_their_names_and_never_share_one(tmp_path):
     (tmp_path / "d").mkdir()
     for name in ("a.jpg", "a.png", "b.v2.JPG", "d/a.webp"):
         Image.new("RGB", (2, 2)).save(tmp_path / name)
-    names = copy_names(open_samples(tmp_path, Reading()))
+    names = copy_names(open_samples(tmp_path, DataOptions()))
     assert names == ["a.jpg.png", "a.png", "b.v2.png", "d/a.png"]
-    assert copy_names(open_samples(torch.ones(1, 3, 2, 2), Reading())) == ["000000.png"]
+    assert copy_names(open_samples(torch.ones(1, 3, 2, 2), DataOptions())) == ["000000.png"]
 
 
 def test_training_asks_for_one_size(cli, tmp_path, pictures):

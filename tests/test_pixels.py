@@ -14,19 +14,21 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import alma
-from alma.data import Reading, open_samples
-from alma.loading.samples import samples_for
+from alma.data import DataOptions, open_samples
+from alma.loading.fit_data import samples_for
 
 RAMP = np.arange(0, 256, 17, dtype=np.uint8).reshape(4, 4)
 COLOUR = np.stack([RAMP, RAMP.T, 255 - RAMP], -1)
 
 
 def read(source, **options):
-    return open_samples(source, Reading(**options)).take([0])[0].numpy()
+    return open_samples(source, DataOptions(**options)).take([0])[0].numpy()
 
 
 def left_out(source):
-    return " ".join(note for note in open_samples(source, Reading()).notes if "left out" in note)
+    return " ".join(
+        note for note in open_samples(source, DataOptions()).notes if "left out" in note
+    )
 
 
 def drawing(mode):
@@ -95,7 +97,7 @@ def test_a_pillow_image_gives_the_pixels_of_its_file(tmp_path, mode):
 def test_pillow_images_get_the_channels_that_the_model_takes(channels):
     model = alma.Autoencoder(nn.Conv2d(channels, channels, 1))
     pixels = (
-        samples_for(model, [drawing("RGBA").crop((0, 0, 2, 2))], Reading()).take([0])[0].numpy()
+        samples_for(model, [drawing("RGBA").crop((0, 0, 2, 2))], DataOptions()).take([0])[0].numpy()
     )
     assert len(pixels) == channels
     assert np.allclose(pixels[-1], (RAMP if channels == 4 else 255 - RAMP)[:2, :2] / 255)
@@ -104,7 +106,7 @@ def test_pillow_images_get_the_channels_that_the_model_takes(channels):
 @pytest.mark.parametrize("collate", [list, lambda batch: tuple(zip(*batch, strict=True))])
 def test_a_loader_that_does_not_stack_gives_every_picture(collate):
     pairs = [(torch.rand(3, 5 + number, 6), number) for number in range(3)]
-    samples = open_samples(DataLoader(pairs, 2, collate_fn=collate), Reading(size="own"))
+    samples = open_samples(DataLoader(pairs, 2, collate_fn=collate), DataOptions(size="own"))
     assert len(samples) == 3 and all(torch.equal(samples.take([n])[0], x) for x, n in pairs)
 
 

@@ -10,11 +10,11 @@ from scipy.optimize import lsq_linear
 from torch import nn
 
 import alma
-from alma.analysis.proofs.bounds import bound
-from alma.analysis.proofs.curves import Clamp, Square, Tanh
-from alma.analysis.proofs.network import Layer, Linear, Network
-from alma.analysis.proofs.reader import read
 from alma.goals import Damage, FalseAlarm, Hide
+from alma.proofs.bounds import bound
+from alma.proofs.network import Layer, Linear, Network
+from alma.proofs.reader import read
+from alma.proofs.relaxations import Clamp, Square, Tanh
 from benchmarks.proofs import case
 from tests.support import Wrapped, shared
 
@@ -57,7 +57,7 @@ def test_no_sampled_corner_or_attacked_point_passes_the_bound(seed, eps):
     curves = [nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid]
     model = random_network([curves[n] for n in torch.randperm(4)[: 1 + seed % 3]])
     # Exporting is most of the time, so the three goals share one reading.
-    with mock.patch("alma.analysis.proofs.prover.read", return_value=read(model, torch.ones(1, 4))):
+    with mock.patch("alma.proofs.prover.read", return_value=read(model, torch.ones(1, 4))):
         for kind in (Hide, FalseAlarm, Damage):
             assert_sound(model, kind, eps, *(torch.rand(3) < 0.5).tolist())
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import alma
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.upgrade import read_summary
 from alma.goals import FalseAlarm
-from alma.results.next_step import next_step
-from alma.store.run_store import RunStore
-from alma.store.summaries import read_summary
+from alma.report.next_step import next_step
 from tests.support import Wrapped, summary_of, table_of
 from tests.test_proofs import raw, spike
 

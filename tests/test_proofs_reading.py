@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import alma
-from alma.analysis.proofs.reader import read
 from alma.goals import Damage, FalseAlarm, Hide
+from alma.proofs.reader import read
 from tests.support import Wrapped
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import alma
+from alma.data.table.attacked_table import write_attacked
 from alma.goals import FalseAlarm
-from alma.runs.tables import write_attacked
 from tests.support import table_of
 from tests.test_tables import CLEAN, NAMES, VALUES, everything, opened, rows_in
 

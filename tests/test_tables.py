@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import alma
-from alma.data import Reading, open_samples, sheets
-from alma.loading.samples import samples_for
-from alma.runs.tables import write_attacked
+from alma.data import DataOptions, open_samples
+from alma.data.table import sheets
+from alma.data.table.attacked_table import write_attacked
+from alma.loading.fit_data import samples_for
 
 CLEAN = "time,level,flow,pump\n08:00,1.5,-20.25,0\n08:15,2.75,1200.5,1\n08:30,0.125,3,1\n"
 VALUES = [[1.5, -20.25, 0], [2.75, 1200.5, 1], [0.125, 3, 1]]
@@ -37,7 +38,7 @@ def saved(tmp_path):
 
 
 def opened(source, **options):
-    return open_samples(source, Reading(**options))
+    return open_samples(source, DataOptions(**options))
 
 
 def everything(samples):
@@ -196,7 +197,7 @@ def test_the_model_decides_which_way_round_a_window_is(saved):
     path, columns = saved(counting(12)), saved("column,increment\na,1\nb,\n", "columns.csv")
 
     def fitted(module, **options):
-        return samples_for(alma.Autoencoder(module), path, Reading(columns=columns, **options))
+        return samples_for(alma.Autoencoder(module), path, DataOptions(columns=columns, **options))
 
     by_time, by_column = fitted(nn.Linear(2, 2), window=3), fitted(nn.Conv1d(2, 2, 1), window=3)
     assert by_time.take([1]).tolist() == [[[3, -3], [4, -4], [5, -5]]]
@@ -214,8 +215,8 @@ def test_the_model_decides_which_way_round_a_window_is(saved):
 def test_columns_that_do_not_fit_the_model_are_listed(saved):
     model = alma.Autoencoder(nn.Linear(2, 2))
     with pytest.raises(alma.AlmaError, match=r"3 numeric columns.*level, flow, pump.*--columns"):
-        samples_for(model, saved(CLEAN), Reading())
-    assert samples_for(model, saved(CLEAN), Reading(columns=NAMES[:2])).shape == (2,)
+        samples_for(model, saved(CLEAN), DataOptions())
+    assert samples_for(model, saved(CLEAN), DataOptions(columns=NAMES[:2])).shape == (2,)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -12,8 +12,8 @@ from scipy import stats
 
 import alma
 from alma import demo
+from alma.audit.intervals import highest_share
 from alma.durations import as_option, parse_time
-from alma.runs.statistics import highest_share
 from tests.support import Wrapped, damage_of, damages_in, summary_of, table_of
 
 EPS = 8 / 255

@@ -12,7 +12,7 @@ from torch import nn
 import alma
 from alma import demo
 from alma.defence import training
-from alma.model import noise, state
+from alma.model import noise, restore
 from tests import models
 from tests.support import MODELS
 
@@ -146,7 +146,7 @@ def test_a_base_that_was_trained_further_is_saved_with_its_filters(tmp_path, whe
 def test_a_sampling_model_loads_where_its_seeds_give_other_draws(tmp_path, monkeypatch, method):
     model = Sampling()
     alma.defend(model, torch.rand(8, 9), 0.1, method=method, steps=1).save(tmp_path)
-    monkeypatch.setattr(noise, "seed_torch", lambda seed, on: state.seed_torch(seed + 1, on))
+    monkeypatch.setattr(noise, "seed_torch", lambda seed, on: restore.seed_torch(seed + 1, on))
     assert alma.load(tmp_path, base=model).plan.method == method
     model.spread = 0.5
     with pytest.raises(alma.AlmaError, match="other outputs"):

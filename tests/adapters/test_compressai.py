@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 import alma
 from alma.loading.adapters import adapt
-from alma.zoo.checkpoints import load_weights
+from alma.model.weights.checkpoints import load_weights
 from tests.adapters.compressai_support import models
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from alma.model.state import seeded
-from alma.zoo.families import build
+from alma.model.restore import seeded
+from alma.paper.zoo.families import build
 from tests.support import shared
 
 

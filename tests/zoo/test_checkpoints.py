@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from alma.errors import AlmaError
-from alma.zoo.checkpoints import load_weights, read_checkpoint
+from alma.model.weights.checkpoints import load_weights, read_checkpoint
 
 WEIGHTS = {"weight": torch.tensor([[2.0, 3.0]]), "bias": torch.tensor([5.0])}
 

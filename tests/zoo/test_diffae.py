@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from alma.errors import AlmaError
-from alma.zoo.diffae import diffusion
-from alma.zoo.diffae.config import DiffAEConfig
-from alma.zoo.diffae.model import DiffAE
-from alma.zoo.loading import read_model
+from alma.paper.zoo.diffae import diffusion
+from alma.paper.zoo.diffae.diffae import DiffAE
+from alma.paper.zoo.diffae.diffae_config import DiffAEConfig
+from alma.paper.zoo.recognition import read_model
 from tests.zoo.support import assert_within, pictures, random_model, recording
 
 TINY = DiffAEConfig((3, 8, 8), 4, 4, (1, 2), (1, 2, 2), (1,), (1,))

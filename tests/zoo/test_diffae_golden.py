@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from alma.zoo.checkpoints import entries_under
-from alma.zoo.diffae import diffusion
-from alma.zoo.families import build
-from alma.zoo.loading import read_model
+from alma.model.weights.checkpoints import entries_under
+from alma.paper.zoo.diffae import diffusion
+from alma.paper.zoo.families import build
+from alma.paper.zoo.recognition import read_model
 from tests.support import shared
 from tests.zoo.support import assert_within, listed_shapes, recording, shapes
 

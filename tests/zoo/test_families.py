@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from alma.errors import AlmaError
-from alma.model.state import seeded
-from alma.zoo.families import FAMILIES, build, rebuild
+from alma.model.restore import seeded
+from alma.paper.zoo.families import FAMILIES, build, rebuild
 from tests.zoo.support import assert_within, pictures, random_model, recording, shapes
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from alma.errors import AlmaError
-from alma.zoo.loading import is_trained_folder, read_model
+from alma.paper.zoo.recognition import is_trained_folder, read_model
 from tests.zoo.support import assert_within, pictures
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"

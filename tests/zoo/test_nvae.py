@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from alma.errors import AlmaError
-from alma.model.state import seeded
-from alma.zoo.loading import read_model
-from alma.zoo.nvae.config import NVAEConfig
-from alma.zoo.nvae.flows import Shift
-from alma.zoo.nvae.layers import NormalisedConv
-from alma.zoo.nvae.model import NVAE
-from alma.zoo.nvae.pixels import LogisticMixture
+from alma.model.restore import seeded
+from alma.paper.zoo.nvae.convolutions import NormalisedConv
+from alma.paper.zoo.nvae.flows import Shift
+from alma.paper.zoo.nvae.nvae import NVAE
+from alma.paper.zoo.nvae.nvae_config import NVAEConfig
+from alma.paper.zoo.nvae.pixel_distributions import LogisticMixture
+from alma.paper.zoo.recognition import read_model
 from tests.zoo.support import pictures
 
 

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from alma.errors import AlmaError
-from alma.zoo.checkpoints import entries_under, read_checkpoint
-from alma.zoo.families import build
-from alma.zoo.loading import read_model
-from alma.zoo.nvae.pixels import LogisticMixture
+from alma.model.weights.checkpoints import entries_under, read_checkpoint
+from alma.paper.zoo.families import build
+from alma.paper.zoo.nvae.pixel_distributions import LogisticMixture
+from alma.paper.zoo.recognition import read_model
 from tests.support import shared
 from tests.zoo.support import assert_within, listed_shapes, recording, shapes
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from alma.errors import AlmaError
-from alma.model.state import seeded
-from alma.zoo import training_state
-from alma.zoo.families import build
-from alma.zoo.loading import read_model
-from alma.zoo.training import Recipe, train
+from alma.model.restore import seeded
+from alma.paper.zoo import training_state
+from alma.paper.zoo.families import build
+from alma.paper.zoo.recognition import read_model
+from alma.paper.zoo.zoo_training import Recipe, train
 from tests.support import ROOT
 from tests.zoo.support import pictures
 

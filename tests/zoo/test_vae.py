@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
-from alma.model.state import seeded
-from alma.zoo.families import build
-from alma.zoo.gaussians import Gaussian, total_correlation
-from alma.zoo.vqvae import Codebook
+from alma.model.restore import seeded
+from alma.paper.zoo.families import build
+from alma.paper.zoo.gaussians import Gaussian, total_correlation
+from alma.paper.zoo.vqvae import Codebook
 from tests.zoo.support import assert_within, pictures
 
 

@@ -14,13 +14,13 @@ from alma.data.samples import check_range
 from alma.defence.attacker import Attacker
 from alma.defence.plan import LIMITS
 from alma.errors import AlmaError, require_positive
-from alma.goals import Goal
 from alma.loading.models import wrap
-from alma.model.state import borrowed, is_unbuilt, one_at_a_time
+from alma.model.restore import borrowed, is_unbuilt, one_at_a_time
+from alma.option_groups import takes
+from alma.problem.goals.goal import Goal
+from alma.problem.threats.eps import DEFAULT_EPS, parse_number
+from alma.problem.threats.threat import Threat
 from alma.rows import derive_seed
-from alma.runs.options import takes
-from alma.threats import Threat
-from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
 class Adversary:

@@ -8,25 +8,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alma.analysis.proofs.options import Proving
 from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, cautions, job_for, warn
-from alma.data import Reading
-from alma.goals import Goal
-from alma.loading.goals import Question
-from alma.model.state import one_at_a_time
+from alma.audit.attack_result import AttackResult
+from alma.audit.attack_run import run_attack
+from alma.audit.audit_run import Audit, run_audit
+from alma.data import DataOptions
+from alma.loading.named_goals import Question
+from alma.model.restore import one_at_a_time
+from alma.option_groups import takes
+from alma.paper.conditioning.measured import Conditioning
+from alma.problem.goals.goal import Goal
+from alma.problem.threats.eps import DEFAULT_EPS, parse_number
+from alma.problem.threats.threat import Threat
 from alma.progress import Progress
-from alma.results import AttackResult, Conditioning
-from alma.runs.attack import run_attack
-from alma.runs.audit import Audit, run_audit
-from alma.runs.options import takes
+from alma.proofs.proof_options import Proving
 from alma.search.settings import Settings
-from alma.threats import Threat
-from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
 @one_at_a_time()
-@takes(Reading, *READING)
+@takes(DataOptions, *READING)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold")
@@ -63,7 +64,7 @@ def attack(
 
 
 @one_at_a_time()
-@takes(Reading, "size", "layout")
+@takes(DataOptions, "size", "layout")
 @takes(Settings, "estimator", "kappa_cap")
 def conditioning(
     model: nn.Module, images: Any, *, progress: Progress | None = None, **options: Any
@@ -79,7 +80,7 @@ def conditioning(
 
 
 @one_at_a_time()
-@takes(Reading, *READING)
+@takes(DataOptions, *READING)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold")

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from alma.durations import in_words
 from alma.progress import Progress, silent
-from alma.results.wording import printable
+from alma.text import printable
 
 _WINDOW = 512
 """The estimate follows the pace of so many updates, which are at least `_APART` seconds apart."""

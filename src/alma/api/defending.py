@@ -10,25 +10,25 @@ from torch import Tensor, nn
 
 from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, cautions, job_for, require_one_budget, warn
-from alma.data import Reading
+from alma.data import DataOptions
+from alma.defence.defence_run import defend_in_memory, run_defence
 from alma.defence.defended import Defended
-from alma.defence.fitting import checked_perturbations
+from alma.defence.making import checked_perturbations
 from alma.defence.plan import LIMITS, Plan
 from alma.errors import AlmaError
-from alma.goals import Goal
-from alma.loading.goals import Question
-from alma.model.state import one_at_a_time
+from alma.loading.named_goals import Question
+from alma.model.restore import one_at_a_time
+from alma.option_groups import pick, takes
+from alma.problem.goals.goal import Goal
+from alma.problem.threats.eps import DEFAULT_EPS, parse_number
+from alma.problem.threats.threat import Threat
 from alma.progress import Progress
-from alma.results import defence_wording, wording
-from alma.runs.defence import defend_in_memory, run_defence
-from alma.runs.options import pick, takes
+from alma.report import defence_wording, wording
 from alma.search.settings import Settings
-from alma.threats import Threat
-from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
 @one_at_a_time()
-@takes(Reading, *READING, "crops")
+@takes(DataOptions, *READING, "crops")
 @takes(Settings, "effort", "time", "seed")
 @takes(Plan)
 @takes(Question, "threshold")

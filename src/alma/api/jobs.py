@@ -9,30 +9,31 @@ from typing import Any
 
 from torch import nn
 
-from alma.analysis.proofs.options import Proving
 from alma.api.bar import announce, is_watched
-from alma.data import Reading, Samples
+from alma.audit.job import Job
+from alma.data import DataOptions, Samples
 from alma.data.samples import RESIZED
-from alma.data.table_sources import is_table
+from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
-from alma.goals import Goal
-from alma.loading.fitting import fitted, require_arguments
-from alma.loading.goals import Question
+from alma.loading.fit_data import samples_for
+from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.models import wrap
-from alma.loading.samples import samples_for
-from alma.loading.threats import threat_for, window_axis, with_files_read
+from alma.loading.named_goals import Question
+from alma.loading.threat_limits import threat_for, window_axis, with_files_read
+from alma.option_groups import pick
+from alma.problem.goals.goal import Goal
+from alma.problem.threats.eps import parse_budgets
+from alma.problem.threats.threat import Threat
 from alma.progress import Progress, silent
-from alma.runs.job import Job
-from alma.runs.options import pick
+from alma.proofs.proof_options import Proving
+from alma.report.speaker import Speaker
 from alma.search.settings import Settings
-from alma.threats import Threat
-from alma.threats.eps import parse_budgets
 
 READING = (
     *("size", "channels", "layout", "limit", "skip_unreadable", "pixel_range", "sample_rate"),
     *("columns", "window", "decimal"),
 )
-"""The options of `Reading` that are keywords of the functions too."""
+"""The options of `DataOptions` that are keywords of the functions too."""
 
 
 def job_for(
@@ -45,7 +46,7 @@ def job_for(
     if is_table(data) and wrapped.value_range is not None:
         wrapped = wrapped.changed(value_range=None)
     options, masks = with_files_read(options)
-    settings, reading = pick(Settings, options), pick(Reading, options)
+    settings, reading = pick(Settings, options), pick(DataOptions, options)
     proving = pick(Proving, options)
     kind = options.get("threat", Threat)
     threats = tuple(pick(kind, options, eps=size, bounded=False) for size in parse_budgets(eps))
@@ -64,11 +65,11 @@ def job_for(
         samples,
         threats,
         settings,
+        Speaker(announce if is_watched() else lambda sentence: None, warnings.warn),
         goal,
         proving=proving,
         keywords=_written(options, samples),
         begun=begun,
-        announce=announce if is_watched() else Job.announce,
     )
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:

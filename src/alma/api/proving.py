@@ -4,24 +4,24 @@ from typing import Any
 
 from torch import nn
 
-from alma.analysis.proofs.options import Proving
 from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, cautions, job_for, warn
-from alma.data import Reading
-from alma.goals import Goal
-from alma.loading.goals import Question
-from alma.model.state import one_at_a_time
+from alma.data import DataOptions
+from alma.loading.named_goals import Question
+from alma.model.restore import one_at_a_time
+from alma.option_groups import takes
+from alma.problem.goals.goal import Goal
+from alma.problem.threats.eps import DEFAULT_EPS, parse_number
+from alma.problem.threats.threat import Threat
 from alma.progress import Progress
-from alma.results.proof import Proof
-from alma.runs.options import takes
-from alma.runs.proof import run_proof
+from alma.proofs.proof_options import Proving
+from alma.proofs.proof_results import Proof
+from alma.proofs.proof_run import run_proof
 from alma.search.settings import Settings
-from alma.threats import Threat
-from alma.threats.eps import DEFAULT_EPS, parse_number
 
 
 @one_at_a_time()
-@takes(Reading, *READING)
+@takes(DataOptions, *READING)
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
 @takes(Question, "threshold")
@@ -50,5 +50,5 @@ def prove(
     asked = {"goal": goal, "threat": threat, "prove": True}
     job = job_for(model, data, parse_number(eps), options | asked)
     warn(cautions(job))
-    with own_or_bar(progress, "Proving") as report:
-        return run_proof(job, report)
+    with own_or_bar(progress, "Proving") as report, job.traced() as tracer:
+        return run_proof(job.attack(tracer), job.proving, report)

@@ -17,14 +17,14 @@ from alma.cli.encoding import spell_out_what_cannot_be_encoded
 from alma.errors import AlmaError, first_line, is_out_of_memory
 
 COMMANDS = {
-    "demo": ("auditing", "Audit a bundled model. Needs no network."),
-    "audit": ("auditing", "Attack a model, check the verdict, and write a report."),
-    "attack": ("auditing", "Audit, and also write the attacked pictures."),
-    "compare": ("comparing", "Compare the paper's objectives and distances."),
-    "conditioning": ("inspecting", "List each layer's condition number."),
-    "defend": ("defending", "Toughen a model, and test it against a fresh attack."),
-    "train": ("training", "Train one of the paper's models."),
-    "report": ("inspecting", "Build a run's report again, or rank several runs."),
+    "demo": ("audit_commands", "Audit a bundled model. Needs no network."),
+    "audit": ("audit_commands", "Attack a model, check the verdict, and write a report."),
+    "attack": ("audit_commands", "Audit, and also write the attacked pictures."),
+    "compare": ("compare_command", "Compare the paper's objectives and distances."),
+    "conditioning": ("inspect_commands", "List each layer's condition number."),
+    "defend": ("defend_command", "Toughen a model, and test it against a fresh attack."),
+    "train": ("train_command", "Train one of the paper's models."),
+    "report": ("inspect_commands", "Build a run's report again, or rank several runs."),
 }
 """For each command: its module in this package, and its line in `alma --help`."""
 INTERRUPTED = 128 + signal.SIGINT

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+from alma.audit.gate_wording import against_baseline, budget
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import Shards
+from alma.audit.summary import Summary
 from alma.cli import terminal
 from alma.cli.terminal import say
-from alma.results import Summary, proof_wording, verdict, wording
-from alma.results.next_step import next_step
-from alma.results.wording import number
-from alma.store.run_store import RunStore
-from alma.store.shards import Shards
+from alma.report import proof_wording, verdict, wording
+from alma.report.next_step import next_step
+from alma.text import number
 
 _WRITTEN = {
     "tables/{:02}/attacked.csv": "The attacked table",
@@ -32,7 +34,7 @@ def show_audit(summary: Summary, out: Path) -> None:
     if summary.baseline:
         say(f"Against the baseline {summary.baseline.folder}:", "bold")
         for change in summary.baseline.changes:
-            say(f"  {wording.against_baseline(summary, change)}{wording.its_interval(change)}.")
+            say(f"  {against_baseline(summary, change)}{wording.its_interval(change)}.")
         for note in summary.baseline.notes:
             say(f"  {note}", "yellow")
     terminal.show_doubts(wording.doubts(summary))
@@ -62,4 +64,4 @@ def _show_files(summary: Summary, out: Path) -> None:
             if (path := out / pattern.format(position)).exists():
                 damage = result.mean_png_damage
                 measured = "" if damage is None else f" (damage {number(damage)} as saved)"
-                say(f"{what} at {wording.budget(summary, result.eps)}: {path}{measured}")
+                say(f"{what} at {budget(summary, result.eps)}: {path}{measured}")

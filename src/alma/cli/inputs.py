@@ -9,13 +9,14 @@ from typer import Context
 
 from alma.api.bar import announce
 from alma.api.jobs import job_for
+from alma.audit.job import Job, Labels
 from alma.cli import options as o
 from alma.cli.terminal import complain, show_left_out, working
-from alma.compute.workers import Workers
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.loading.models import load
-from alma.runs.job import Job, Labels
-from alma.threats.eps import DEFAULT_EPS
+from alma.problem.threats.eps import DEFAULT_EPS
+from alma.report.speaker import Speaker
+from alma.search.workers import Workers
 
 
 def open_job(context: Context, workers: Workers | None = None, **changed: Any) -> Job:
@@ -35,7 +36,7 @@ def open_job(context: Context, workers: Workers | None = None, **changed: Any) -
             _warn(warning)
     labels = Labels(given["model"], given["data"], o.command_line(context))
     job = replace(job, workers=workers, labels=labels, begun=context.obj.begun)
-    return replace(job, announce=announce, warn=_warn)
+    return replace(job, reporter=Speaker(announce, _warn))
 
 
 def _where_it_runs(

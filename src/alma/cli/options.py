@@ -13,15 +13,15 @@ from typing import Annotated, Any, get_args
 import torch
 from typer import Argument, Context, Option
 
-from alma.analysis.proofs.options import Proving
-from alma.data import Reading
-from alma.data.reading import OWN
+from alma.audit.gate import Gate
+from alma.data import DataOptions
+from alma.data.data_options import OWN
 from alma.errors import AlmaError
-from alma.loading.goals import Question
-from alma.runs.gate import Gate
-from alma.runs.options import takes
+from alma.loading.named_goals import Question
+from alma.option_groups import takes
+from alma.problem.threats.threat import Threat
+from alma.proofs.proof_options import Proving
 from alma.search.settings import Settings
-from alma.threats import Threat
 
 Model = Annotated[
     str,
@@ -64,7 +64,7 @@ class Loading:
 
 _PANELS = {
     Loading: "Model",
-    Reading: "Data",
+    DataOptions: "Data",
     Question: "Attack",
     Threat: "Attack",
     Settings: "Attack",
@@ -74,7 +74,7 @@ _PANELS = {
 
 
 def on_model_and_data(command: Callable[..., None]) -> Callable[..., None]:
-    return takes(Running)(takes(Reading)(takes(Loading)(command)))
+    return takes(Running)(takes(DataOptions)(takes(Loading)(command)))
 
 
 def with_flags(command: Any) -> Any:

@@ -13,11 +13,12 @@ from rich.table import Table
 from rich.text import Text
 
 from alma.api.bar import bar
+from alma.audit.store.contents import REPORT_FILE
 from alma.progress import Progress
-from alma.results.next_step import Step
-from alma.results.plain import to_plain
-from alma.results.wording import DOUBTED, LOWER_BOUND, SOUND, printable
-from alma.store.contents import REPORT_FILE
+from alma.report.next_step import Step
+from alma.report.wording import DOUBTED, LOWER_BOUND, SOUND
+from alma.serialising import to_plain
+from alma.text import printable
 
 
 class Exit(IntEnum):

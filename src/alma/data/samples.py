@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from alma.data.decoded import Decoded
-from alma.data.table import Table
+from alma.data.image.decoded import Decoded
+from alma.data.table.table import Table
 from alma.errors import AlmaError
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from alma.data import pictures, sounds
-from alma.data.array_files import map_array_file
-from alma.data.arrays import open_array
-from alma.data.datasets import open_dataset
+from alma.data.array.array_files import map_array_file
+from alma.data.array.arrays import open_array
+from alma.data.array.datasets import open_dataset
+from alma.data.data_options import DataOptions
 from alma.data.folders import PICTURES, SOUNDS, about_others, list_folder
-from alma.data.reading import Reading
+from alma.data.image import pictures
 from alma.data.samples import Samples
-from alma.data.table_sources import is_table
-from alma.data.tables import open_table
+from alma.data.sound import clips
+from alma.data.table.scan import open_table
+from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
 from alma.progress import Progress, silent
 
@@ -31,7 +32,7 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> Samples:
+def open_samples(source: Any, reading: DataOptions, progress: Progress = silent) -> Samples:
     if isinstance(source, Samples):
         return source
     if is_table(source):
@@ -44,7 +45,7 @@ def open_samples(source: Any, reading: Reading, progress: Progress = silent) -> 
     return open_dataset(source, reading)
 
 
-def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
+def _open_path(text: str, reading: DataOptions, progress: Progress) -> Samples:
     path, key = Path(text).expanduser(), None
     if not path.exists() and text in _NAMED:
         path = _NAMED[text]
@@ -66,13 +67,13 @@ def _open_path(text: str, reading: Reading, progress: Progress) -> Samples:
     if path.suffix.lower() in PICTURES:
         return pictures.open_pictures([path], path.parent, reading, progress)
     if path.suffix.lower() in SOUNDS:
-        return sounds.open_sounds([path], path.parent, reading, progress)
+        return clips.open_sounds([path], path.parent, reading, progress)
     mapped, notes = map_array_file(path, key)
     rows = open_array(str(path), mapped, reading, lambda index: f"{path.name}[{index}]")
     return replace(rows, files=[path], notes=(*rows.notes, *notes))
 
 
-def _open_folder(folder: Path, reading: Reading, progress: Progress) -> Samples:
+def _open_folder(folder: Path, reading: DataOptions, progress: Progress) -> Samples:
     files, passed_over = list_folder(folder)
     seen = [path for path in files if path.suffix.lower() in PICTURES]
     heard = [path for path in files if path.suffix.lower() in SOUNDS]
@@ -86,7 +87,7 @@ def _open_folder(folder: Path, reading: Reading, progress: Progress) -> Samples:
     if heard and (
         not seen or reading.sample_rate or (not reading.bounded and len(heard) > len(seen))
     ):
-        samples = sounds.open_sounds(heard, folder, reading, progress)
+        samples = clips.open_sounds(heard, folder, reading, progress)
     else:
         samples = pictures.open_pictures(seen, folder, reading, progress)
     others = about_others(sorted(set(files) - set(samples.files)))

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from alma.data import Samples
 from alma.defence.costs import flattened, squares
 from alma.defence.short_steps import PowerSteps, ShrinkingSteps
-from alma.goals.goal import Clean
 from alma.gradients import Relaxation
 from alma.gradients.choices import PICKS
 from alma.model import Trace, Tracer, Wanted
-from alma.problem import Problem
+from alma.problem.goals.goal import Clean
+from alma.problem.problem import Problem
 from alma.rows import derive_seed, generator_for
 from alma.search.climb import softness, stepped
 from alma.search.search import Search

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from alma.compute.batch_size import BatchSize
 from alma.data import Samples
+from alma.defence.defence_summary import CleanCost
 from alma.defence.plan import Plan
 from alma.errors import AlmaError, tolerating
-from alma.goals import Goal, Rate, Tokens
-from alma.goals.goal import Clean
-from alma.problem import Problem
-from alma.results import CleanCost
+from alma.problem.goals.goal import Clean, Goal
+from alma.problem.goals.rate import Rate
+from alma.problem.goals.tokens import Tokens
+from alma.problem.problem import Problem
 from alma.rows import row_sum
 from alma.search.attack import joined
+from alma.search.batch_size import BatchSize
 
 Figures = dict[str, Tensor]
 """Some numbers for each input."""

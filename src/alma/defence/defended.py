@@ -10,7 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from alma.audit.store import files
+from alma.audit.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
+from alma.audit.store.run_store import Claim, RunStore
 from alma.defence import weights
+from alma.defence.defence_summary import CleanCost
 from alma.defence.filters import Filtered, Place
 from alma.defence.identity import behaves_as_stored, identify
 from alma.defence.plan import Plan
@@ -18,12 +22,9 @@ from alma.defence.purification import Purified
 from alma.errors import AlmaError
 from alma.model import Autoencoder
 from alma.model.fingerprints import weights_digest
-from alma.model.state import seeded
-from alma.results import CleanCost
-from alma.results.plain import from_plain
-from alma.store import files
-from alma.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
-from alma.store.run_store import Claim, RunStore
+from alma.model.restore import seeded
+from alma.serialising import from_plain
+from alma.tensor_files import read_tensors, write_tensors
 
 
 class Defended(Autoencoder):
@@ -100,7 +101,7 @@ class Defended(Autoencoder):
         if description["has_weights"]:
             weights.write(self._own[0], store)
         if added := self._added():
-            files.write_tensors(store.output(FILTERS_FILE), added)
+            write_tensors(store.output(FILTERS_FILE), added)
         files.write_result(store.output(DEFENCE_FILE), description)
 
 
@@ -189,7 +190,7 @@ def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencod
 
 
 def _fill(added: dict[str, Tensor], path: Path) -> None:
-    stored = files.read_tensors(path)
+    stored = read_tensors(path)
     if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in added.items()}:
         raise AlmaError(f"{path} belongs to another defence. Restore it.")
     for name, tensor in added.items():

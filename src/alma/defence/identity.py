@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alma.audit.store.run_store import behaves_alike
 from alma.model import Autoencoder, traced
 from alma.model.fingerprints import behaviour_of, rounding_of, weights_digest
-from alma.results.plain import to_plain
 from alma.rows import generator_for
-from alma.store.run_store import behaves_alike
+from alma.serialising import to_plain
 
 
 def identify(model: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[str, Any]:

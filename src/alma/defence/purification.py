@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from alma.model import Autoencoder
+from alma.model.eager import is_recurrent, without_cudnn
 from alma.model.nested import map_tensors
-from alma.model.plainly import is_recurrent, without_cudnn
 from alma.model.returns import first_tensor
 from alma.rows import row_sum, spread
 

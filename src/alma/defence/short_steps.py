@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from alma.problem.threats.region import Region
 from alma.rows import row_max, spread
-from alma.threats.region import Region
 
 
 class PowerSteps:

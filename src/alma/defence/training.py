@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from alma.compute.workers import Workers
 from alma.data import Samples
 from alma.defence.attacker import Attacker, seeds_for
-from alma.defence.objective import Objective
 from alma.defence.plan import Plan
+from alma.defence.training_loss import TrainingLoss
 from alma.errors import AlmaError
 from alma.progress import Progress
 from alma.rows import derive_seed, generator_for
-from alma.store import files
+from alma.search.workers import Workers
+from alma.tensor_files import read_tensors, write_tensors
 
 _FILTER_RATE = 3e-3
 _TUNING_RATE = 1e-2
@@ -36,7 +36,7 @@ class Trainer:
     """Each worker draws batches of its own from `rows`, and all follow the mean gradient."""
 
     attacker: Attacker
-    objective: Objective
+    objective: TrainingLoss
     samples: Samples
     rows: Sequence[int]
     plan: Plan
@@ -113,10 +113,10 @@ class Trainer:
         for number, weight in enumerate(self.trained):
             own = {"weight": weight, **self._optimizer.state[weight]}
             tensors |= {f"{number}.{name}": value for name, value in own.items()}
-        files.write_tensors(path, tensors, {"format": "1"})
+        write_tensors(path, tensors, {"format": "1"})
 
     def _restore(self, path: Path) -> None:
-        tensors = files.read_tensors(path)
+        tensors = read_tensors(path)
         step, *self.objective.log_prices = tensors.pop("progress").tolist()
         self._step = int(step)
         for key, value in tensors.items():

@@ -6,11 +6,12 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor, nn
 
+from alma.atomic import write_bytes
+from alma.audit.store.contents import WEIGHTS_FILE
+from alma.audit.store.run_store import RunStore
 from alma.errors import AlmaError, first_line
 from alma.model import Autoencoder
-from alma.store import files
-from alma.store.contents import WEIGHTS_FILE
-from alma.store.run_store import RunStore
+from alma.tensor_files import read_tensors, write_tensors
 
 
 def holder(model: Autoencoder) -> nn.Module:
@@ -26,23 +27,23 @@ def holder(model: Autoencoder) -> nn.Module:
 
 
 def write(model: Autoencoder, store: RunStore) -> None:
-    files.write_tensors(store.output(WEIGHTS_FILE), _state(model), {"format": "pt"})
+    write_tensors(store.output(WEIGHTS_FILE), _state(model), {"format": "pt"})
     if callable(save_pretrained := getattr(holder(model), "save_pretrained", None)):
         with TemporaryDirectory(prefix="alma-") as scratch:
             save_pretrained(scratch)
             for path in filter(Path.is_file, Path(scratch).rglob("*")):
                 name = path.relative_to(scratch).as_posix()
-                files.write_bytes(store.output(name), path.read_bytes())
+                write_bytes(store.output(name), path.read_bytes())
 
 
 def write_file(model: Autoencoder, path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise AlmaError(f"{path} exists. Choose another name, or give overwrite=True.")
-    files.write_tensors(path, _state(model), {"format": "pt"})
+    write_tensors(path, _state(model), {"format": "pt"})
 
 
 def read(model: Autoencoder, path: Path, refusal: str) -> None:
-    stored = files.read_tensors(path)
+    stored = read_tensors(path)
     try:
         holder(model).load_state_dict(stored)
     except (RuntimeError, KeyError) as error:

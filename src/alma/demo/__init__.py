@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import device, nn
 
-from alma.data import Reading, Samples
-from alma.data.pictures import open_pictures
+from alma.data import DataOptions, Samples
+from alma.data.image.pictures import open_pictures
 from alma.demo.networks import Detector, PictureAutoencoder
 from alma.progress import silent
 
@@ -59,4 +59,4 @@ def _trained(network: type[nn.Module], weights: str) -> nn.Module:
 def _unseen_squares(side: int, count: int) -> Samples:
     folder = photograph_folder()
     paths = [folder / name for name in AUDITED_PHOTOGRAPHS]
-    return open_pictures(paths, folder, Reading(size=(side, side), crops=count), silent)
+    return open_pictures(paths, folder, DataOptions(size=(side, side), crops=count), silent)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from alma.gradients.blocker import Blocker
 from alma.gradients.flow import is_irregular, with_steady_layers
 from alma.gradients.layers import Layers
 from alma.gradients.passes import repaired_trace
@@ -15,7 +16,6 @@ from alma.gradients.sites import Key, Measured, Relaxation, Sites
 from alma.gradients.survey import Survey
 from alma.gradients.trials import BLIND, SOUND, Trial, attempt
 from alma.model import Trace, Tracer, Wanted
-from alma.results import Blocker
 
 
 @dataclass(frozen=True, eq=False)

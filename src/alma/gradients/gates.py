@@ -64,7 +64,7 @@ class Gate:
 
 
 @dataclass
-class Reading:
+class DataOptions:
     """One gate in one pass. Tensors are rows × units."""
 
     shape: torch.Size
@@ -135,10 +135,12 @@ class Gates:
     def seeds(self, indices: Sequence[int]) -> list[int]:
         return [derive_seed("gates", index) for index in indices]
 
-    def read(self, points: Tensor, indices: Sequence[int], weigh: bool) -> dict[Address, Reading]:
+    def read(
+        self, points: Tensor, indices: Sequence[int], weigh: bool
+    ) -> dict[Address, DataOptions]:
         """Read every gate in one pass. With `weigh`, find each unit's influence too."""
-        rows, found = len(points), dict[Address, Reading]()
-        waiting: list[tuple[Gate, Reading]] = []
+        rows, found = len(points), dict[Address, DataOptions]()
+        waiting: list[tuple[Gate, DataOptions]] = []
         work_before: dict[Address, int] = {}
 
         def visit(address: Address, margin: Margin) -> None:
@@ -149,7 +151,7 @@ class Gates:
             arranged = self.known[address].arranged(values, rows) if apart else None
             if arranged is not None:
                 low, top = arranged.aminmax(dim=2)
-                found[address] = Reading(values.shape, arranged.shape[2], top, low, 0 * top)
+                found[address] = DataOptions(values.shape, arranged.shape[2], top, low, 0 * top)
                 waiting.append((self.known[address], found[address]))
                 work_before[address] = visitor.work
 
@@ -215,7 +217,7 @@ class Gates:
         return Gate(address, name, *shape, axis, units, chooses=margin.axis is not None)
 
 
-def _weigher(gate: Gate, reading: Reading) -> Callable[[Tensor | None], None]:
+def _weigher(gate: Gate, reading: DataOptions) -> Callable[[Tensor | None], None]:
     def weigh(gradient: Tensor | None) -> None:
         arranged = None if gradient is None else gate.arranged(gradient, len(reading.top))
         if arranged is not None:

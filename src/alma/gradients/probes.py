@@ -10,10 +10,10 @@ from torch import Tensor
 
 from alma.errors import tolerating
 from alma.gradients import outside
+from alma.gradients.blocker import Blocker
 from alma.gradients.sites import Key, OutsideStep, Relaxation, Sites
 from alma.gradients.survey import Survey
 from alma.model import Trace
-from alma.results import Blocker
 from alma.rows import generator_for
 
 Pass = Callable[[Sites], Trace]

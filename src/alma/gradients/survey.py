@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from alma.gradients import places
+from alma.gradients.blocker import Blocker
 from alma.gradients.sites import (
     Blocked,
     Key,
@@ -16,7 +17,6 @@ from alma.gradients.sites import (
     Sites,
     typical_movement,
 )
-from alma.results import Blocker
 
 
 class Survey(Sites):

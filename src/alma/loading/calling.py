@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from alma.data import Samples
-from alma.data.reading import WINDOW_LAYOUTS
+from alma.data.data_options import WINDOW_LAYOUTS
 from alma.errors import first_line
-from alma.loading.trials import attempt, mixes, runs, start_alike
+from alma.loading.attempts import attempt, mixes, runs, start_alike
 from alma.model import Autoencoder
 from alma.model.feeding import FORMS, TIME_FIRST
 from alma.model.returns import NoReconstruction

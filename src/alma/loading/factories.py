@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
-from alma.model.state import seeded
+from alma.model.restore import seeded
 from alma.rows import derive_seed
 
 _SPECIFICATION = re.compile(r"(?P<place>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")

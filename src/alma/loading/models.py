@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from alma.audit.store.contents import RUN_FILE
+from alma.audit.store.run_store import RunStore
 from alma.defence.defended import Defended, is_defence_folder, restore
 from alma.errors import AlmaError
 from alma.loading import adapters
@@ -18,14 +20,12 @@ from alma.model import Autoencoder
 from alma.model.assembly import innermost
 from alma.model.fingerprints import weights_digest
 from alma.model.hints import Hints, plain_names
-from alma.model.state import one_at_a_time
-from alma.results.wording import printable
-from alma.store.contents import RUN_FILE
-from alma.store.run_store import RunStore
-from alma.zoo.base import ZooModel
-from alma.zoo.checkpoints import load_weights, weights_file
-from alma.zoo.folders import CONFIG_FILE
-from alma.zoo.loading import UnknownWeights, is_trained_folder, read_model
+from alma.model.restore import one_at_a_time
+from alma.model.weights.checkpoints import load_weights, weights_file
+from alma.paper.zoo.base import ZooModel
+from alma.paper.zoo.recognition import UnknownWeights, is_trained_folder, read_model
+from alma.paper.zoo.trained_folder import CONFIG_FILE
+from alma.text import printable
 
 _NOT_ASKED = "which you did not ask for"
 

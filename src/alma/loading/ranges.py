@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alma.data import Samples
-from alma.loading.trials import attempt
+from alma.loading.attempts import attempt
 from alma.model import Autoencoder
 from alma.model.hints import affine
 from alma.rows import evenly_spaced

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from alma.data.samples import fit, to_channels
 from alma.errors import AlmaError, first_line
-from alma.loading.trials import runs
+from alma.loading.attempts import runs
 from alma.model import Autoencoder
 from alma.model.returns import NoReconstruction
 

@@ -52,7 +52,7 @@ class Layout:
 
 
 @dataclass
-class Call:
+class ModuleCall:
     """What a probing pass saw of one module call. It keeps no activation, for memory's sake."""
 
     name: str
@@ -88,10 +88,10 @@ def hookable(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 @contextmanager
-def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
+def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[ModuleCall]]:
     """Record every module call that returns a tensor, in the order in which they finish."""
-    finished: list[Call] = []
-    running: list[Call] = []
+    finished: list[ModuleCall] = []
+    running: list[ModuleCall] = []
     counts: Counter[str] = Counter()
     serials, counter, hooks = WeakIdKeyDictionary(), itertools.count(), ExitStack()
 
@@ -107,7 +107,7 @@ def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
                 if given is None
                 else (given.numel(), serials.setdefault(given, next(counter)))
             )
-            running.append(Call(label, module, counts[name], size, serial))
+            running.append(ModuleCall(label, module, counts[name], size, serial))
 
         return hook
 
@@ -127,9 +127,9 @@ def watching(model: nn.Module, stop_after: str | None) -> Iterator[list[Call]]:
 
 
 def find_layout(
-    calls: list[Call],
-    with_one_more_row: list[Call],
-    at_full_size: list[Call],
+    calls: list[ModuleCall],
+    with_one_more_row: list[ModuleCall],
+    at_full_size: list[ModuleCall],
     layer_names: Sequence[str] | None,
     latent_names: Sequence[str] | None,
 ) -> Layout:
@@ -164,7 +164,7 @@ def find_layout(
     )
 
 
-def _named(calls: list[Call], names: Sequence[str], hint: str) -> list[Call]:
+def _named(calls: list[ModuleCall], names: Sequence[str], hint: str) -> list[ModuleCall]:
     found = [call for call in calls if {call.name, call.name.partition("#")[0]} & set(names)]
     for name in names:
         if not any(name in (call.name, call.name.partition("#")[0]) for call in found):
@@ -175,7 +175,7 @@ def _named(calls: list[Call], names: Sequence[str], hint: str) -> list[Call]:
     return found
 
 
-def _guess_latent(calls: list[Call]) -> list[Call]:
+def _guess_latent(calls: list[ModuleCall]) -> list[ModuleCall]:
     """Return the call whose output is all that the decoder reads."""
     bare = {call.name: _WRAPPERS.sub("", call.name) for call in calls}
     by_name = {bare[call.name]: call for call in calls}
@@ -200,7 +200,7 @@ def _guess_latent(calls: list[Call]) -> list[Call]:
     return [next(heads)]
 
 
-def _is_bypassed(following: list[Call]) -> bool:
+def _is_bypassed(following: list[ModuleCall]) -> bool:
     """Tell a side branch, such as a channel gate, by the wider signal that rejoins after it."""
     widest = following[0].shape.numel()
     for call in following[1:]:

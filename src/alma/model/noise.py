@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from alma.model.state import seed_torch
+from alma.model.restore import seed_torch
 from alma.rows import derive_seed
 
 _FROM_SHAPE = {"randn": torch.randn_like, "rand": torch.rand_like}

@@ -15,11 +15,11 @@ from alma.errors import AlmaError, first_line, is_out_of_memory, tolerating
 from alma.model import returns
 from alma.model.crops import Operations, centre, crop_sides
 from alma.model.integers import is_quantised
-from alma.model.layout import Call, EncoderFinished, Tap, find_layout, watching
+from alma.model.layout import EncoderFinished, ModuleCall, Tap, find_layout, watching
 from alma.model.ledger import Ledger
 from alma.model.mixing import agree, mixes_rows
 from alma.model.noise import SeededNoise
-from alma.model.state import borrowed
+from alma.model.restore import borrowed
 from alma.model.wrapper import Autoencoder
 
 Step = Callable[[Tensor], Tensor]
@@ -237,7 +237,7 @@ class Tracer:
     def _received(self, images: Tensor) -> Tensor:
         return images if self.through is None else self.through(images)
 
-    def _find_crop(self, row: Tensor) -> tuple[int | None, list[Call]]:
+    def _find_crop(self, row: Tensor) -> tuple[int | None, list[ModuleCall]]:
         """Return a side at which the model runs the same operations, and its calls at full size."""
         sides = crop_sides(row.shape)
         if not sides:
@@ -252,7 +252,7 @@ class Tracer:
                     return side, calls
         return None, []
 
-    def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[Call], Tensor | None]:
+    def _probe(self, rows: Tensor, first_seed: int) -> tuple[list[ModuleCall], Tensor | None]:
         latent = self.model.hints.latent
         # A decoder that is only for scoring may take minutes (diffusion), so it is left out.
         stop_after = latent[-1] if latent and self.model.hints.encoder_only else None
@@ -288,7 +288,7 @@ class Tracer:
 def tapping(
     taps: Sequence[Tap], visit: Callable[[Tap, Any], Any], before: bool = False
 ) -> Iterator[None]:
-    """Call `visit` with what each tapped call returns, or `before` it with (args, kwargs).
+    """ModuleCall `visit` with what each tapped call returns, or `before` it with (args, kwargs).
 
     What `visit` returns takes the place of that.
     """

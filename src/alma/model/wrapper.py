@@ -25,7 +25,7 @@ from alma.model.hints import (
 )
 from alma.model.integers import FloatGradients, gradient_note, is_quantised
 from alma.model.padding import cropped, padded
-from alma.model.state import evaluating, set_mode
+from alma.model.restore import evaluating, set_mode
 
 __all__ = ["About", "Autoencoder", "Hints"]
 

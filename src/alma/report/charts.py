@@ -1,23 +1,20 @@
 """The charts. They use no pyplot, so the caller's own figures and backend stay as they are."""
 
-import io
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from alma.report.page import data_uri
-from alma.results import GoalWords, Summary, verdict
-from alma.results.wording import Findings, budget, printable
-
-ATTACK, NOISE, ENCODER, DECODER, INK = "#c2410c", "#64748b", "#1d4ed8", "#0f9488", "#1e293b"
+from alma.audit.gate_wording import Findings, budget
+from alma.audit.summary import Summary
+from alma.drawing import ATTACK, NOISE, new_chart
+from alma.problem.goals.words import GoalWords
+from alma.report import verdict
+from alma.text import printable
 
 
 @dataclass(frozen=True)
@@ -26,30 +23,6 @@ class Line:
     points: Mapping[float, float]
     colour: str
     style: str = "o-"
-
-
-def new_chart(width: float = 4.8, height: float = 3.3) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(width, height), layout="constrained")
-    axes = figure.add_subplot()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color("#94a3b8")
-    axes.tick_params(color="#94a3b8", labelcolor=INK)
-    axes.grid(axis="y", color="#e2e8f0")
-    axes.set_axisbelow(True)
-    return figure, axes
-
-
-def encoded(figure: Figure, kind: str) -> bytes:
-    content = io.BytesIO()
-    undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}.get(kind)
-    with rc_context({"svg.hashsalt": "alma", "pdf.fonttype": 42}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the tables show names that the font lacks
-        figure.savefig(content, format=kind, dpi=200, metadata=undated)
-    return content.getvalue()
-
-
-def embedded(figure: Figure) -> str:
-    return data_uri(encoded(figure, "svg"), "svg+xml")
 
 
 def against_eps(summary: Findings, lines: Sequence[Line], clean: float | None = 0.0) -> Figure:

@@ -10,19 +10,19 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from alma.compute.batch_size import BatchSize
-from alma.compute.workers import Workers
 from alma.data import Samples
-from alma.problem import SURE_DRAWS, Outcome, Problem
+from alma.gradients.blocker import Blocker
+from alma.problem.problem import SURE_DRAWS, Outcome, Problem
 from alma.progress import Progress, part_of, silent
-from alma.results import Blocker
-from alma.results.record import Record
 from alma.rows import evenly_spaced
 from alma.search import smallest
 from alma.search.batch import Batch
+from alma.search.batch_size import BatchSize
+from alma.search.record import Record
 from alma.search.search import FOR_COLUMNS, Found, Known, Search
 from alma.search.settings import Settings
 from alma.search.universal import MINIBATCH, Universal, split
+from alma.search.workers import Workers
 
 Deltas = Callable[[Sequence[int]], Tensor]
 Find = Callable[[Batch, Sequence[int]], Found]

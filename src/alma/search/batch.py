@@ -8,19 +8,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from alma.compute.execution import Execution
-from alma.goals.goal import Clean
 from alma.gradients import Relaxation
 from alma.gradients.trials import input_gradient
 from alma.model import Trace, Wanted
+from alma.model.execution import Execution
 from alma.model.memory import recomputed
-from alma.problem import Problem
+from alma.problem.goals.goal import Clean
+from alma.problem.problem import Problem
+from alma.problem.threats.region import Region
 from alma.rows import derive_seed, normal_rows
 from alma.search.losses import Loss
-from alma.threats.region import Region
 
 
-class Costs(NamedTuple):
+class StepCosts(NamedTuple):
     """In steps, for each row."""
 
     slope: float
@@ -35,7 +35,7 @@ class Batch(Protocol):
     """Whether a row whose gain is `WON` is finished."""
 
     @property
-    def costs(self) -> Costs: ...
+    def costs(self) -> StepCosts: ...
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False
@@ -79,9 +79,9 @@ class PerInput:
         self._kept: dict[tuple[Wanted, object], Clean] = {}
 
     @property
-    def costs(self) -> Costs:
+    def costs(self) -> StepCosts:
         # Each new draw needs a clean pass of its own.
-        return Costs(1.5, self.judging_draws / 2) if self.noisy else Costs(1, 0.5)
+        return StepCosts(1.5, self.judging_draws / 2) if self.noisy else StepCosts(1, 0.5)
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False

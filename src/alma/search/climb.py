@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from alma.gradients import Relaxation
-from alma.problem import WON
+from alma.problem.problem import WON
+from alma.problem.threats.region import Region
 from alma.rows import generator_for, marked
 from alma.search.batch import Batch
 from alma.search.best import Best
 from alma.search.losses import Loss, mean_shift
-from alma.search.optimizers import Optimizer
-from alma.threats.region import Region
+from alma.search.steppers import Optimizer
 
 _FIRST_WIDTH, _LAST_WIDTH = 5.0, 0.5
 """Of the surrogates, at the start and at the end of a climb. See `narrowing`."""

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from alma.gradients import Diagnosis
-from alma.problem import Problem
-from alma.results import Blocker
+from alma.gradients.blocker import Blocker
+from alma.problem.problem import Problem
+from alma.problem.threats.region import Region
 from alma.search import proposers
 from alma.search.batch import Batch, PerInput
-from alma.search.crossing import HALVINGS
 from alma.search.examination import Sample
-from alma.search.far_sides import FarSide, FarSides
 from alma.search.losses import ALMOST_LINEAR, Method, methods_for
 from alma.search.patterns import patterns
 from alma.search.race import Candidate, Round, most_candidates, rounds_for
 from alma.search.rediagnosis import TESTING, rediagnosed
-from alma.search.routes import Routes
 from alma.search.settings import Settings
-from alma.threats.region import Region
+from alma.search.switches.crossing import HALVINGS
+from alma.search.switches.far_sides import FarSide, FarSides
+from alma.search.switches.routes import Routes
 
 _AMPLE = 100
 """From so many steps on, there is room for plain patterns and for one more far side."""

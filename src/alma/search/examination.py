@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from alma.compute.execution import Execution, gains_from_bfloat16, gains_from_channels_last
 from alma.errors import AlmaError, tolerating
-from alma.goals.goal import Clean
 from alma.gradients import Diagnosis, Relaxation, diagnose
 from alma.model import Wanted
 from alma.model.crops import centre
-from alma.problem import Problem
+from alma.model.execution import Execution, gains_from_bfloat16, gains_from_channels_last
+from alma.problem.goals.goal import Clean
+from alma.problem.problem import Problem
 from alma.rows import generator_for
 from alma.search.batch import PerInput
 from alma.search.climb import jittered

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from alma.errors import AlmaError
-from alma.goals.goal import Clean
 from alma.gradients import Diagnosis
 from alma.model import Trace, Tracer, Wanted
-from alma.model.layer_spectra import layer_spectra
-from alma.problem import Problem
+from alma.paper.conditioning.layer_spectra import layer_spectra
+from alma.paper.objectives.distances import DISTANCES
+from alma.paper.objectives.layer_objectives import Objective, layer_weights
+from alma.problem.goals.goal import Clean
+from alma.problem.problem import Problem
 from alma.rows import generator_for, row_norm
-from alma.search.distances import DISTANCES
-from alma.search.objectives import Objective, layer_weights
-from alma.search.optimizers import OPTIMIZERS, Adam, Optimizer, SignSteps
 from alma.search.settings import Settings
+from alma.search.steppers import OPTIMIZERS, Adam, Optimizer, SignSteps
 
 ROUGH, UNKNOWN_STEADINESS, ALMOST_LINEAR = 0.3, 0.5, 0.7
 """Values of `Method.steadiness`: up to the first, a short climb says little about its start; the

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from alma.results.time_plan import TimePlan
 from alma.search.attack import Attack
 from alma.search.best import Best
 from alma.search.climb import Climb
 from alma.search.search import Search
+from alma.search.time_plan import TimePlan
 from alma.search.universal import MINIBATCH
 
 FEWEST_STEPS = 30

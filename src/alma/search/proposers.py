@@ -7,15 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from alma.goals import Goal
 from alma.gradients.switches import Route
+from alma.problem.goals.goal import Goal
 from alma.rows import marked, spread
 from alma.search.batch import Batch
 from alma.search.best import Best
-from alma.search.crossing import Plane
-from alma.search.far_sides import FarSide
 from alma.search.losses import Method
 from alma.search.race import Candidate
+from alma.search.switches.crossing import Plane
+from alma.search.switches.far_sides import FarSide
 
 ACROSS = "across "
 """Begins the method of an input whose worst case lies beyond a switch."""

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from alma.gradients.gates import Gates
 from alma.gradients.switches import Route
-from alma.problem import WON
+from alma.problem.problem import WON
 from alma.rows import marked
 from alma.search.batch import Batch, PerInput
 from alma.search.best import CLEAR_LEAD, Best, Leader
 from alma.search.climb import Climb
-from alma.search.crossing import HeldSteps, Plane, along_routes
 from alma.search.losses import Method
-from alma.search.optimizers import Optimizer
+from alma.search.steppers import Optimizer
+from alma.search.switches.crossing import HeldSteps, Plane, along_routes
 
 _FIRST_ROUND, _MIDDLE_ROUNDS = 0.5, 0.15
 """Shares of the steps. The winner gets the rest."""

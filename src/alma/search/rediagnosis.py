@@ -9,7 +9,7 @@ from torch import Tensor
 from alma.gradients import Diagnosis, Relaxation
 from alma.gradients.trials import SOUND, attempt
 from alma.model import Trace
-from alma.problem import Problem
+from alma.problem.problem import Problem
 from alma.rows import marked
 from alma.search.examination import Sample, diagnosed, trial_at
 

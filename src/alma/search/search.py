@@ -7,26 +7,26 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from alma.compute.execution import Execution, keep_freed_memory
 from alma.data import Samples
-from alma.goals import Damage
 from alma.gradients import Diagnosis
-from alma.problem import WON, Problem
-from alma.results.record import Record, Standing, total
+from alma.model.execution import Execution, keep_freed_memory
+from alma.problem.goals.damage import Damage
+from alma.problem.problem import WON, Problem
 from alma.rows import evenly_spaced, marked
 from alma.search.batch import Batch, PerInput
 from alma.search.best import Best, Leader
 from alma.search.climb import Climb
-from alma.search.columns import Columns
+from alma.search.column_search import ColumnSearch
 from alma.search.entries import UNLOCATED, Entries
 from alma.search.examination import GradientTrials, Sample, examined, require_a_gradient
 from alma.search.losses import ROUGH, Method, methods_for
-from alma.search.optimizers import SignSteps
 from alma.search.race import Race
 from alma.search.random_search import random_search
+from alma.search.record import Record, Standing, total
 from alma.search.rediagnosis import DIAGNOSING, TESTING, rediagnosed
-from alma.search.routes import Routes, find_routes
 from alma.search.settings import Settings
+from alma.search.steppers import SignSteps
+from alma.search.switches.routes import Routes, find_routes
 
 FOR_COLUMNS = 8
 """How many times longer a search is that must also pick its columns."""
@@ -202,7 +202,9 @@ class Search:
         if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
             method, steps = entries.methods[0], (FOR_COLUMNS - 1) * budget
             offer = partial(race.leader.offer, rows, method=method.name)
-            picked = Columns(entries.batch, method, self.settings.seed, steps, offer).best().delta
+            picked = (
+                ColumnSearch(entries.batch, method, self.settings.seed, steps, offer).best().delta
+            )
             entries.add_known(method.name, picked, unfinished=True)
             region = region.settled_on(picked)
         tries, fine = self._for_rivals(entries, budget)

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from alma.durations import parse_time
 from alma.errors import choose, require_positive
-from alma.model.layer_spectra import ESTIMATORS
-from alma.search.distances import DISTANCES
-from alma.search.objectives import OBJECTIVES, WEIGHTINGS, check_cap
-from alma.search.optimizers import OPTIMIZERS
+from alma.paper.conditioning.layer_spectra import ESTIMATORS
+from alma.paper.objectives.distances import DISTANCES
+from alma.paper.objectives.layer_objectives import OBJECTIVES, WEIGHTINGS, check_cap
+from alma.search.steppers import OPTIMIZERS
 
 EFFORTS = {"quick": 40, "standard": 400, "thorough": 1600}
 """The steps per input that each effort allows."""

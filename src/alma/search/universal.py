@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from alma.compute.workers import Workers
 from alma.errors import AlmaError
 from alma.gradients import Relaxation
+from alma.problem.threats.region import Region
 from alma.rows import evenly_spaced, generator_for
-from alma.search.batch import Costs, PerInput
+from alma.search.batch import PerInput, StepCosts
 from alma.search.losses import Loss
-from alma.threats.region import Region
+from alma.search.workers import Workers
 
 MINIBATCH = 32
 """Inputs in one step, so that a step's cost does not grow with the data."""
@@ -54,10 +54,10 @@ class Universal:
         self.stops = False
 
     @property
-    def costs(self) -> Costs:
+    def costs(self) -> StepCosts:
         """A step is one of a whole minibatch."""
         own, count = self.first.costs, len(self.images)
-        return Costs(own.slope, own.judge * min(count, _JUDGED) / min(count, MINIBATCH))
+        return StepCosts(own.slope, own.judge * min(count, _JUDGED) / min(count, MINIBATCH))
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False

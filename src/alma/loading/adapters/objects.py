@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from alma.loading.adapters import codecs, diffusion, masked, sounds
+from alma.loading.adapters import audio_codecs, diffusers_vaes, image_codecs, masked
 from alma.loading.adapters.classes import autoencoder_class, library_class
 from alma.model import Autoencoder
 
@@ -10,9 +10,9 @@ from alma.model import Autoencoder
 def adapt(module: nn.Module) -> Autoencoder | None:
     """Wrap a model of a library that we know, or return None for any other."""
     if kind := autoencoder_class(type(module), "diffusers"):
-        return diffusion.wrap(module, kind)
+        return diffusers_vaes.wrap(module, kind)
     if library_class(module, "transformers", masked.CLASSES):
         return masked.wrap(module)
-    if autoencoder_class(type(module), "transformers") and sounds.rate_of(module.config):
-        return sounds.wrap(module)
-    return codecs.adapt(module)
+    if autoencoder_class(type(module), "transformers") and audio_codecs.rate_of(module.config):
+        return audio_codecs.wrap(module)
+    return image_codecs.adapt(module)

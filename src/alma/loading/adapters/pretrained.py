@@ -12,7 +12,7 @@ from alma.loading.adapters.libraries import build, exported
 from alma.loading.adapters.objects import adapt
 from alma.loading.adapters.repository import Repository
 from alma.model import Autoencoder
-from alma.model.state import seeded
+from alma.model.restore import seeded
 
 OPTIONS = ("subfolder", "revision", "variant")
 _SUBFOLDERS = ("", "vae", "vqvae", "movq")

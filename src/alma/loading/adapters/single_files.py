@@ -12,8 +12,8 @@ from alma.loading.adapters.libraries import exported
 from alma.loading.adapters.objects import adapt
 from alma.loading.adapters.repository import Repository
 from alma.model import Autoencoder
-from alma.model.state import seeded
-from alma.zoo.checkpoints import MALFORMED, entries_under, fill
+from alma.model.restore import seeded
+from alma.model.weights.checkpoints import MALFORMED, entries_under, fill
 
 _PREFIXES = ("", "first_stage_model.", "vae.")
 _LEVEL = r"encoder\.(?:down|down_blocks)\.(\d+)\.(?:block|resnets)\.(\d+)\.conv2\.bias"

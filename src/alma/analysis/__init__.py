@@ -1,1 +1,0 @@
-"""What an audit measures beside the attack: conditioning, and checks on the verdict."""

@@ -1,0 +1,203 @@
+"""Set an audit beside an earlier one that asked the same question of the same inputs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from alma.audit.intervals import paired_change
+from alma.audit.job import DEFAULTS, PROVED_NETWORK, RULE, Job
+from alma.audit.listing import squared_errors
+from alma.audit.rulings import Baseline, Change
+from alma.audit.store import contents
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import Shards
+from alma.audit.store.upgrade import read_summary
+from alma.audit.summary import Summary
+from alma.data.image import similarity
+from alma.errors import AlmaError
+from alma.report.verdict import counted
+from alma.search.settings import EFFORTS, Settings
+from alma.search.time_plan import TimePlan
+from alma.serialising import to_plain
+
+Scores = dict[str, Tensor]
+
+_MAY_DIFFER = {
+    "model",
+    PROVED_NETWORK,
+    RULE,
+    "eps",
+    "choice of PNG export",
+    "seed",
+    "precision",
+    "effort",
+    "time",
+}
+_OTHER_INPUTS = (
+    "its inputs differ. Give the same data, with the same --size, --limit, --crops and --columns"
+)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """An audit's folder, opened for reading."""
+
+    store: RunStore
+    summary: Summary
+    identity: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Finished":
+        store = RunStore(folder)
+        if (record := store.record())["kind"] != "audit":
+            raise AlmaError(
+                f"{folder} comes from `alma {record['kind']}`. Give the folder of an audit."
+            )
+        summary = read_summary(store) if store.has(contents.SUMMARY_FILE) else None
+        if summary is None or summary.unfinished:
+            raise AlmaError(
+                f"The run in {folder} is unfinished. Repeat its command to continue it."
+            )
+        return cls(store, summary, record["identity"] | _planned(summary.plan))
+
+    def plan(self) -> TimePlan:
+        """Return the steps and the sample that a run must take over, to be compared with this."""
+        steps, images = _question(self.identity)["steps"], self.summary.headline.images
+        return self.summary.plan or TimePlan(steps, images, images)
+
+    def number_of(self, eps: float) -> int | None:
+        alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
+        return next((number for number, same in enumerate(alike) if same), None)
+
+    def shards(self, eps: float) -> Shards:
+        number = self.number_of(eps)
+        assert number is not None
+        return Shards(self.store, number)
+
+    def scores(self, eps: float) -> Scores:
+        shards = self.shards(eps)
+        scores, _ = shards.scores()
+        if len(scores["index"]) != self.summary.results[shards.number].images:
+            raise AlmaError(
+                f"{self.store.folder / 'perturbations'} has lost files. Copy the whole folder, or "
+                "repeat the command that made it."
+            )
+        return scores
+
+
+def _planned(plan: TimePlan | None) -> dict[str, Any]:
+    """Return a plan as entries of an identity."""
+    if plan is None:
+        return {}
+    return {"steps": plan.steps, "plan": None, "sample": plan.inputs if plan.is_sample else None}
+
+
+def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """Name what makes two runs' figures incomparable. A weaker search would pass for progress."""
+    there, here = _question(theirs), _question(ours)
+    for name in dict.fromkeys(["goal", "data", *here, *there]):
+        if there.get(name) != here.get(name):
+            if name == "data":
+                return _OTHER_INPUTS
+            values = ("not set" if s.get(name) is None else s[name] for s in (there, here))
+            return "its {} is {}, against {}. Give both the same".format(name, *values)
+    rules = theirs.get(RULE, {}), ours.get(RULE, {})
+    if any(rules[0][eps] != rules[1][eps] for eps in rules[0].keys() & rules[1].keys()):
+        return "its threat allows other changes. Give both the same"
+    return ""
+
+
+def _question(identity: Mapping[str, Any]) -> dict[str, Any]:
+    asked = to_plain(DEFAULTS | dict(identity))
+    asked["steps"] = asked["steps"] or EFFORTS.get(asked["effort"])
+    if asked["goal"] in ("hide", "false-alarm"):
+        asked.pop("threshold")  # a detector's threshold is trained with it
+    return {name: value for name, value in asked.items() if name not in _MAY_DIFFER}
+
+
+def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]:
+    """Open a baseline, or refuse it before any work is done. A job with no steps takes its plan."""
+    if out is not None and folder.resolve() == out.resolve():
+        raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
+    earlier = Finished.open(folder)
+    has_own_steps = job.settings.steps or job.settings.effort != Settings.effort
+    if job.settings.time or (earlier.summary.plan and not has_own_steps):
+        job = replace(job, plan=earlier.plan())
+    found = difference(earlier.identity, job.question() | _planned(job.plan))
+    if not found and (absent := [eps for eps in job.budgets if earlier.number_of(eps) is None]):
+        held = ",".join(f"{result.eps:.7g}" for result in earlier.summary.results)
+        found = f"it has no result at eps {absent[0]:.7g}. Give --eps {held}"
+    if found:
+        raise AlmaError(f"The baseline {folder} cannot be compared with this run: {found}.")
+    for eps in job.budgets:
+        earlier.scores(eps)
+    return earlier, job
+
+
+def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
+    changes: list[Change] = []
+    for number, eps in enumerate(job.budgets):
+        pair = earlier.scores(eps), Shards(store, number).scores()[0]
+        changes += _changes(job, earlier, eps, pair)
+    changes = list({(c.figure, c.eps): c for c in changes}.values())  # the clean figure once
+    changes.sort(key=lambda change: -1 if change.eps is None else change.eps)
+    folder, model = str(earlier.store.folder), earlier.summary.origin.model
+    return Baseline(folder, model, tuple(changes), tuple(_notes(job, earlier.summary)))
+
+
+def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) -> Iterator[Change]:
+    goal = job.goal
+    if goal.threshold is not None:
+        goals = (
+            earlier.summary.origin.goal,
+            replace(earlier.summary.origin.goal, threshold=goal.threshold),
+        )
+        sides = list(zip(goals, pair, strict=True))
+        open_to = [~words.met(s["clean_score"]) for words, s in sides]
+        past = [words.met(s["score"]) for words, s in sides]
+        won = [could & did for could, did in zip(open_to, past, strict=True)]
+        yield _change("count that crosses the threshold", "", eps, _counted(won), 1)
+        if goal.stops_at_threshold:  # a detector's quality is its verdicts, not a small error
+            yield _change(
+                f"count of {counted(earlier.summary).candidates}", "", None, _counted(open_to), -1
+            )
+            return
+    if not job.threats[0].smallest:  # which stops each input at the threshold
+        scores = [side["score"] for side in pair]
+        yield _change(f"mean {goal.quantity}", goal.unit, eps, scores, goal.sign)
+    errors = [squared_errors(job, side, "clean_error") for side in pair]
+    if job.samples.bounded:
+        yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)
+    else:
+        yield _change("clean mean squared error", "", None, errors, 1)
+
+
+def _counted(flags: list[Tensor]) -> list[Tensor]:
+    """Return values whose mean is the count."""
+    return [side.double() * len(side) for side in flags]
+
+
+def _as_psnr(errors: Tensor) -> Tensor:
+    """Return values whose mean is the PSNR of the mean error, and which vary as that PSNR does."""
+    mean = float(errors.mean().clamp(min=1e-20))
+    return similarity.psnr(mean) - 10 / math.log(10) * (errors - errors.mean()) / mean
+
+
+def _change(figure: str, unit: str, eps: float | None, pair: list[Tensor], sign: int) -> Change:
+    before, now = pair
+    most = len(now) if figure.startswith("count") else math.inf
+    worse = paired_change(now, before, most)
+    ends = sorted((sign * worse.low, sign * worse.high))
+    means = float(before.mean()), float(now.mean())
+    return Change(figure, unit, eps, *means, sign * worse.value + 0.0, *ends)
+
+
+def _notes(job: Job, earlier: Summary) -> Iterator[str]:
+    if not earlier.trusted:
+        yield "The baseline failed its own checks, so its figures may be understated."
+    if (theirs := earlier.origin.goal.threshold) != job.goal.threshold:
+        yield f"Each model is judged at its own threshold. The baseline’s is {theirs:g}."

@@ -1,0 +1,202 @@
+"""What a run is asked to do, and what identifies it."""
+
+import math
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alma import __version__
+from alma.audit.reporter import Reporter
+from alma.audit.store.contents import RUN_FILE
+from alma.audit.store.run_store import Claim, RunStore
+from alma.audit.summary import Origin
+from alma.data import Samples
+from alma.data.image.copies import copy_names
+from alma.errors import AlmaError
+from alma.model import Autoencoder, Tracer, traced
+from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form, rounding_of
+from alma.model.restore import seeded
+from alma.paper.conditioning.measured import Conditioning
+from alma.paper.conditioning.profile import profile
+from alma.problem.goals.damage import Damage
+from alma.problem.goals.goal import Goal
+from alma.problem.goals.words import GoalWords
+from alma.problem.problem import Problem
+from alma.problem.threats.fingerprint import rule_digest
+from alma.problem.threats.threat import Threat
+from alma.problem.threats.through import passage
+from alma.progress import Progress, silent
+from alma.proofs.proof_options import Proving
+from alma.search.attack import Attack
+from alma.search.batch_size import BatchSize
+from alma.search.settings import Settings
+from alma.search.time_plan import TimePlan
+from alma.search.workers import Workers
+
+PROVED_NETWORK = "proved network"
+"""In an audit's identity: a digest of the graph that its proofs are of, or None without any."""
+RULE = "rule of the threat"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """How the user named things."""
+
+    model: str = ""
+    data: str = "data given in Python"
+    command: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Autoencoder
+    samples: Samples
+    threats: tuple[Threat, ...]
+    """One for each eps, and otherwise alike."""
+    settings: Settings
+    reporter: Reporter
+    goal: Goal = field(default_factory=Damage)
+    export_png: bool = False
+    proving: Proving = field(default_factory=Proving)
+    labels: Labels = field(default_factory=Labels)
+    workers: Workers = field(default_factory=Workers)
+    column_axis: int | None = None
+    """Of a window, for the report: the axis that is not time."""
+    keywords: dict[str, str] = field(default_factory=dict)
+    """Those that read the data, as Python. An empty one is a limit that the data itself set."""
+    plan: TimePlan | None = None
+    """The steps and the sample, where a time or a baseline has decided them."""
+    is_part: bool = False
+    """Whether it is one of a defence's audits, whose own duration would tell the user nothing."""
+    begun: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.settings.time or math.inf) - (time.monotonic() - self.begun)
+
+    @property
+    def budgets(self) -> list[float]:
+        return [threat.eps for threat in self.threats]
+
+    def claim(self, overwrite: bool) -> Claim:
+        files = self.samples.files, self.model.about.files
+        return Claim(overwrite, *files, DEFAULTS, rounding_of(self.model), self.reporter.warn)
+
+    @cached_property
+    def copy_names(self) -> list[str]:
+        return copy_names(self.samples)
+
+    @contextmanager
+    def traced(self) -> Iterator[Tracer]:
+        how = self.settings.encoder_only, passage(self.threats[0].through)
+        with traced(self.model, self.samples.probe(), *how) as tracer:
+            yield tracer
+
+    def attack(self, tracer: Tracer, number: int = 0) -> Attack:
+        problem = Problem(tracer, self.goal, self.threats[number])
+        if self.plan is None:
+            return Attack(problem, self.samples, self.settings)
+        settings = replace(self.settings, steps=self.plan.steps)
+        return Attack(problem, self.samples, settings, self.plan.inputs)
+
+    def conditioning(
+        self, tracer: Tracer, progress: Progress = silent, weights: bool = True, halves: bool = True
+    ) -> Conditioning:
+        estimator, cap = self.settings.estimator, self.settings.kappa_cap
+        work = partial(
+            profile, tracer, self.samples.take([0]), estimator, cap, progress, weights, halves
+        )
+        return BatchSize.whole(tracer, self.samples, 1).retrying(work)
+
+    @contextmanager
+    def claimed(
+        self, tracer: Tracer, folder: Path, kind: str, overwrite: bool, *groups: Any, **more: Any
+    ) -> Iterator[RunStore]:
+        """Hold `folder` for this job. The batch size, device and workers may differ on resuming."""
+        store = RunStore(folder, self.workers.rank)
+
+        def take() -> None:
+            identity = {
+                "model": digest_of(self.model),
+                "data": self.samples.digest(),
+                "eps": self.budgets,
+                "choice of PNG export": self.export_png,
+                **self._options(),
+                **self._rule(),
+                **{k: v for group in groups for k, v in options_of(group).items()},
+                **more,
+            }
+            if self.settings.steps or self.settings.time:  # effort then means nothing
+                del identity["effort"]
+            behaviour = behaviour_of(tracer, self.samples.take([0]))
+            code = code_digest(self.model, self.goal, self.threats[0])
+            run = {"kind": kind, "identity": identity, **behaviour, "code": code}
+            defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}
+            claim = replace(self.claim(overwrite), defaults=DEFAULTS | defaults)
+            held.enter_context(store.claimed(run, claim))
+
+        with ExitStack() as held:
+            self.workers.from_leader(take)
+            if not store.has(RUN_FILE):
+                raise AlmaError(
+                    f"This worker cannot see {folder}. Put --out on a shared file system."
+                )
+            yield store
+
+    def origin(self, tracer: Tracer, function: str) -> Origin:
+        options, device = self._options() | options_of(self.proving), tracer.device
+        given = {k: repr(v) for k, v in options.items() if v != DEFAULTS.get(k)} | self.keywords
+        changed = "".join(f", {name}={text}" for name, text in given.items() if text)
+        versions = {"alma": __version__, "torch": str(torch.__version__)}
+        source = (self.model.about.source or {}).get("source")
+        return Origin(
+            self.labels.model or source or type(self.model.module).__name__,
+            self.labels.data,
+            self.labels.command or f"alma.{function}(model, images, eps={self.budgets}{changed})",
+            options | {"steps": self.plan.steps if self.plan else self.settings.budget},
+            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            versions | {"python": platform.python_version()},
+            (*tracer.guesses(), *self.goal.notes),
+            self.samples.notes,
+            GoalWords(*(getattr(self.goal, word.name) for word in fields(GoalWords))),
+        )
+
+    def question(self) -> dict[str, Any]:
+        """Return what is asked of which inputs, whatever the model and the eps."""
+        options = self._options() | self._rule() | options_of(self.proving)
+        return {"data": self.samples.digest(), **options}
+
+    def _rule(self) -> dict[str, dict[str, str]]:
+        """Return what a threat of the user's own does at each eps."""
+        if type(self.threats[0]) is Threat:
+            return {}
+        inputs = self.samples.probe().to(self.model.placement()[0] or self.samples.device)
+        with seeded(0, inputs.device):
+            rows = self.samples.probed
+            return {RULE: {repr(t.eps): rule_digest(t, inputs, rows) for t in self.threats}}
+
+    def _options(self) -> dict[str, Any]:
+        threat, given = self.threats[0], vars(self.goal).items()
+        described = vars(Goal).keys() - {"threshold"}
+        goal = {k: plain_form(v) for k, v in given if k[0] != "_" and k not in described}
+        named = {"goal": self.goal.name, "threat": type(threat).__name__, **goal}
+        return named | options_of(threat, without=("eps", "bounded")) | options_of(self.settings)
+
+
+def options_of(group: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return what decides a result: a dataclass's values, or for the class itself its defaults."""
+    names = (f.name for f in fields(group) if f.compare and f.name not in without)
+    values = {name: getattr(group, name, MISSING) for name in names}
+    prefix = getattr(group, "PREFIX", "")
+    return {prefix + name: plain_form(v) for name, v in values.items() if v is not MISSING}
+
+
+DEFAULTS = {"goal": "damage", "threat": "Threat"} | options_of(Threat) | options_of(Settings)
+DEFAULTS |= options_of(Proving)

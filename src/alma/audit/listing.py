@@ -1,0 +1,85 @@
+"""The files of an audit that have a row for each input: `images.csv`, and the attacked tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alma.audit.job import Job
+from alma.audit.store import contents, files
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import Shards
+
+_FIGURES = ("damage", "noise_damage", "amplification", "input_error", "ssim", "png_damage", "psnr")
+_ROWS_AT_ONCE = 4096
+
+
+def squared_errors(job: Job, scores: dict[str, Tensor], name: str) -> Tensor:
+    """Turn each input's distance into a mean squared error."""
+    if not job.samples.mixed:
+        one = job.model.reconstructed(torch.empty(1, *job.samples.shape, device="meta"))
+        return scores[name].square() / one.numel()
+    shapes = torch.tensor([job.samples.shape_of(index) for index in scores["index"].tolist()])
+    return scores[name].square() / shapes.prod(1)
+
+
+def write_listing(job: Job, store: RunStore) -> None:
+    table, later = job.samples.table, ["score", "clean_score"]
+    later += ["succeeded", "already"] * (job.goal.threshold is not None)
+    later += ["radius"] * job.threats[0].smallest
+    later += ["win_rate"] * any("win_rate" in next(iter(s))[1] for s in _with_results(job, store))
+    later += ["proved", "bound"] * job.proving.prove
+    header = ["index", "name", "eps", *_FIGURES, "method", *later]
+    labels = (
+        [f"{name} (label)" if name in header else name for name in table.label_names]
+        if table
+        else []
+    )
+    rows = (row for shards in _with_results(job, store) for row in _rows(job, shards, later))
+    files.write_table(store.output(contents.TABLE_FILE), [*header, *labels], rows)
+
+
+def _with_results(job: Job, store: RunStore) -> list[Shards]:
+    every = (Shards(store, number, with_unfinished=True) for number in range(len(job.threats)))
+    return [shards for shards in every if any(shards)]
+
+
+def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
+    (scores, methods), samples, goal = shards.scores(), job.samples, job.goal
+    if samples.bounded:
+        scores["psnr"] = -10 * squared_errors(job, scores, "damage").log10()
+    if (succeeded := goal.succeeded(scores["score"], scores["clean_score"])) is not None:
+        scores |= {"succeeded": succeeded.int(), "already": goal.met(scores["clean_score"]).int()}
+    if "proved" in scores:
+        scores["proved"] = scores["proved"].int()
+    for first in range(0, len(methods), _ROWS_AT_ONCE):
+        part = slice(first, first + _ROWS_AT_ONCE)
+        indices = scores["index"][part].tolist()
+        cells = {name: _cells(values[part]) for name, values in scores.items()}
+        cells |= {"name": list(map(samples.name, indices)), "method": methods[part]}
+        cells["eps"] = [job.budgets[shards.number]] * len(indices)
+        names = ("index", "name", "eps", *_FIGURES, "method", *later)
+        columns = (cells.get(name, [None] * len(indices)) for name in names)
+        labels = samples.table.labels(indices) if samples.table else [[]] * len(indices)
+        yield from ([*row, *own] for *row, own in zip(*columns, labels, strict=True))
+
+
+def _cells(values: Tensor) -> list[Any]:
+    """Write each figure with the fewest digits that give its float32 back."""
+    if not values.is_floating_point():
+        return values.tolist()
+    return list(values.float().numpy().astype(str).astype(np.float64).tolist())
+
+
+def write_attacked_tables(job: Job, store: RunStore) -> None:
+    from alma.data.table.attacked_table import write_attacked  # Arrow is slow to import
+
+    for shards in _with_results(job, store):
+        number, threat = shards.number, job.threats[shards.number]
+        batches = (
+            (indices, threat.apply(job.samples.take(indices), indices, delta))
+            for indices, delta in shards.in_order()
+        )
+        write_attacked(store.output(f"tables/{number:02}/attacked.csv"), job.samples, batches)

@@ -1,0 +1,181 @@
+"""The part of an audit that belongs to one eps: attack the inputs, and store each batch once."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from alma.audit import png_export
+from alma.audit.job import Job
+from alma.audit.store.shards import Shards
+from alma.audit.timing import Clock
+from alma.data.image import similarity
+from alma.model.fingerprints import rounding_of
+from alma.problem.goals.quality import Quality
+from alma.problem.problem import Outcome
+from alma.progress import Progress, part_of
+from alma.proofs.proof_run import settled
+from alma.proofs.prover import Prover
+from alma.rows import row_norm
+from alma.search.attack import Attack, Find, joined
+from alma.search.batch import Batch
+from alma.search.search import Found, Known
+from alma.tensor_files import read_metadata, read_tensors
+
+SCORES_DIFFER = "its stored attacks now score differently"
+
+
+def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
+    """Score the stored perturbations again, and drop the batches that have lost a file."""
+    universal, store = job.settings.universal, shards.store
+    for name, stored in shards:
+        indices = stored["index"].tolist()
+        pictures = png_export.names(job, shards.number, indices) if "png_damage" in stored else ()
+        if universal != store.has(shards.universal) or not all(map(store.has, pictures)):
+            job.reporter.warn(
+                f"A batch in {store.folder} has lost a file, and is attacked again: {name}."
+            )
+            store.remove(name)
+        elif can_repeat(attack, store.folder / name):
+            deltas = shards.holding(indices, [(name, stored)])
+            now = joined(
+                outcome.scores for outcome in attack.as_one(indices).replay(indices, deltas)
+            )
+            pairs = [(stored[key], now[key].cpu()) for key in ("score", "damage")]
+            if threshold := job.goal.threshold:  # so that no outlier hides a change in the rest
+                sizes = stored["score"].abs().clamp(min=abs(threshold))
+                pairs.append((pairs[0][0] / sizes, pairs[0][1] / sizes))
+            if not all(agree(*pair, rounding_of(job.model)) for pair in pairs):
+                return False
+    return True
+
+
+def can_repeat(attack: Attack, stored: Path) -> bool:
+    """Whether a file's figures can be made again. A seed draws other numbers on each device."""
+    tracer, here = attack.problem.tracer, attack.device.type
+    moved = tracer.random and read_metadata(stored).get("device", here) != here
+    return tracer.repeatable and not moved
+
+
+def agree(stored: Tensor, now: Tensor, rounding: float) -> bool:
+    before, after = (side.cpu().double().nan_to_num(-1, -1, -1) for side in (stored, now))
+    return bool((before - after).norm() <= rounding * before.norm() + 1e-6)
+
+
+def attack_remaining(
+    job: Job,
+    attack: Attack,
+    shards: Shards,
+    smaller: Shards | None,
+    prover: Prover | None,
+    clock: Clock,
+    progress: Progress,
+) -> None:
+    """Attack this worker's share of the images that have no result yet."""
+    if not attack.settings.is_default_method:  # which is judged by what it finds alone
+        smaller = None
+    if job.settings.universal:
+        share = attack.work(0) / attack.work()
+        _restore_or_fit(job, attack, shards, smaller, part_of(progress, 0, share))
+        progress = part_of(progress, share, 1 - share)
+        clock.skip(attack.work(0) / job.workers.count)
+    done = set(job.workers.from_leader(lambda: shards.scores()[0]["index"].tolist()))
+    left = [index for index in attack.scored if index not in done]
+    if left and job.workers.leads:
+        shards.store.remove(shards.result)
+    size = max(1, min(attack.batches.size, math.ceil(len(left) / job.workers.count)))
+    batches = job.workers.share([left[first : first + size] for first in range(0, len(left), size)])
+    before, each = len(done) / len(attack.scored), attack.work(1) - attack.work(0)
+    own = [index for batch in batches for index in batch]
+    clock.skip(len(done) * each / job.workers.count)
+    run = partial(settled, prover, attack) if prover else attack.run
+    find = _with_what_is_known(attack, shards, smaller if own else None, clock)
+    for outcome in run(own, part_of(progress, before, 1 - before), find):
+        store_batch(job, attack, shards, outcome)
+        clock.skip(len(outcome.indices) * each)
+    job.workers.wait()
+    if job.workers.leads:
+        shards.store.remove(shards.unfinished)
+
+
+def store_best_so_far(job: Job, attack: Attack, shards: Shards) -> None:
+    """Keep what the batch in hand has found, for the report and for carrying on."""
+    outcome = attack.cut_short()
+    if outcome and not _is_outdone(job, outcome, shards):
+        tensors = _measured(job, outcome)
+        tensors["perturbation"] = outcome.tensors["attacked"] - outcome.tensors["original"]
+        shards.write(tensors, outcome.methods, outcome.record, shards.unfinished)
+
+
+def _is_outdone(job: Job, outcome: Outcome, shards: Shards) -> bool:
+    """Whether a search of the same batch had got further when it was stopped."""
+    if not shards.store.has(shards.unfinished):
+        return False
+    stored = read_tensors(shards.store.folder / shards.unfinished)
+    if stored["index"].tolist() != list(outcome.indices):
+        return False
+    return bool(job.goal.gain(stored["score"], outcome.scores["score"].cpu()).mean() > 0)
+
+
+def _with_what_is_known(
+    attack: Attack, shards: Shards, smaller: Shards | None, clock: Clock
+) -> Find:
+    """Return a search that also enters a smaller eps's result, and carries an earlier one on."""
+    of_smaller = smaller.finder() if smaller else None
+    earlier, spent = shards.best_so_far() if attack.settings.is_default_method else ({}, 0)
+
+    def find(batch: Batch, rows: Sequence[int]) -> Found:
+        steps = clock.steps_for_next_batch(attack.settings.budget)
+        known = Known(of_smaller(rows).to(attack.device) if of_smaller else None)
+        if all(row in earlier for row in rows):
+            known = Known(known.smaller, torch.stack([earlier[r] for r in rows]).to(attack.device))
+            # Half, since the checks judge a race by its end, and it must look at the switches anew.
+            steps = max(steps - spent, math.ceil(steps / 2))
+        return attack.search.run(batch, known, steps)
+
+    return find
+
+
+def store_batch(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
+    tensors = _measured(job, outcome)
+    if job.export_png and png_export.can_hold(attack.problem.threat.eps):
+        with attack.ledger.until(math.inf):  # the batch is found, and is worth finishing
+            tensors["png_damage"] = png_export.export(job, attack, outcome, shards)
+    shards.write(tensors, outcome.methods, outcome.record)
+
+
+def _restore_or_fit(
+    job: Job, attack: Attack, shards: Shards, smaller: Shards | None, progress: Progress
+) -> None:
+    if job.workers.from_leader(lambda: shards.store.has(shards.universal)):
+        attack.shared = Found(shards.perturbations([]), [shards.shared_method()])
+        return
+    known = Known(smaller.perturbations([]).to(attack.device) if smaller else None)
+    found = attack.fit_shared(job.workers, progress, known)
+    if job.workers.leads:
+        shards.write_shared(found.delta, attack.fitted, found.methods[0], found.record)
+
+
+def _measured(job: Job, outcome: Outcome) -> dict[str, Tensor]:
+    clean, attacked, clean_output, output = outcome.tensors.values()
+    length = row_norm(attacked - clean)
+    tensors = {name: v for name, v in outcome.scores.items() if name != "clean_damage"} | {
+        "index": torch.tensor(outcome.indices),
+        "amplification": torch.where(length > 0, outcome.scores["damage"] / length, 0),
+        "input_error": row_norm(job.model.reconstructed(attacked) - output),
+        "error_to_original": row_norm(job.model.reconstructed(clean) - output),
+        "clean_error": row_norm(job.model.reconstructed(clean) - clean_output),
+    }
+    if not job.settings.universal:
+        tensors["perturbation"] = attacked - clean
+    pairs = {"ssim": (clean_output, output)} if job.samples.are_pictures else {}
+    if pairs and isinstance(job.goal, Quality):
+        pairs |= {"ssim_to_original": (clean, output), "clean_ssim": (clean, clean_output)}
+    for name, pair in pairs.items():
+        alike = similarity.ssim(*pair)
+        if alike is not None or job.samples.mixed:  # where only some may be too small for it
+            tensors[name] = length * math.nan if alike is None else alike
+    return tensors

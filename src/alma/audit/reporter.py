@@ -1,0 +1,21 @@
+"""What a run needs of whoever speaks to the user."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from alma.audit.store.run_store import RunStore
+from alma.audit.summary import Origin
+
+
+class Reporter(Protocol):
+    @property
+    def announce(self) -> Callable[[str], None]:
+        """Tells the user of the work to come."""
+
+    @property
+    def warn(self) -> Callable[[str], None]: ...
+
+    def announce_duration(self, seconds: float, origin: Origin) -> None: ...
+
+    def write_page(self, store: RunStore) -> None:
+        """Build the report from a folder that has its summary."""

@@ -1,0 +1,123 @@
+"""An audit's summary over all its eps, with the worst cases for its report."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from alma.audit import png_export
+from alma.audit.job import Job
+from alma.audit.listing import squared_errors
+from alma.audit.side_budgets import WORST_CASES, SideBudgets
+from alma.audit.store import contents, files
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import Shards
+from alma.audit.summary import BudgetResult, Case, Summary
+from alma.data.image import similarity
+from alma.data.table.scaled_column import Column
+from alma.model import Tracer
+from alma.paper.conditioning.measured import Conditioning
+from alma.progress import Progress, part_of
+from alma.search.attack import SCORING, Attack, joined
+from alma.search.fidelity import unexplained
+from alma.search.settings import Settings
+from alma.tensor_files import write_tensors
+
+
+def summarise(
+    job: Job,
+    tracer: Tracer,
+    store: RunStore,
+    results: list[BudgetResult],
+    unfinished: bool,
+    progress: Progress,
+) -> Summary:
+    shards = Shards.at(store, max(result.eps for result in results))
+    scores, _ = shards.scores()
+    gains = job.goal.gain(scores["score"], scores["clean_score"])
+    if (won := job.goal.succeeded(scores["score"], scores["clean_score"])) is not None:
+        gains = gains.where(won if won.any() else ~job.goal.met(scores["clean_score"]), -math.inf)
+    order = gains.argsort(descending=True, stable=True)[:WORST_CASES]
+    worst = scores["index"][order].tolist()
+    attack = job.attack(tracer, shards.number)
+    with tracer.ledger.reporting(part_of(progress, 0, 0.5), SCORING * len(worst)):
+        cases = [case.tensors for case in attack.replay(worst, shards.holding(worst), True)]
+    examples = joined(_of_one_size(cases))
+    examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
+    write_tensors(store.output(contents.EXAMPLES_FILE), examples)
+    clean_error = float(squared_errors(job, scores, "clean_error").mean())
+    origin = job.origin(tracer, "audit")
+    steps = max(result.steps or job.settings.budget for result in results)
+    left = unexplained(attack, scores, least_variance=255**-2)
+    return Summary(
+        format=files.FORMAT,
+        trusted=not unfinished and all(result.trusted for result in results),
+        results=tuple(results),
+        warnings=tuple(dict.fromkeys(_warnings(job, tracer))),
+        clean_psnr=similarity.psnr(clean_error) if job.samples.bounded else None,
+        input_shape=job.samples.shape,
+        pictures=job.samples.are_pictures,
+        worst_cases=tuple(map(job.samples.name, worst)),
+        conditioning=_conditioning(job, attack, unfinished, part_of(progress, 0.5, 0.5)),
+        origin=replace(origin, settings=origin.settings | {"steps": steps}),
+        sample_rate=job.samples.sample_rate,
+        explained=None if left is None else 1 - left,
+        column_axis=job.column_axis,
+        columns=_columns(job),
+        worst=_figures_of(job, {name: v[order] for name, v in scores.items()}, examples),
+        unfinished=unfinished,
+        plan=job.plan,
+    )
+
+
+def _conditioning(job: Job, attack: Attack, unfinished: bool, progress: Progress) -> Conditioning:
+    """Measure as much of κ as is asked for, or costs little."""
+    settings, shares = job.settings, SideBudgets(attack)
+    asked = settings.estimator != Settings.estimator or settings.kappa_cap is not None
+    layers = not unfinished and (asked or shares.pays_for_weights)
+    halves = not unfinished and (asked or shares.pays_for_jacobians)
+    return job.conditioning(attack.problem.tracer, progress, layers, halves)
+
+
+def _columns(job: Job) -> tuple[Column, ...]:
+    table = job.samples.table
+    return tuple(map(Column, table.names, table.mean.tolist(), table.std.tolist())) if table else ()
+
+
+def _figures_of(
+    job: Job, scores: dict[str, Tensor], examples: dict[str, Tensor]
+) -> tuple[Case, ...]:
+    names = ("score", "clean_score", "real_score", "real_clean_score")
+    figures = {name: examples[name].tolist() for name in names if name in examples}
+    if job.samples.bounded:
+        for name, error in (("psnr", "error_to_original"), ("clean_psnr", "clean_error")):
+            figures[name] = [*map(similarity.psnr, squared_errors(job, scores, error).tolist())]
+    rows = range(len(scores["index"]))
+    return tuple(Case(**{name: values[row] for name, values in figures.items()}) for row in rows)
+
+
+def _of_one_size(cases: list[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Keep the centre that all the pictures have. Resizing would blur the change."""
+    sides = [min(case["original"].shape[axis] for case in cases) for axis in (-2, -1)]
+
+    def centre(pictures: Tensor) -> Tensor:
+        for axis, side in zip((2, 3), sides, strict=True) if pictures.ndim == 4 else ():
+            pictures = pictures.narrow(axis, (pictures.shape[axis] - side) // 2, side)
+        return pictures
+
+    return ({name: centre(tensor) for name, tensor in case.items()} for case in cases)
+
+
+def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:
+    yield from job.model.about.warnings
+    if job.plan and job.plan.is_sample:
+        yield job.plan.sentence()
+    if tracer.encoder_only:
+        yield "The search used the encoder alone. One through the decoder may do more damage."
+    if tracer.mixes_rows and not tracer.depends_on_batch:
+        yield "The model rounds a whole batch at one scale, so its rounding depends on the batch."
+    if job.samples.bounded and 0 < job.samples.probe().max() <= 1.001 / 255:
+        yield "The inputs are almost black. If they are masks of 0 and 1, save them as floats."
+    if job.export_png and not all(map(png_export.can_hold, job.budgets)):
+        yield "An eps under one grey level (1/255) cannot be kept in a PNG file, so it has none."

@@ -1,0 +1,171 @@
+"""An audit's findings, as `summary.json` stores them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from alma.audit.rulings import LEAST_EXPLAINED, Baseline, Ruling
+from alma.blame.blame_results import Blame, ColumnUse
+from alma.data.table.scaled_column import Column
+from alma.gradients.blocker import Blocker
+from alma.paper.conditioning.measured import Conditioning
+from alma.problem.goals.words import GoalWords
+from alma.proofs.proof_results import Shares
+from alma.search.check_results import Check, Point
+from alma.search.time_plan import TimePlan
+
+
+@dataclass(frozen=True)
+class Case:
+    """One input's figures, under attack and with none."""
+
+    score: float
+    clean_score: float
+    psnr: float | None = None
+    """Of the output, against the original input."""
+    clean_psnr: float | None = None
+    real_score: float | None = None
+    """For the goal rate: from the length of the stream that the codec really writes."""
+    real_clean_score: float | None = None
+
+
+@dataclass(frozen=True)
+class BudgetResult:
+    """The findings at one eps. A mean is NaN if any image's value is."""
+
+    eps: float
+    images: int
+    mean_damage: float
+    std_damage: float
+    median_damage: float
+    max_damage: float
+    mean_noise_damage: float
+    mean_amplification: float
+    mean_input_error: float
+    """The authors' measure, ‖x_adv − Y(x_adv)‖₂."""
+    psnr: float | None
+    """Of the attacked reconstructions against the clean ones, from their mean squared error."""
+    mean_ssim: float | None
+    mean_png_damage: float | None
+    non_finite: int
+    methods: dict[str, int]
+    """How many images each method won."""
+    blockers: tuple[Blocker, ...]
+    checks: tuple[Check, ...]
+    checked_images: int
+    ladder: tuple[Point, ...]
+    """The checked images at this budget and at smaller ones."""
+    mean_score: float = field(metadata={"was": "mean_damage"})
+    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
+    mean_clean_score: float = 0.0
+    goal: str = "damage"
+    blame: tuple[Blame, ...] = ()
+    """The layers, most to blame first."""
+    blame_note: str = ""
+    """Why `blame` is empty, or what limits it. Runs from before blame have neither."""
+    succeeded: int | None = None
+    """With a threshold: how many inputs the attack took across it."""
+    already: int | None = None
+    """With a threshold: how many inputs started on the attacker's side. They are never wins."""
+    attacked_psnr: float | None = None
+    """Of the attacked reconstructions against the original inputs."""
+    mean_ssim_to_original: float | None = None
+    """For the goal quality, like `mean_clean_ssim`, which is with no attack."""
+    mean_clean_ssim: float | None = None
+    columns: tuple[ColumnUse, ...] = ()
+    """The columns that the attacks changed, the most used first."""
+    steps: int | None = None
+    """The most steps that one input was allowed."""
+    std_score: float | None = None
+    by_noise: int | None = None
+    """With a threshold: how many inputs random noise took across it."""
+    win_rate: float | None = None
+    """For a model that samples: the share of fresh draws on which those inputs stay across it."""
+    least_radius: float | None = None
+    """With `smallest`, over the inputs that crossed, like `median_radius`."""
+    median_radius: float | None = None
+    proved: int | None = None
+    """With a proof: how many inputs no legal change can take across the threshold."""
+    shares: Shares | None = None
+
+    @property
+    def candidates(self) -> int:
+        """How many inputs did not start on the attacker's side of the threshold."""
+        return self.images - (self.already or 0)
+
+    @property
+    def trusted(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def amplifies(self) -> bool:
+        """Whether the output moved clearly further than the input did."""
+        return self.mean_amplification > 1.1
+
+    @property
+    def point(self) -> Point:
+        scores = self.mean_score, self.mean_noise_score
+        return Point(self.eps, self.mean_damage, self.mean_noise_damage, *scores)
+
+    @property
+    def times_noise(self) -> float:
+        if not self.mean_noise_damage:
+            return math.inf if self.mean_damage else math.nan
+        return self.mean_damage / self.mean_noise_damage
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is needed to repeat a run."""
+
+    model: str
+    data: str
+    command: str
+    settings: dict[str, Any]
+    device: str
+    versions: dict[str, str]
+    guesses: tuple[str, ...]
+    data_notes: tuple[str, ...]
+    goal: GoalWords = field(default_factory=GoalWords)
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: int
+    trusted: bool
+    """Whether every check passed. The damage is a lower bound either way."""
+    results: tuple[BudgetResult, ...]
+    warnings: tuple[str, ...]
+    clean_psnr: float | None
+    input_shape: tuple[int, ...]
+    pictures: bool
+    worst_cases: tuple[str, ...]
+    """The names of the rows in `examples.safetensors`, at the largest eps."""
+    conditioning: Conditioning
+    origin: Origin
+    sample_rate: int | None = None
+    """In Hz, where the inputs are sounds."""
+    explained: float | None = None
+    """The share of the inputs' variance that the clean reconstructions explain."""
+    column_axis: int | None = None
+    """The axis of one input that holds its columns, where it has them."""
+    columns: tuple[Column, ...] = ()
+    worst: tuple[Case, ...] = ()
+    """The figures of `worst_cases`."""
+    baseline: Baseline | None = None
+    gate: tuple[Ruling, ...] = ()
+    proof_refusal: str = ""
+    """Why the proof that was asked for could not be tried."""
+    unfinished: bool = False
+    """Whether an interrupt or the time cut the run short. It is then never trusted."""
+    seconds_wanted: float | None = None
+    """What the rest of an unfinished run will take."""
+    plan: TimePlan | None = None
+
+    @property
+    def explains_too_little(self) -> bool:
+        return self.pictures and self.explained is not None and self.explained < LEAST_EXPLAINED
+
+    @property
+    def headline(self) -> BudgetResult:
+        return max(self.results, key=lambda result: result.eps)

@@ -1,0 +1,1 @@
+"""Which layers, and which columns, an attack relies on."""

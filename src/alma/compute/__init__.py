@@ -1,1 +1,0 @@
-"""Fit work to the machine: batch sizes, memory layout, precision and workers."""

@@ -1,0 +1,1 @@
+"""Arrays, tensors and datasets."""

@@ -1,0 +1,230 @@
+"""Attack a model without its defence and with it, on inputs that played no part in making it."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alma.audit.audit_run import run_audit
+from alma.audit.intervals import paired_ratio
+from alma.audit.job import Job
+from alma.audit.store import files
+from alma.audit.store.contents import EXAMPLES_FILE, RUN_FILE
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import Shards
+from alma.audit.summary import BudgetResult
+from alma.data.image import similarity
+from alma.defence.attacker import Attacker
+from alma.defence.defence_summary import DefenceSummary, Headline, Row
+from alma.defence.defended import Defended
+from alma.defence.making import DefenceMaker, some_of
+from alma.model import Autoencoder
+from alma.model.feeding import has_rows
+from alma.problem.goals.damage import Damage
+from alma.problem.goals.goal import Goal
+from alma.progress import Progress, part_of
+from alma.rows import evenly_spaced, row_norm
+from alma.search.attack import Attack, joined
+from alma.tensor_files import write_tensors
+
+_REPORTED_IMAGES = 32, 64  # attacked one by one, and universally
+_SHOWN_CASES = 3
+_FRESH = "Fresh attack on each input"
+
+Scores = dict[str, Tensor]
+
+
+def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
+    """Tell by a short attack whether much was gained. It takes little beside the training."""
+    plan = defended.plan
+    steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.length // 20, 3), 20), 16)
+    job = only(job, some_of(held_out, _enough(job, count)))
+    settings = replace(job.settings, steps=steps, time=None)  # and so few scoring draws
+    job = replace(job, settings=settings, plan=None)
+
+    def attacked(side: Job) -> Scores:
+        with side.traced() as tracer:
+            attack = side.attack(tracer)
+            short = Attacker(attack.problem, side.samples, (), steps, count, plan.seed)
+            outcomes = attack.replay(
+                attack.scored, lambda rows: short.attack(attack.inputs(rows), rows, plan.seed)
+            )
+            return joined(outcome.scores for outcome in outcomes)
+
+    scores = attacked(job), attacked(replace(job, model=_like(job, defended)))
+    before, after = (float(harm.mean()) for harm in _harms(job.goal, *scores))
+    return Headline(plan.method, before, after, _floor(job), defended.cost, plan.train)
+
+
+def evaluate(
+    job: Job,
+    fitting: DefenceMaker,
+    defended: Defended,
+    old: Tensor,
+    store: RunStore,
+    progress: Progress,
+) -> DefenceSummary | None:
+    """Audit both models into the folder. Only the first worker gets the summary."""
+    eps, held_out = job.budgets[0], fitting.split.report
+    others = (eps / 2, 2 * eps) if 2 * eps <= 1 or not job.samples.bounded else (eps / 2,)
+    sizes = (eps, *others) if math.isfinite(eps) else (eps,)
+    counts, untimed = [_enough(job, count) for count in _REPORTED_IMAGES], job
+    if job.plan:
+        counts = [min(counts[0], job.plan.inputs), min(counts[1], 2 * job.plan.inputs)]
+        settings = replace(job.settings, steps=job.plan.steps, time=None)
+        untimed = replace(job, settings=settings, plan=None)
+    few, more = (only(untimed, some_of(held_out, count)) for count in counts)
+    few = replace(few, threats=tuple(replace(few.threats[0], eps=size) for size in sizes))
+    more = replace(more, settings=replace(more.settings, universal=True))
+    sides = {"before": few, "after": replace(few, model=_like(few, defended))}
+    for number, (name, side) in enumerate(sides.items()):
+        part = part_of(progress, number / 2, 0.5)
+        audit = _audit(side, store.folder / name, part_of(part, 0, 0.75))
+        if len(more.samples) > 1:
+            shared = replace(more, model=_like(more, defended)) if number else more
+            _audit(shared, store.folder / f"{name}-universal", part_of(part, 0.75, 0.25))
+    if not job.workers.leads:
+        return None
+    scores, costs, examples = [], [], dict[str, Tensor]()
+    for name, side in sides.items():
+        with side.traced() as tracer:
+            attack, origin = (
+                side.attack(tracer),
+                replace(job, model=side.model).origin(tracer, "defend"),
+            )
+            scores.append(_scores(side, attack, store.folder, name, old))
+            costs.append(_costs(attack))
+            deltas = Shards(RunStore(store.folder / name), 0).perturbations
+            cases = attack.replay(evenly_spaced(len(side.samples), _SHOWN_CASES), deltas)
+            examples |= {f"{name}.{k}": v for k, v in joined(c.tensors for c in cases).items()}
+    write_tensors(store.output(EXAMPLES_FILE), examples)
+    before, after = scores
+    fresh, *attacks, universal, per_input = (
+        _row(*key, *_harms(job.goal, before[key], after[key])) for key in before
+    )
+    errors = (side[_FRESH, eps]["error_to_original"] for side in scores)
+    error = _row("Error against the original input", eps, *errors)
+    ssim, parameters, seconds = zip(*costs, strict=True)
+    cost, psnr = fitting.cost_of(defended)
+    # In this command, --steps are those of the training.
+    harder = "Raise --time." if job.plan else "Audit the defended model with more --steps."
+    results = tuple(_advising(result, harder) for result in audit.results)
+    return DefenceSummary(
+        files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), (universal, per_input),
+        results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
+        job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
+    )  # fmt: skip
+
+
+def _advising(result: BudgetResult, advice: str) -> BudgetResult:
+    checks = (replace(c, detail=c.detail.replace("Raise --steps.", advice)) for c in result.checks)
+    return replace(result, checks=tuple(checks))
+
+
+def reported(job: Job, held_out: Sequence[int]) -> Job:
+    """Return the job for the most inputs that a report attacks one by one."""
+    return only(job, some_of(held_out, _enough(job, _REPORTED_IMAGES[0])))
+
+
+def only(job: Job, rows: Sequence[int]) -> Job:
+    """Return the job for some of its inputs, each with its own limits and arguments."""
+
+    def cut(limit: Any) -> Any:
+        if isinstance(limit, tuple):
+            return tuple(map(cut, limit))
+        own = isinstance(limit, Tensor) and limit.ndim > len(job.samples.shape) and len(limit) > 1
+        return limit[list(rows)] if own else limit
+
+    def taken(value: Any) -> Any:
+        return value[list(rows)] if isinstance(value, Tensor) else [value[row] for row in rows]
+
+    limits = {k: cut(getattr(job.threats[0], k)) for k in ("tolerance", "bounds", "increment")}
+    threats, model = tuple(replace(threat, **limits) for threat in job.threats), job.model
+    if model.arguments:
+        own = {k: taken(v) if has_rows(v) else v for k, v in model.arguments.items()}
+        model = model.changed(arguments=own)
+    samples, goal = job.samples.subset(rows), job.goal.only(rows)
+    return replace(job, model=model, samples=samples, threats=threats, goal=goal)
+
+
+def _like(job: Job, defended: Defended) -> Autoencoder:
+    """Return the defended model, with the arguments of this job's inputs."""
+    return (
+        defended.changed(arguments=job.model.arguments) if defended.arguments else defended.audited
+    )
+
+
+def _enough(job: Job, count: int) -> int:
+    """A share of verdicts needs many more inputs than a mean does, and rows are cheap."""
+    plenty = min(2**10 * count // job.samples.values_each, 32 * count)
+    return max(count, plenty) if job.goal.stops_at_threshold else count
+
+
+def _harms(goal: Goal, before: Scores, after: Scores) -> tuple[Tensor, Tensor]:
+    """Measure from the undefended model's clean scores, so that a worse start is no gain."""
+    start = before["clean_score"]
+
+    def harm(score: Tensor) -> Tensor:
+        if goal.stops_at_threshold:
+            return goal.met(score)[~goal.met(start)].float()
+        return goal.sign * (score - start)
+
+    return harm(before["score"]), harm(after["score"])
+
+
+def _floor(job: Job) -> float | None:
+    """Return the mean damage that a change of brightness does to a perfect model."""
+    threat, rows = job.threats[0], range(len(job.samples))
+    if not (isinstance(job.goal, Damage) and job.samples.are_pictures) or threat.max_changed:
+        return None
+    clean = job.samples.take(rows)
+    shifted = (threat.apply(clean, rows, torch.full_like(clean, side)) for side in (-1, 1))
+    return float(torch.maximum(*(row_norm(side - clean) for side in shifted)).mean())
+
+
+def _row(name: str, eps: float, before: Tensor, after: Tensor) -> Row:
+    return Row(name, eps, float(before.mean()), float(after.mean()), paired_ratio(after, before))
+
+
+def _audit(job: Job, folder: Path, progress: Progress) -> Any:
+    job = replace(job, is_part=True)
+    # Where there is no run, overwriting only lets the user's own files stay beside ours.
+    return run_audit(job, folder, not RunStore(folder).has(RUN_FILE), progress)
+
+
+def _scores(
+    job: Job, attack: Attack, folder: Path, name: str, old: Tensor
+) -> dict[tuple[str, float], Scores]:
+    """Return one model's scores, for every row of the report."""
+    eps, store = job.budgets[0], RunStore(folder / name)
+    found = {(_FRESH, e): Shards(store, n).scores()[0] for n, e in enumerate(job.budgets)}
+    if (shared := folder / f"{name}-universal").exists():
+        found["Fresh universal attack", eps] = Shards(RunStore(shared), 0).scores()[0]
+    before = Shards(RunStore(folder / "before"), 0).perturbations
+    olds = {"universal perturbation": lambda _: old[:1], "per-input perturbations": before}
+    for kind, deltas in olds.items():
+        outcomes = attack.replay(attack.scored, deltas)
+        found[f"Old {kind}, replayed", eps] = joined(outcome.scores for outcome in outcomes)
+    return found
+
+
+def _costs(attack: Attack) -> tuple[float, int, float]:
+    """Return a model's clean SSIM, its parameters, and its seconds for each input."""
+    tracer, similarities, seconds = attack.problem.tracer, [], []
+
+    def clean_pass(indices: list[int]) -> None:
+        clean, start = attack.inputs(indices), time.perf_counter()
+        output = tracer.on(indices).reconstruct(clean, indices).cpu()
+        seconds.append((time.perf_counter() - start) / len(indices))
+        alike = similarity.ssim(clean, output) if attack.samples.are_pictures else None
+        similarities.append(torch.tensor([torch.nan]) if alike is None else alike)
+
+    for _ in range(1 if tracer.encoder_only else 5):
+        list(attack.batches.over(attack.scored, clean_pass))
+    size = sum(parameter.numel() for parameter in tracer.model.parameters())
+    return float(torch.cat(similarities).mean()), size, min(seconds)

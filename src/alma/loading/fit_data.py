@@ -1,0 +1,110 @@
+"""Fit the user's data to the user's model."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from alma.data import DataOptions, Samples, open_samples
+from alma.data.data_options import WINDOW_LAYOUTS
+from alma.data.sources import is_path
+from alma.data.table.scan import with_column_axis
+from alma.data.table.table_sources import is_table
+from alma.errors import AlmaError, first_line
+from alma.loading.fit_model import accepts, fitted
+from alma.model import Autoencoder, traced
+from alma.model.feeding import has_rows
+from alma.model.tracer import Wanted
+from alma.progress import Progress, silent
+from alma.rows import evenly_spaced
+from alma.text import listed
+
+_TRIAL_SIZE = (128, 128)
+
+
+def samples_for(
+    model: Autoencoder, data: Any, reading: DataOptions, progress: Progress = silent
+) -> Samples:
+    """Open `data`. Files take the size and channels of the model, where those can be found out."""
+    if any(map(has_rows, model.arguments.values())):  # which go by an input's number
+        reading.refuse("a model with an argument for each input", "crops")
+        if reading.skip_unreadable:
+            reading.refuse(
+                "a model with an argument for each input, if some may be skipped", "limit"
+            )
+    if is_table(data):
+        table = replace(open_samples(data, reading, progress), layout=reading.layout)
+        return _as_accepted(model, table, reading)
+    about = model.about
+    known = about.input_shape if is_path(data) and len(about.input_shape or ()) == 3 else None
+    how = replace(
+        reading,
+        bounded=model.value_range is not None,
+        size=reading.size or (known and (known[1], known[2])),
+        channels=reading.channels or about.audio_channels,
+        sample_rate=reading.sample_rate or about.sample_rate,
+    )
+    samples = replace(open_samples(data, how, progress), layout=reading.layout)
+    if not samples.bounded and len(samples.shape) < 3:  # an array may hold sounds too
+        return replace(samples, sample_rate=samples.sample_rate or how.sample_rate)
+    reading.refuse("data that is not sounds", "sample_rate")
+    if reading.channels or known:
+        return samples.with_channels(reading.channels or (known or samples.shape)[0])
+    if samples.are_pictures and (samples.decoded or is_path(data)):
+        return _with_accepted_channels(model, samples)
+    return samples
+
+
+def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
+    forms = [samples, samples.with_channels(4 - samples.shape[0])]
+    if samples.with_alpha:
+        forms.insert(1, samples.with_alpha)
+    # A picture's own size may be huge, or one that the model takes only when it is padded.
+    small = [(form, form.resized(_TRIAL_SIZE)) for form in forms if samples.own_size]
+    trials = (*small, *((form, form) for form in forms))
+    # If none will do, the job itself says what the model makes of the pictures as they are.
+    return next((form for form, trial in trials if accepts(model, trial)), samples)
+
+
+def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> Samples:
+    """Check that the model takes a table's inputs, and find which way round it takes a window."""
+    assert samples.table is not None
+    raw, names = model.changed(value_range=None), samples.table.names
+    is_open = reading.window is not None and reading.layout not in WINDOW_LAYOUTS
+    errors, refusals = {}, []
+    for axis in (1, 0) if is_open else (samples.table.column_axis,):
+        try:
+            errors[axis] = _squared_error(raw, with_column_axis(samples, axis))
+        except AlmaError as refusal:
+            refusals.append(refusal)
+    if not errors:
+        kind = "numeric columns" if reading.columns is None else "columns"
+        cause = refusals[0].__cause__
+        cause = None if isinstance(cause, AlmaError) else cause
+        raise AlmaError(
+            f"The model does not take the table's {len(names)} {kind}, as inputs of shape "
+            f"{samples.shape}: {listed(names)}. Name its inputs with --columns, in its own order, "
+            "and if it reads sequences give their length with --window. "
+            f"It said: {first_line(cause) if cause else refusals[0]}"
+        ) from refusals[0]
+    axis = min(errors, key=lambda axis: errors[axis])
+    if not is_open:
+        return samples
+    note = f"Each window was given as {'(time, columns)' if axis else '(columns, time)'}."
+    if len(errors) == 2:
+        note += (
+            f" The model takes both orders. The other was left out, as its squared error is "
+            f"{errors[1 - axis]:.3g} against {errors[axis]:.3g}; --layout "
+            f"{WINDOW_LAYOUTS[axis]} chooses it."
+        )
+    return replace(with_column_axis(samples, axis), notes=(*samples.notes, note))
+
+
+def _squared_error(model: Autoencoder, samples: Samples) -> float:
+    inputs = samples.take(
+        evenly_spaced(len(samples), max(2, min(32, 2**16 // samples.values_each)))
+    )
+    model = fitted(model, samples, limited=True)
+    with traced(model, samples.probe()) as tracer, torch.no_grad():
+        output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output
+    return float((output.cpu() - model.reconstructed(inputs)).square().mean().nan_to_num(torch.inf))

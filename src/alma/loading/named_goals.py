@@ -1,0 +1,63 @@
+"""Goals as people name them: hide:0.0024, target:cat.png or file.py:function."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from alma.errors import AlmaError
+from alma.loading.factories import find, names_a_factory
+from alma.problem.goals.alarms import FalseAlarm, Hide
+from alma.problem.goals.damage import Damage
+from alma.problem.goals.function import Function
+from alma.problem.goals.goal import Goal, checked_threshold
+from alma.problem.goals.quality import Quality
+from alma.problem.goals.rate import Rate
+from alma.problem.goals.target import Target
+from alma.problem.goals.tokens import Tokens
+
+_FORMS = (
+    "damage, hide:THRESHOLD, false-alarm:THRESHOLD, quality, rate, tokens, tokens:MODULE, "
+    "target:FILE, target-latent:FILE or file.py:function"
+)
+_PLAIN = {"damage": Damage, "quality": Quality, "rate": Rate, "tokens": Tokens}
+_WITH_VALUE: dict[str, Callable[[Any], Goal]] = {
+    "hide": Hide,
+    "false-alarm": FalseAlarm,
+    "tokens": Tokens,
+    "target": Target,
+    "target-latent": lambda picture: Target(picture, at="latent"),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    goal: Annotated[Any, f"What the attacker wants: {_FORMS}."] = None
+    threshold: Annotated[float | None, "Count the inputs whose score crosses this."] = None
+
+    def as_goal(self) -> Goal:
+        goal, threshold = self.goal, checked_threshold(self.threshold)
+        goal = _named(goal, threshold) if isinstance(goal, str) else goal
+        goal = Damage() if goal is None else goal
+        if isinstance(goal, type) or not (isinstance(goal, Goal) or callable(goal)):
+            raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
+        goal = goal if isinstance(goal, Goal) else Function(goal)
+        if threshold in (None, goal.threshold):
+            return goal
+        if goal.threshold is not None:
+            raise AlmaError(f"The goal's threshold is {goal.threshold:g} already. Give only one.")
+        goal = copy.copy(goal)
+        goal.threshold = threshold
+        return goal
+
+
+def _named(text: str, threshold: float | None) -> Any:
+    name, _, value = text.partition(":")
+    name = name.strip().lower().replace("_", "-")
+    if name in _PLAIN and not value:
+        return _PLAIN[name]()
+    if name in _WITH_VALUE and (value or name in ("hide", "false-alarm")):
+        return _WITH_VALUE[name](value or threshold)
+    if name not in _PLAIN and names_a_factory(text):
+        return find(text)
+    raise AlmaError(f"The goal is {text!r}. Give one of: {_FORMS}.")

@@ -1,0 +1,1 @@
+"""Read files of weights into a module, without running anything in them."""

@@ -1,0 +1,1 @@
+"""The ALMA paper: its objectives, conditioning, comparison and models."""

@@ -1,0 +1,1 @@
+"""The paper's experiments: every objective and distance at the same steps."""

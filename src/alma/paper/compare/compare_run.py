@@ -1,0 +1,180 @@
+"""Run objectives × distances × budgets with the same steps each, as the paper's experiments do."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from alma.audit.audit_run import finish
+from alma.audit.intervals import paired_ratio
+from alma.audit.job import Job
+from alma.audit.per_eps import SCORES_DIFFER, agree, can_repeat
+from alma.audit.store import files
+from alma.audit.store.contents import TABLE_FILE
+from alma.audit.store.run_store import RunStore
+from alma.audit.store.shards import read_scored
+from alma.errors import AlmaError, choose
+from alma.model import Tracer
+from alma.model.fingerprints import rounding_of
+from alma.paper.compare.authors_protocol import paper_attack
+from alma.paper.compare.comparison import Cell, Comparison, Gain
+from alma.paper.objectives.distances import DISTANCES
+from alma.paper.objectives.layer_objectives import OBJECTIVES
+from alma.problem.goals.damage import Damage
+from alma.problem.goals.goal import Goal
+from alma.progress import Progress, part_of
+from alma.search.attack import Attack, joined
+from alma.search.settings import Settings
+from alma.search.universal import split
+from alma.tensor_files import read_tensors, write_tensors
+
+MODES = ("universal", "per-image")
+PROTOCOLS = ("standard", "paper")
+_BASELINES = ("latent", "output")
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Grid:
+    objectives: Annotated[tuple[str, ...], "auto is alma's default attack."] = (*OBJECTIVES, "auto")
+    distances: Annotated[tuple[str, ...], "The ablation uses the first."] = tuple(DISTANCES)
+    modes: Annotated[tuple[str, ...], "The kinds of perturbation."] = MODES
+    protocol: Annotated[str, "standard, or paper for the authors' procedure."] = "standard"
+    ablation: Annotated[bool, "Also run ALMA with uniform and random weights."] = True
+
+    def __post_init__(self) -> None:
+        choose("protocol", self.protocol, PROTOCOLS)
+        for mode in self.modes:
+            choose("mode", mode, MODES)
+        for objective, distance in itertools.product(self.objectives, self.distances):
+            Settings(objective=objective, distance=distance)
+
+    def methods(self, shared: Settings, encoder_only: bool) -> Iterator[Settings]:
+        """The paper's objectives get the model's own gradient, as in the paper."""
+        plain = replace(shared, repairs=False, precision="float32")
+        for objective in self.objectives:
+            if objective == "auto" and self.protocol == "standard":
+                yield replace(plain, repairs=True)
+            elif objective != "auto" and not (encoder_only and objective in ("output", "lma")):
+                yield from (replace(plain, objective=objective, distance=d) for d in self.distances)
+        if self.ablation and "alma" in self.objectives:
+            for weighting in ("uniform", "random"):
+                yield replace(
+                    plain, objective="alma", distance=self.distances[0], weighting=weighting
+                )
+
+
+def run_comparison(
+    job: Job, grid: Grid, folder: Path, overwrite: bool, progress: Progress
+) -> Comparison:
+    if grid.protocol == "paper" and not (job.samples.bounded and job.threats[0].norm == "linf"):
+        raise AlmaError("The paper's protocol is for images and L∞ budgets. Leave out --protocol.")
+    free = all(threat.is_ball and threat.through is None for threat in job.threats)
+    if grid.protocol == "paper" and not (free and isinstance(job.goal, Damage)):
+        raise AlmaError("The paper's protocol knows only damage and eps. Leave out --protocol.")
+    if job.threats[0].smallest:
+        raise AlmaError("A comparison gives every method the same eps. Leave out --smallest.")
+    if "universal" in grid.modes:
+        split(len(job.samples), job.samples.values_each)  # refuses too few before any work
+    with job.traced() as tracer:
+        methods = list(grid.methods(job.settings, tracer.encoder_only))
+        if not methods:
+            raise AlmaError("None of these objectives suits this model and protocol. Add alma.")
+        attacks, plan = {}, itertools.product(grid.modes, range(len(job.threats)), methods)
+        for number, (mode, budget, method) in enumerate(plan):
+            own = replace(job, settings=replace(method, universal=mode == "universal"))
+            attacks[f"progress/{budget:02}-{number:04}.safetensors"] = own.attack(tracer, budget)
+        with job.claimed(tracer, folder, "compare", overwrite, grid) as store:
+            if not all(_still_holds(attack, folder / file) for file, attack in attacks.items()):
+                store.discard(SCORES_DIFFER, job.reporter.warn)
+            for number, (file, attack) in enumerate(attacks.items()):
+                if not store.has(file):
+                    part = part_of(progress, number / len(attacks), 1 / len(attacks))
+                    found = _measure(attack, grid.protocol, part)
+                    write_tensors(store.output(file), found, {"device": tracer.device.type})
+            cells = [_cell(folder, file, attack) for file, attack in attacks.items()]
+            comparison = _summarise(job, tracer, grid, cells, folder)
+            _write_tables(job, comparison, store)
+            finish(job, store, comparison)
+    return comparison
+
+
+def _still_holds(attack: Attack, path: Path) -> bool:
+    """Reconstruct a cell's stored examples again."""
+    if not (path.exists() and can_repeat(attack, path)):
+        return True
+    stored = read_tensors(path)
+    indices = attack.scored[: len(stored["attacked"])]
+    now = attack.measure(attack.inputs(indices), indices, stored["attacked"].to(attack.device))
+    rounding = rounding_of(attack.problem.tracer.model)
+    return agree(stored["attacked_output"], now.tensors["attacked_output"], rounding)
+
+
+def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Tensor]:
+    start, scores, paper = time.perf_counter(), [], protocol == "paper"
+    shown: list[Tensor] = []
+    for outcome in paper_attack(attack, progress) if paper else attack.run(attack.scored, progress):
+        shown += list(outcome.tensors["attacked"][: _SHOWN - len(shown)])
+        scores.append(outcome.scores)
+    seconds, indices = torch.tensor(time.perf_counter() - start), attack.scored[: len(shown)]
+    examples = attack.measure(attack.inputs(indices), indices, torch.stack(shown)).tensors
+    return joined(scores) | examples | {"index": torch.tensor(attack.scored), "seconds": seconds}
+
+
+def _cell(folder: Path, file: str, attack: Attack) -> Cell:
+    stored, settings, problem = read_scored(folder / file), attack.settings, attack.problem
+    damage, mode = stored["damage"], "universal" if settings.universal else "per-image"
+    figures = damage.mean(), damage.std(correction=0), stored["noise_damage"].mean()
+    mean, deviation, noise, seconds = map(float, (*figures, stored["seconds"]))
+    method = attack.problem.threat.eps, settings.objective, settings.distance, settings.weighting
+    score, won = stored["score"], problem.goal.succeeded(stored["score"], stored["clean_score"])
+    scores = score.mean(), score.std(correction=0), stored["noise_score"].mean()
+    return Cell(
+        *(mode, *method, len(damage), mean, deviation, noise, seconds, file),
+        *(float(scores[0]), float(scores[1]), float(scores[2])),
+        mean_gain=float(_gains(problem.goal, stored).mean()),
+        succeeded=None if won is None else int(won.sum()),
+    )
+
+
+def _gains(goal: Goal, stored: dict[str, Tensor]) -> Tensor:
+    won = goal.succeeded(stored["score"], stored["clean_score"])
+    if goal.stops_at_threshold and won is not None:
+        return won.float()
+    return goal.sign * (stored["score"] - stored["clean_score"])
+
+
+def _summarise(
+    job: Job, tracer: Tracer, grid: Grid, cells: Sequence[Cell], folder: Path
+) -> Comparison:
+    gains = []
+    for mode, eps in itertools.product(grid.modes, job.budgets):
+        here = [c for c in cells if (c.mode, c.eps, c.weighting) == (mode, eps, "kappa")]
+        sides = [[c for c in here if c.objective in names] for names in (("alma",), _BASELINES)]
+        if all(sides):
+            alma, baseline = (max(side, key=lambda cell: cell.mean_gain) for side in sides)
+            pair = (_gains(job.goal, read_scored(folder / c.file)) for c in (alma, baseline))
+            gains.append(Gain(alma, baseline, paired_ratio(*pair)))
+    about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer, "compare")
+    return Comparison(files.FORMAT, grid.protocol, tuple(cells), tuple(gains), *about)
+
+
+def _write_tables(job: Job, comparison: Comparison, store: RunStore) -> None:
+    columns = [name for name in asdict(comparison.results[0]) if name != "file"]
+    rows = [[getattr(cell, name) for name in columns] for cell in comparison.results]
+    files.write_table(store.output("table.csv"), columns, rows)
+
+    def per_image() -> Iterator[list[object]]:
+        for cell, row in zip(comparison.results, rows, strict=True):
+            stored = read_scored(store.folder / cell.file)
+            values = (stored[name].tolist() for name in ("index", "damage", "score", "clean_score"))
+            for index, *figures in zip(*values, strict=True):
+                yield [*row[:5], index, job.samples.name(index), *figures]
+
+    header = [*columns[:5], "index", "name", "damage", "score", "clean_score"]
+    files.write_table(store.output(TABLE_FILE), header, per_image())

@@ -1,0 +1,60 @@
+"""What `alma compare` finds."""
+
+from dataclasses import dataclass, field
+
+from alma.audit.intervals import Ratio
+from alma.audit.summary import Origin
+from alma.paper.conditioning.measured import Conditioning
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method at one budget."""
+
+    mode: str
+    """Either per-image or universal."""
+    eps: float
+    objective: str
+    distance: str
+    weighting: str
+    images: int
+    mean_damage: float
+    std_damage: float
+    mean_noise_damage: float
+    seconds: float
+    file: str
+    mean_score: float = field(metadata={"was": "mean_damage"})
+    std_score: float = field(metadata={"was": "std_damage"})
+    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
+    mean_gain: float = field(metadata={"was": "mean_damage"})
+    """How far the attacker got, by which methods are ranked. See `Problem.gain`."""
+    succeeded: int | None = None
+
+    @property
+    def label(self) -> str:
+        weights = "" if self.weighting == "kappa" else f", {self.weighting} weights"
+        return (
+            "default"
+            if self.objective == "auto"
+            else f"{self.objective} ({self.distance}{weights})"
+        )
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The best ALMA configuration over the best latent or output one."""
+
+    alma: Cell
+    baseline: Cell
+    ratio: Ratio
+
+
+@dataclass(frozen=True)
+class Comparison:
+    format: int
+    protocol: str
+    results: tuple[Cell, ...]
+    gains: tuple[Gain, ...]
+    pictures: bool
+    conditioning: Conditioning
+    origin: Origin

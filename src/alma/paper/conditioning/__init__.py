@@ -1,0 +1,1 @@
+"""The singular values and condition number of each layer."""

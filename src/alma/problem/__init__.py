@@ -1,0 +1,1 @@
+"""Problem = Model + Goal + Threat, and the scores that it gives."""

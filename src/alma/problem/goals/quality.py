@@ -1,0 +1,32 @@
+"""A codec's first question: how bad can the picture that the receiver sees be made?"""
+
+from torch import Tensor
+
+from alma.data import Samples
+from alma.errors import AlmaError
+from alma.model import Trace, Tracer
+from alma.problem.goals.goal import Clean, Goal
+from alma.rows import row_mean
+
+_LEAST_ERROR = 1e-20
+"""Keeps a perfect reconstruction finite, at 200 dB."""
+
+
+class Quality(Goal):
+    """Lower the PSNR of Y(x′) against x, as x was before any `through`."""
+
+    name, quantity, unit = "quality", "PSNR", "dB"
+    higher_is_worse = False
+    rewards_distortion = True
+
+    def fitted(self, tracer: Tracer, samples: Samples) -> Goal:
+        if not samples.bounded:
+            raise AlmaError(
+                "The goal quality is a PSNR, which needs values from 0 to 1, and this data is "
+                "raw. Use the goal damage."
+            )
+        return self
+
+    def score(self, attacked: Trace, clean: Clean) -> Tensor:
+        error = row_mean((attacked.output - clean.input).square())
+        return -10 * error.clamp(min=_LEAST_ERROR).log10()

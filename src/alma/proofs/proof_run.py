@@ -1,0 +1,125 @@
+"""Attack first, and spend proof time on what is left."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alma.problem.goals.goal import Goal
+from alma.problem.problem import Outcome
+from alma.progress import Progress, part_of, silent
+from alma.proofs.proof_options import Proving
+from alma.proofs.proof_results import Proof, Shares
+from alma.proofs.prover import Prover
+from alma.proofs.refusals import Refusal, refusal
+from alma.rows import marked
+from alma.search.attack import Attack, Find, joined
+
+METHOD = "proof"
+"""The method of an input whose worst change came from the proof's splitting."""
+_ROWS_AT_ONCE = 128
+"""Each of them may hold as many boxes as it has splits."""
+
+
+def run_proof(attack: Attack, options: Proving, progress: Progress = silent) -> Proof:
+    samples, parts = attack.samples, []
+    for outcome in settled(_prover_for(attack, options), attack, range(len(samples)), progress):
+        kept = ("score", "clean_score", "proved", "bound")
+        tensors = {name: outcome.scores[name] for name in kept}
+        tensors["already"] = attack.problem.goal.met(tensors["clean_score"])
+        tensors["adversarial"] = outcome.tensors["attacked"]
+        tensors["broken"] = _broken(attack, outcome)
+        parts.append({name: value.to(samples.device) for name, value in tensors.items()})
+    return Proof(**joined(parts))
+
+
+def prover_or_refusal(attack: Attack, options: Proving) -> tuple[Prover | None, str]:
+    """Return the prover that an audit asks for, or why the audit goes on without one."""
+    try:
+        return _prover_for(attack, options) if options.prove else None, ""
+    except Refusal as refused:
+        return None, refused.cause
+
+
+def _prover_for(attack: Attack, options: Proving) -> Prover:
+    if attack.settings.universal:
+        raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
+    if attack.samples.mixed:
+        raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
+    batch = min(attack.batches.size, len(attack.samples))
+    return Prover(attack.problem, attack.samples.probe().to(attack.device), batch, options)
+
+
+def settled(
+    prover: Prover,
+    attack: Attack,
+    indices: Sequence[int],
+    progress: Progress,
+    find: Find | None = None,
+) -> Iterator[Outcome]:
+    """Yield the attack's batches, with `proved` and `bound` among their scores.
+
+    It raises a `Refusal` if the real model contradicts a proof.
+    """
+    size = attack.batches.size
+    for first in range(0, len(indices), size):
+        rows = indices[first : first + size]
+        part = part_of(progress, first / len(indices), len(rows) / len(indices))
+        for outcome in attack.run(rows, part_of(part, 0, 0.3), find):
+            # A batch that was halved, for lack of memory, leaves the bar to its last part.
+            is_last = outcome.indices[-1] == rows[-1]
+            yield _settle(prover, attack, outcome, part_of(part, 0.3, 0.7) if is_last else silent)
+        part(1)
+
+
+def counted_proofs(goal: Goal, scores: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the fields of a `BudgetResult` that sum up its stored proofs."""
+    if "proved" not in scores:
+        return {}
+    counted = ~goal.met(scores["clean_score"])
+    broken, proved = goal.met(scores["score"])[counted], scores["proved"][counted].bool()
+    shares = (float(rows.double().mean()) for rows in (broken, proved, ~(broken | proved)))
+    return {"proved": int(proved.sum()), "shares": Shares(*shares) if counted.any() else None}
+
+
+def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress) -> Outcome:
+    goal, threat, tensors = attack.problem.goal, attack.problem.threat, outcome.tensors
+    inputs, tried = tensors["original"], tensors["attacked"].clone()
+    trivial = torch.inf if goal.higher_is_worse else 0.0
+    bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
+    left = ~_broken(attack, outcome) | prover.options.tighten
+    chunks = marked(left).split(_ROWS_AT_ONCE) if left.any() else ()
+    for number, rows in enumerate(chunks, 1):
+        for side in ("original", "attacked"):
+            prover.confirm(tensors[side][rows], tensors[f"{side}_output"][rows])
+        indices = [outcome.indices[row] for row in rows.tolist()]
+        bound[rows], change = prover.bracket(threat, inputs[rows], indices, tried[rows])
+        tried[rows] = threat.apply(inputs[rows], indices, change)
+        progress(number / len(chunks))
+    outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
+    _require_within(attack, outcome, bound)
+    proved = prover.proves(bound) & left & ~_broken(attack, outcome)
+    return replace(outcome, scores=outcome.scores | {"proved": proved, "bound": bound})
+
+
+def _require_within(attack: Attack, outcome: Outcome, bound: Tensor) -> None:
+    goal, claimed = attack.problem.goal, (bound > 0) & bound.isfinite()
+    for name in ("score", "clean_score", "noise_score"):
+        if (goal.gain(outcome.scores[name], bound) > 0)[claimed].any():
+            raise refusal("a real score passes its bound", "Please report this, with the model.")
+
+
+def _broken(attack: Attack, outcome: Outcome) -> Tensor:
+    met = attack.problem.goal.met
+    return met(outcome.scores["score"]) | met(outcome.scores["clean_score"])
+
+
+def _worse_of(attack: Attack, old: Outcome, new: Outcome) -> Outcome:
+    """Take each row from `new` where that is worse, unless the old one is a smallest change."""
+    worse = attack.problem.goal.gain(new.scores["score"], old.scores["score"]) > 0
+    worse &= (new.tensors["attacked"] != old.tensors["attacked"]).reshape(len(worse), -1).any(1)
+    if attack.problem.threat.smallest:
+        worse &= ~_broken(attack, old)
+    return old.replaced(worse, new, METHOD)

@@ -1,0 +1,27 @@
+"""An audit's proofs in plain words, for the terminal and the report alike."""
+
+from dataclasses import astuple
+
+from alma.audit.gate_wording import budget
+from alma.audit.summary import Summary
+from alma.text import percent
+
+
+def sentence(summary: Summary) -> str:
+    result = summary.headline
+    left = result.candidates - (result.proved or 0) - (result.succeeded or 0)
+    return (
+        f"At {budget(summary, result.eps)}, {result.proved:,} of {result.candidates:,} inputs are "
+        "proved: no legal change takes any of those across the threshold. "
+        + (f"For {left:,}, the question is open; more --splits may settle it." if left else "")
+    ).strip()
+
+
+def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    rows = []
+    for result in sorted(summary.results, key=lambda result: result.eps):
+        assert result.shares
+        shares = astuple(result.shares)
+        cells = (f"{round(share * result.candidates):,} ({percent(share)})" for share in shares)
+        rows.append([budget(summary, result.eps), *cells])
+    return ["eps", "Broken", "Proved", "Open"], rows

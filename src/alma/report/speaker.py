@@ -1,0 +1,26 @@
+"""The `Reporter` of the commands and of the public functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from alma.audit.store.run_store import RunStore
+from alma.audit.summary import Origin
+from alma.durations import in_words
+from alma.report.next_step import within_an_hour
+
+
+@dataclass(frozen=True)
+class Speaker:
+    announce: Callable[[str], None]
+    warn: Callable[[str], None]
+
+    def announce_duration(self, seconds: float, origin: Origin) -> None:
+        said = f"This will take about {in_words(seconds)}."
+        if seconds > 3600:
+            said += " " + within_an_hour(origin)
+        self.announce(said)
+
+    def write_page(self, store: RunStore) -> None:
+        from alma.report.pages import write_page  # Matplotlib is slow to import
+
+        write_page(store)

@@ -1,1 +1,0 @@
-"""Whole jobs, from a model and data to a run folder with a report."""

@@ -1,0 +1,109 @@
+"""Short searches that an audit sets against its result, on a few of the inputs.
+
+They only measure. The rivals of the default attack have run inside its race.
+"""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from alma.problem.problem import Outcome
+from alma.search.attack import SCORING, Attack, Deltas, joined
+from alma.search.batch import Batch
+from alma.search.best import Best
+from alma.search.random_search import random_search
+from alma.search.record import Record, total
+from alma.search.search import Found
+from alma.search.settings import Settings
+
+Scores = dict[str, Tensor]
+
+_LADDER = (0.25, 0.5)
+"""Shares of eps."""
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """The scores of each search, for the inputs in `sample`."""
+
+    sample: Sequence[int]
+    ladder: dict[float, Scores]
+    """At smaller budgets, by eps."""
+    no_gradient: Scores | None = None
+    default: Scores | None = None
+    """Like `no_gradient`, only against a method that the user chose."""
+    record: Record | None = None
+    """That of the `default` attack."""
+
+
+def _ladder_steps(budget: int) -> int:
+    return min(max(budget // 20, 2), 20)
+
+
+def tries(settings: Settings) -> int:
+    return 16 if settings.encoder_only else min(max(settings.budget // 2, 32), 300)
+
+
+def _default_steps(settings: Settings) -> int:
+    return min(max(settings.budget // 4, 40), 100)
+
+
+def cost_for_each(settings: Settings, with_ladder: bool) -> float:
+    """Return about the steps that the rivals take for one input."""
+    cost = with_ladder * len(_LADDER) * (_ladder_steps(settings.budget) + 1 + SCORING)
+    if settings.is_default_method:
+        return cost
+    return cost + tries(settings) / 2 + _default_steps(settings) + 2 * SCORING
+
+
+def run_rivals(attack: Attack, sample: Sequence[int], deltas: Deltas, with_ladder: bool) -> Rivals:
+    eps = attack.problem.threat.eps
+    ladder = {s * eps: _at(attack, s, sample, deltas) for s in _LADDER if with_ladder}
+    if attack.settings.is_default_method:
+        return Rivals(sample, ladder)
+    outcomes = list(_default_attack(attack, sample))
+    scores, record = _scores(outcomes), total(outcome.record for outcome in outcomes)
+    return Rivals(sample, ladder, _without_gradient(attack, sample), scores, record)
+
+
+def _at(attack: Attack, share: float, sample: Sequence[int], deltas: Deltas) -> Scores:
+    """Shrink the attack to a share of eps, and climb on."""
+    threat = attack.problem.threat
+    problem = replace(attack.problem, threat=replace(threat, eps=share * threat.eps))
+    rival, steps = attack.under(problem), _ladder_steps(attack.settings.budget)
+
+    def find(batch: Batch, rows: Sequence[int]) -> Found:
+        start = share * deltas(rows).to(attack.device)
+        return rival.search.carried_on(batch, start, steps, share)
+
+    return _scores(rival.try_out(sample, find))
+
+
+def _without_gradient(attack: Attack, sample: Sequence[int]) -> Scores:
+    def find(batch: Batch, _: Sequence[int]) -> Found:
+        start = batch.region.at_full_budget(batch.noise("no gradient"))
+        settings, first = attack.settings, Best(start, batch.judge(start))
+        return Found(random_search(batch, first, tries(settings), settings.seed, 0.5).delta, [""])
+
+    return _scores(attack.try_out(sample, find))
+
+
+def _default_attack(attack: Attack, sample: Sequence[int]) -> Iterable[Outcome]:
+    chosen, tracer = attack.settings, copy.copy(attack.problem.tracer)
+    tracer.encoder_only = tracer.model.hints.encoder_only
+    problem = replace(attack.problem, tracer=tracer)
+    settings = Settings(universal=chosen.universal, steps=_default_steps(chosen), seed=chosen.seed)
+    rival = attack.like(problem, settings)
+    rival.scored = sample
+    for outcome in rival.try_out(sample, lambda batch, _: rival.search.run(batch)):
+        # Scored again, on the very draws that the chosen method was.
+        again = attack.measure(
+            outcome.tensors["original"], outcome.indices, outcome.tensors["attacked"]
+        )
+        yield replace(again, record=outcome.record)
+
+
+def _scores(outcomes: Iterable[Outcome]) -> Scores:
+    return joined(outcome.scores for outcome in outcomes)

@@ -1,0 +1,1 @@
+"""Find a model's branches within reach, and search their far sides."""

@@ -1,5 +1,0 @@
-"""Which changes of an input are legal. Subclass `Threat` for a rule of your own."""
-
-from alma.threats.threat import Threat
-
-__all__ = ["Threat"]
