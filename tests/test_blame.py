@@ -12,7 +12,7 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.audit.audit_run import Audit
+from alma.auditing.audit_run import Audit
 from alma.blame import attribution as blaming
 from alma.blame.attribution import blame
 from alma.model import traced

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import alma
 from alma import demo
-from alma.audit.intervals import paired_ratio
+from alma.auditing.intervals import paired_ratio
 from alma.paper.compare.authors_protocol import perturbed
 from tests.support import summary_of, table_of
 

@@ -17,10 +17,10 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.audit.store.files import read_result
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.upgrade import read_summary
-from alma.audit.summary import Origin
+from alma.auditing.store.files import read_result
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.upgrade import read_summary
+from alma.auditing.summary import Origin
 from alma.cli import COMMANDS, app_with, main
 from alma.data.array import line_plots
 from alma.defence.defence_summary import DefenceSummary

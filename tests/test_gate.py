@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from alma import demo
-from alma.audit.intervals import paired_change
+from alma.auditing.intervals import paired_change
 from tests.support import ROOT, damages_in, shared, summary_of, table_of
 
 MODELS = """

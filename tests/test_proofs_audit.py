@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import alma
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.upgrade import read_summary
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.upgrade import read_summary
 from alma.goals import FalseAlarm
 from alma.report.next_step import next_step
 from tests.support import Wrapped, summary_of, table_of

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 
 import alma
 from alma import demo
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store.run_store import RunStore
 from alma.model.fingerprints import plain_form
 from tests import models
 from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, table_of

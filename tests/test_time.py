@@ -12,7 +12,7 @@ from scipy import stats
 
 import alma
 from alma import demo
-from alma.audit.intervals import highest_share
+from alma.auditing.intervals import highest_share
 from alma.durations import as_option, parse_time
 from tests.support import Wrapped, damage_of, damages_in, summary_of, table_of
 

@@ -24,9 +24,9 @@ __all__ = [
 _HOMES = {
     "Adversary": "alma.api.adversary",
     "Autoencoder": "alma.model",
-    "attack": "alma.api.auditing",
-    "audit": "alma.api.auditing",
-    "conditioning": "alma.api.auditing",
+    "attack": "alma.api.measuring",
+    "audit": "alma.api.measuring",
+    "conditioning": "alma.api.measuring",
     "defend": "alma.api.defending",
     "load": "alma.loading.models",
     "prove": "alma.api.proving",
@@ -35,8 +35,8 @@ _HOMES = {
 if TYPE_CHECKING:
     from alma import goals, threats
     from alma.api.adversary import Adversary
-    from alma.api.auditing import attack, audit, conditioning
     from alma.api.defending import defend
+    from alma.api.measuring import attack, audit, conditioning
     from alma.api.proving import prove
     from alma.loading.models import load
     from alma.model import Autoencoder

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from alma.api.bar import announce, is_watched
-from alma.audit.job import Job
+from alma.auditing.job import Job
 from alma.data import DataOptions, Samples
 from alma.data.samples import RESIZED
 from alma.data.table.table_sources import is_table

@@ -10,11 +10,11 @@ from typer import Context
 
 from alma import demo as bundled
 from alma.api.jobs import job_for
-from alma.audit.audit_run import Interrupted, run_audit
-from alma.audit.gate import Gate
-from alma.audit.job import Job, Labels
-from alma.audit.rulings import exit_code
-from alma.audit.summary import Summary
+from alma.auditing.audit_run import Interrupted, run_audit
+from alma.auditing.gate import Gate
+from alma.auditing.job import Job, Labels
+from alma.auditing.rulings import exit_code
+from alma.auditing.summary import Summary
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.findings import show_audit

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Context, Exit
 
-from alma.audit.gate_wording import budget
-from alma.audit.rulings import UNTRUSTED
+from alma.auditing.gate_wording import budget
+from alma.auditing.rulings import UNTRUSTED
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job

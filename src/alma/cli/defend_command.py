@@ -8,8 +8,8 @@ from torch import Tensor
 from typer import Context, Exit
 
 from alma.api.jobs import require_one_budget
-from alma.audit.gate_wording import budget
-from alma.audit.rulings import OVER_THE_LIMIT
+from alma.auditing.gate_wording import budget
+from alma.auditing.rulings import OVER_THE_LIMIT
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from alma.audit.gate_wording import against_baseline, budget
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.summary import Summary
+from alma.auditing.gate_wording import against_baseline, budget
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.summary import Summary
 from alma.cli import terminal
 from alma.cli.terminal import say
 from alma.report import proof_wording, verdict, wording

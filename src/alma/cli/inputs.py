@@ -9,7 +9,7 @@ from typer import Context
 
 from alma.api.bar import announce
 from alma.api.jobs import job_for
-from alma.audit.job import Job, Labels
+from alma.auditing.job import Job, Labels
 from alma.cli import options as o
 from alma.cli.terminal import complain, show_left_out, working
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context
 
-from alma.audit.ranking import rank
+from alma.auditing.ranking import rank
 from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job

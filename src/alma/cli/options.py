@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args
 import torch
 from typer import Argument, Context, Option
 
-from alma.audit.gate import Gate
+from alma.auditing.gate import Gate
 from alma.data import DataOptions
 from alma.data.data_options import OWN
 from alma.errors import AlmaError

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from alma.api.bar import bar
-from alma.audit.store.contents import REPORT_FILE
+from alma.auditing.store.contents import REPORT_FILE
 from alma.progress import Progress
 from alma.report.next_step import Step
 from alma.report.wording import DOUBTED, LOWER_BOUND, SOUND

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alma.audit.audit_run import run_audit
-from alma.audit.intervals import paired_ratio
-from alma.audit.job import Job
-from alma.audit.store import files
-from alma.audit.store.contents import EXAMPLES_FILE, RUN_FILE
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.summary import BudgetResult
+from alma.auditing.audit_run import run_audit
+from alma.auditing.intervals import paired_ratio
+from alma.auditing.job import Job
+from alma.auditing.store import files
+from alma.auditing.store.contents import EXAMPLES_FILE, RUN_FILE
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.summary import BudgetResult
 from alma.data.image import similarity
 from alma.defence.attacker import Attacker
 from alma.defence.defence_summary import DefenceSummary, Headline, Row

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from alma.audit.audit_run import finish
-from alma.audit.job import Job
-from alma.audit.timing import stored_plan
+from alma.auditing.audit_run import finish
+from alma.auditing.job import Job
+from alma.auditing.timing import stored_plan
 from alma.defence.before_after import estimate, evaluate, only
 from alma.defence.defence_summary import DefenceSummary, Headline
 from alma.defence.defended import Defended, is_defence_folder, restore

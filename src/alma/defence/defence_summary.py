@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from alma.audit.intervals import Ratio
-from alma.audit.summary import BudgetResult, Origin
+from alma.auditing.intervals import Ratio
+from alma.auditing.summary import BudgetResult, Origin
 
 LEAST_QUIET = 0.25
 """The share of a detector's inputs that must be normal, for a defence to be fitted to them."""

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from alma.audit.store import files
-from alma.audit.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
-from alma.audit.store.run_store import Claim, RunStore
+from alma.auditing.store import files
+from alma.auditing.store.contents import DEFENCE_FILE, FILTERS_FILE, WEIGHTS_FILE
+from alma.auditing.store.run_store import Claim, RunStore
 from alma.defence import weights
 from alma.defence.defence_summary import CleanCost
 from alma.defence.filters import Filtered, Place

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alma.audit.store.run_store import behaves_alike
+from alma.auditing.store.run_store import behaves_alike
 from alma.model import Autoencoder, traced
 from alma.model.fingerprints import behaviour_of, rounding_of, weights_digest
 from alma.rows import generator_for

@@ -3,9 +3,9 @@
 import time
 from dataclasses import replace
 
-from alma.audit.audit_run import REPORTING, work_of_audit
-from alma.audit.job import Job
-from alma.audit.timing import measured_plan
+from alma.auditing.audit_run import REPORTING, work_of_audit
+from alma.auditing.job import Job
+from alma.auditing.timing import measured_plan
 from alma.defence.before_after import reported
 from alma.defence.making import DefenceMaker
 from alma.search.attack import SCORING, Attack

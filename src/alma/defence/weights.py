@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from alma.atomic import write_bytes
-from alma.audit.store.contents import WEIGHTS_FILE
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store.contents import WEIGHTS_FILE
+from alma.auditing.store.run_store import RunStore
 from alma.errors import AlmaError, first_line
 from alma.model import Autoencoder
 from alma.tensor_files import read_tensors, write_tensors

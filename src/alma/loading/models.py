@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from alma.audit.store.contents import RUN_FILE
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store.contents import RUN_FILE
+from alma.auditing.store.run_store import RunStore
 from alma.defence.defended import Defended, is_defence_folder, restore
 from alma.errors import AlmaError
 from alma.loading import adapters

@@ -6,11 +6,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from alma import drawing
-from alma.audit.store import contents
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.store.upgrade import completed
-from alma.audit.summary import Summary
+from alma.auditing.store import contents
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.store.upgrade import completed
+from alma.auditing.summary import Summary
 from alma.data.examples import Examples
 from alma.report import charts, layer_charts, proof_chart, threshold_charts, verdict
 from alma.report.next_step import next_step

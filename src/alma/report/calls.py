@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from alma.audit.summary import Origin
+from alma.auditing.summary import Origin
 from alma.problem.goals.words import NAMED_GOALS
 
 SWITCHES = {

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from alma.audit.gate_wording import Findings, budget
-from alma.audit.summary import Summary
+from alma.auditing.gate_wording import Findings, budget
+from alma.auditing.summary import Summary
 from alma.drawing import ATTACK, NOISE, new_chart
 from alma.problem.goals.words import GoalWords
 from alma.report import verdict

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from alma import drawing
 from alma.atomic import write_bytes
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import read_scored
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import read_scored
 from alma.data.array.line_plots import Arrays
 from alma.data.examples import Examples
 from alma.data.image import picture_panels

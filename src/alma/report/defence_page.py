@@ -1,8 +1,8 @@
 """The before-and-after page of a defence."""
 
 from alma import drawing
-from alma.audit.store import contents
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store import contents
+from alma.auditing.store.run_store import RunStore
 from alma.data.examples import Examples
 from alma.data.kinds import kind_of_data
 from alma.defence.defence_summary import DefenceSummary

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from alma.audit.gate_wording import budget
+from alma.auditing.gate_wording import budget
 from alma.defence.defence_summary import CleanCost, DefenceSummary, Headline
 from alma.problem.goals.words import GoalWords
 from alma.text import number, percent

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from alma.audit.gate_wording import budget
-from alma.audit.summary import Origin, Summary
+from alma.auditing.gate_wording import budget
+from alma.auditing.summary import Origin, Summary
 from alma.defence.defence_summary import LEAST_QUIET, DefenceSummary
 from alma.durations import as_option
 from alma.report.calls import Call

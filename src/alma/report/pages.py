@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from alma.atomic import write_bytes
-from alma.audit.store.contents import REPORT_FILE, SUMMARY_FILE
-from alma.audit.store.files import read_result
-from alma.audit.store.run_store import RunStore
-from alma.audit.summary import Summary
+from alma.auditing.store.contents import REPORT_FILE, SUMMARY_FILE
+from alma.auditing.store.files import read_result
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.summary import Summary
 from alma.defence.defence_summary import DefenceSummary
 from alma.errors import AlmaError
 from alma.paper.compare.comparison import Comparison

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from alma import drawing
-from alma.audit.gate_wording import budget
-from alma.audit.summary import Summary
+from alma.auditing.gate_wording import budget
+from alma.auditing.summary import Summary
 from alma.report import proof_wording
 
 _COLOURS = {"proved": drawing.DECODER, "open": "#cbd5e1", "broken": drawing.ATTACK}

@@ -2,8 +2,8 @@
 
 from dataclasses import astuple
 
-from alma.audit.gate_wording import budget
-from alma.audit.summary import Summary
+from alma.auditing.gate_wording import budget
+from alma.auditing.summary import Summary
 from alma.text import percent
 
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from alma import drawing
 from alma.atomic import write_bytes
-from alma.audit.ranked import Ranking
+from alma.auditing.ranked import Ranking
 from alma.errors import AlmaError
 from alma.report.next_step import next_step
 from alma.report.rendering import render

@@ -7,9 +7,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from alma.audit import gate_wording
-from alma.audit.gate_wording import Findings, budget
-from alma.audit.rulings import exit_code
+from alma.auditing import gate_wording
+from alma.auditing.gate_wording import Findings, budget
+from alma.auditing.rulings import exit_code
 from alma.report import wording
 from alma.text import number, percent, printable
 

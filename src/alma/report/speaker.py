@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from alma.audit.store.run_store import RunStore
-from alma.audit.summary import Origin
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.summary import Origin
 from alma.durations import in_words
 from alma.report.next_step import within_an_hour
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from alma import drawing
-from alma.audit.summary import Summary
+from alma.auditing.summary import Summary
 from alma.report import charts, verdict
 from alma.rows import evenly_spaced, marked
 from alma.text import printable

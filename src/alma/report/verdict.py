@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from alma.audit.gate_wording import budget
-from alma.audit.summary import BudgetResult, Case, Summary
+from alma.auditing.gate_wording import budget
+from alma.auditing.summary import BudgetResult, Case, Summary
 from alma.data.kind import Kind
 from alma.data.kinds import kind_of_data
 from alma.text import number, percent

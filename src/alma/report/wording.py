@@ -2,10 +2,10 @@
 
 import math
 
-from alma.audit.gate_wording import against_baseline, budget, too_little_explained
-from alma.audit.intervals import Ratio
-from alma.audit.rulings import Change
-from alma.audit.summary import Summary
+from alma.auditing.gate_wording import against_baseline, budget, too_little_explained
+from alma.auditing.intervals import Ratio
+from alma.auditing.rulings import Change
+from alma.auditing.summary import Summary
 from alma.defence.defence_summary import DefenceSummary
 from alma.paper.compare.comparison import Comparison
 from alma.text import percent

@@ -10,14 +10,14 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from alma.audit.audit_run import finish
-from alma.audit.intervals import paired_ratio
-from alma.audit.job import Job
-from alma.audit.per_eps import SCORES_DIFFER, agree, can_repeat
-from alma.audit.store import files
-from alma.audit.store.contents import TABLE_FILE
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import read_scored
+from alma.auditing.audit_run import finish
+from alma.auditing.intervals import paired_ratio
+from alma.auditing.job import Job
+from alma.auditing.per_eps import SCORES_DIFFER, agree, can_repeat
+from alma.auditing.store import files
+from alma.auditing.store.contents import TABLE_FILE
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import read_scored
 from alma.errors import AlmaError, choose
 from alma.model import Tracer
 from alma.model.fingerprints import rounding_of

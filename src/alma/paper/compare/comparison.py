@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from alma.audit.intervals import Ratio
-from alma.audit.summary import Origin
+from alma.auditing.intervals import Ratio
+from alma.auditing.summary import Origin
 from alma.paper.conditioning.measured import Conditioning
 
 

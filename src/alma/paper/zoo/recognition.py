@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from alma.audit.store.files import read_json
+from alma.auditing.store.files import read_json
 from alma.errors import AlmaError
 from alma.model.restore import seeded
 from alma.model.weights.checkpoints import MALFORMED, fill, find_weights, read_checkpoint

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from alma.audit.store.files import read_json, write_result
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store.files import read_json, write_result
+from alma.auditing.store.run_store import RunStore
 from alma.errors import AlmaError
 from alma.model.restore import seeded
 from alma.model.weights.checkpoints import MALFORMED, fill

@@ -5,7 +5,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store.run_store import RunStore
 from alma.model.weights.checkpoints import entries_under, fill
 from alma.paper.zoo.trained_folder import STATE_FILE
 from alma.tensor_files import read_tensors, write_tensors

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from alma.audit.store.run_store import Claim, RunStore
+from alma.auditing.store.run_store import Claim, RunStore
 from alma.errors import AlmaError
 from alma.model.restore import seeded
 from alma.paper.zoo.base import ZooModel

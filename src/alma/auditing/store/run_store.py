@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from alma.atomic import UNFINISHED, write_bytes
-from alma.audit.store import contents, files
-from alma.audit.store.contents import REPORT_FILE, RUN_FILE, SUMMARY_FILE
+from alma.auditing.store import contents, files
+from alma.auditing.store.contents import REPORT_FILE, RUN_FILE, SUMMARY_FILE
 from alma.errors import AlmaError
 from alma.serialising import to_plain
 

@@ -3,8 +3,8 @@
 import math
 from typing import Protocol
 
-from alma.audit.rulings import Change
-from alma.audit.summary import Origin, Summary
+from alma.auditing.rulings import Change
+from alma.auditing.summary import Origin, Summary
 from alma.text import number, percent
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from alma.audit.baseline import Finished, difference
-from alma.audit.intervals import paired_change
-from alma.audit.ranked import Entry, Ranking
+from alma.auditing.baseline import Finished, difference
+from alma.auditing.intervals import paired_change
+from alma.auditing.ranked import Entry, Ranking
 from alma.errors import AlmaError
 from alma.report import verdict
 

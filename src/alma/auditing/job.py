@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from alma import __version__
-from alma.audit.reporter import Reporter
-from alma.audit.store.contents import RUN_FILE
-from alma.audit.store.run_store import Claim, RunStore
-from alma.audit.summary import Origin
+from alma.auditing.reporter import Reporter
+from alma.auditing.store.contents import RUN_FILE
+from alma.auditing.store.run_store import Claim, RunStore
+from alma.auditing.summary import Origin
 from alma.data import Samples
 from alma.data.image.copies import copy_names
 from alma.errors import AlmaError

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from alma.audit import png_export
-from alma.audit.job import Job
-from alma.audit.store.shards import Shards
-from alma.audit.timing import Clock
+from alma.auditing import png_export
+from alma.auditing.job import Job
+from alma.auditing.store.shards import Shards
+from alma.auditing.timing import Clock
 from alma.data.image import similarity
 from alma.model.fingerprints import rounding_of
 from alma.problem.goals.quality import Quality

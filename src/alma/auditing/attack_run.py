@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from alma.audit.attack_result import AttackResult
-from alma.audit.job import Job
-from alma.audit.timing import Clock, measured_plan
+from alma.auditing.attack_result import AttackResult
+from alma.auditing.job import Job
+from alma.auditing.timing import Clock, measured_plan
 from alma.errors import AlmaError
 from alma.model.ledger import OutOfTime
 from alma.problem.problem import Outcome

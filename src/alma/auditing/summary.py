@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from alma.audit.rulings import LEAST_EXPLAINED, Baseline, Ruling
+from alma.auditing.rulings import LEAST_EXPLAINED, Baseline, Ruling
 from alma.blame.blame_results import Blame, ColumnUse
 from alma.data.table.scaled_column import Column
 from alma.gradients.blocker import Blocker

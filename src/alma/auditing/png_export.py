@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from alma.atomic import write_bytes
-from alma.audit.job import Job
-from alma.audit.store.shards import Shards
+from alma.auditing.job import Job
+from alma.auditing.store.shards import Shards
 from alma.data import Samples
 from alma.data.image.copies import png_of
 from alma.data.image.pixels import decode

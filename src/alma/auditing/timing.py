@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from alma.audit.job import Job
-from alma.audit.store import files
-from alma.audit.store.contents import PLAN_FILE
-from alma.audit.store.run_store import RunStore
+from alma.auditing.job import Job
+from alma.auditing.store import files
+from alma.auditing.store.contents import PLAN_FILE
+from alma.auditing.store.run_store import RunStore
 from alma.model import Tracer
 from alma.search.attack import Attack
 from alma.search.planning import largest_plan, seconds_per_step

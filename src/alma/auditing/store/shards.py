@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from alma.audit.store import files
-from alma.audit.store.run_store import RunStore
+from alma.auditing.store import files
+from alma.auditing.store.run_store import RunStore
 from alma.search.record import Record, total
 from alma.serialising import from_plain, to_plain
 from alma.tensor_files import read_metadata, read_tensors, write_tensors

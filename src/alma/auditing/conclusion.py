@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from alma.audit.job import Job
-from alma.audit.listing import squared_errors
-from alma.audit.side_budgets import SideBudgets
-from alma.audit.store.shards import Shards
-from alma.audit.summary import BudgetResult
+from alma.auditing.job import Job
+from alma.auditing.listing import squared_errors
+from alma.auditing.side_budgets import SideBudgets
+from alma.auditing.store.shards import Shards
+from alma.auditing.summary import BudgetResult
 from alma.blame.blame_run import blamed
 from alma.blame.column_blame import column_uses
 from alma.data.image import similarity

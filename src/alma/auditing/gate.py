@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from alma.audit.gate_wording import against_baseline, budget, too_little_explained
-from alma.audit.intervals import highest_mean, highest_share
-from alma.audit.job import Job
-from alma.audit.rulings import OVER_THE_LIMIT, UNTRUSTED, Ruling
-from alma.audit.summary import BudgetResult, Summary
+from alma.auditing.gate_wording import against_baseline, budget, too_little_explained
+from alma.auditing.intervals import highest_mean, highest_share
+from alma.auditing.job import Job
+from alma.auditing.rulings import OVER_THE_LIMIT, UNTRUSTED, Ruling
+from alma.auditing.summary import BudgetResult, Summary
 from alma.errors import AlmaError
 from alma.text import apart
 

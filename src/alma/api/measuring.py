@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from alma.api.bar import own_or_bar
 from alma.api.jobs import READING, cautions, job_for, warn
-from alma.audit.attack_result import AttackResult
-from alma.audit.attack_run import run_attack
-from alma.audit.audit_run import Audit, run_audit
+from alma.auditing.attack_result import AttackResult
+from alma.auditing.attack_run import run_attack
+from alma.auditing.audit_run import Audit, run_audit
 from alma.data import DataOptions
 from alma.loading.named_goals import Question
 from alma.model.restore import one_at_a_time

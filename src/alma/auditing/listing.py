@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alma.audit.job import Job
-from alma.audit.store import contents, files
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
+from alma.auditing.job import Job
+from alma.auditing.store import contents, files
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
 
 _FIGURES = ("damage", "noise_damage", "amplification", "input_error", "ssim", "png_damage", "psnr")
 _ROWS_AT_ONCE = 4096

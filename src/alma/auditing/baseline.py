@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from alma.audit.intervals import paired_change
-from alma.audit.job import DEFAULTS, PROVED_NETWORK, RULE, Job
-from alma.audit.listing import squared_errors
-from alma.audit.rulings import Baseline, Change
-from alma.audit.store import contents
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.store.upgrade import read_summary
-from alma.audit.summary import Summary
+from alma.auditing.intervals import paired_change
+from alma.auditing.job import DEFAULTS, PROVED_NETWORK, RULE, Job
+from alma.auditing.listing import squared_errors
+from alma.auditing.rulings import Baseline, Change
+from alma.auditing.store import contents
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.store.upgrade import read_summary
+from alma.auditing.summary import Summary
 from alma.data.image import similarity
 from alma.errors import AlmaError
 from alma.report.verdict import counted

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from math import prod
 
-from alma.audit.store import contents, files
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.summary import Case, Summary
+from alma.auditing.store import contents, files
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.summary import Case, Summary
 from alma.data.image import similarity
 from alma.tensor_files import read_tensors
 

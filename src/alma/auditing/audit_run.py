@@ -8,20 +8,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from alma.audit import baseline, png_export
-from alma.audit.baseline_changes import adopt_worse
-from alma.audit.conclusion import conclude
-from alma.audit.gate import Gate
-from alma.audit.job import PROVED_NETWORK, Job
-from alma.audit.listing import write_attacked_tables, write_listing
-from alma.audit.per_eps import SCORES_DIFFER, attack_remaining, still_holds, store_best_so_far
-from alma.audit.side_budgets import SideBudgets
-from alma.audit.store import contents, files
-from alma.audit.store.run_store import Claim, RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.summarising import summarise
-from alma.audit.summary import BudgetResult, Summary
-from alma.audit.timing import Clock, measured_plan, stored_plan
+from alma.auditing import baseline, png_export
+from alma.auditing.baseline_changes import adopt_worse
+from alma.auditing.conclusion import conclude
+from alma.auditing.gate import Gate
+from alma.auditing.job import PROVED_NETWORK, Job
+from alma.auditing.listing import write_attacked_tables, write_listing
+from alma.auditing.per_eps import SCORES_DIFFER, attack_remaining, still_holds, store_best_so_far
+from alma.auditing.side_budgets import SideBudgets
+from alma.auditing.store import contents, files
+from alma.auditing.store.run_store import Claim, RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.summarising import summarise
+from alma.auditing.summary import BudgetResult, Summary
+from alma.auditing.timing import Clock, measured_plan, stored_plan
 from alma.durations import in_words
 from alma.errors import AlmaError
 from alma.model import Tracer

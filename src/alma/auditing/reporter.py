@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from alma.audit.store.run_store import RunStore
-from alma.audit.summary import Origin
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.summary import Origin
 
 
 class Reporter(Protocol):

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from alma.audit import png_export
-from alma.audit.job import Job
-from alma.audit.listing import squared_errors
-from alma.audit.side_budgets import WORST_CASES, SideBudgets
-from alma.audit.store import contents, files
-from alma.audit.store.run_store import RunStore
-from alma.audit.store.shards import Shards
-from alma.audit.summary import BudgetResult, Case, Summary
+from alma.auditing import png_export
+from alma.auditing.job import Job
+from alma.auditing.listing import squared_errors
+from alma.auditing.side_budgets import WORST_CASES, SideBudgets
+from alma.auditing.store import contents, files
+from alma.auditing.store.run_store import RunStore
+from alma.auditing.store.shards import Shards
+from alma.auditing.summary import BudgetResult, Case, Summary
 from alma.data.image import similarity
 from alma.data.table.scaled_column import Column
 from alma.model import Tracer

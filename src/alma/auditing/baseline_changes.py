@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from alma.audit.job import Job
-from alma.audit.per_eps import store_batch
-from alma.audit.store.shards import Shards
+from alma.auditing.job import Job
+from alma.auditing.per_eps import store_batch
+from alma.auditing.store.shards import Shards
 from alma.problem.problem import Outcome
 from alma.search.attack import Attack, Deltas, joined
 
