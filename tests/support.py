@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from alma.report.note_sentences import sentence
+
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "tests" / "models.py"
 
@@ -58,3 +60,7 @@ class Wrapped(nn.Module):
 
     def forward(self, images):
         return self.function(self.inner, images)
+
+
+def notes_of(samples):
+    return [sentence(note) for note in samples.notes]

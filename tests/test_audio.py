@@ -10,7 +10,7 @@ from torch import nn
 import alma
 from alma.data import DataOptions, open_samples
 from alma.loading.fit_data import samples_for
-from tests.support import summary_of
+from tests.support import notes_of, summary_of
 
 
 def tone(rate, seconds=0.1, pitch=440):
@@ -19,7 +19,7 @@ def tone(rate, seconds=0.1, pitch=440):
 
 def opened(source, **options):
     samples = open_samples(source, DataOptions(**options))
-    return samples.take(range(len(samples))).numpy(), " ".join(samples.notes)
+    return samples.take(range(len(samples))).numpy(), " ".join(notes_of(samples))
 
 
 def codec(rate, channels):
@@ -60,7 +60,7 @@ def test_clips_get_the_models_rate_and_channels(tmp_path, channels):
     gains = np.array([[1], [0.5]] if channels == 1 else [[1, 1], [1, 0]])
     error = samples.take([0, 1]).numpy() - gains[..., None] * tone(24000)
     assert abs(error[..., 50:-50]).max() < 0.003
-    assert any("Channels" in n and "left out" in n for n in samples.notes) == (channels == 1)
+    assert any("Channels" in n and "left out" in n for n in notes_of(samples)) == (channels == 1)
 
 
 def test_clips_are_cut_or_filled_to_one_length_and_that_is_said(tmp_path):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import alma
 from alma.data import DataOptions, open_samples
 from alma.problem.threats.eps import parse_budgets
-from tests.support import save_pictures
+from tests.support import notes_of, save_pictures
 
 
 def read(source, **options):
@@ -89,7 +89,7 @@ def test_a_truncated_picture_is_named(tmp_path, images):
     with pytest.raises(alma.AlmaError, match=r"002\.png is truncated.*--skip-unreadable"):
         read(tmp_path)
     samples = open_samples(tmp_path, DataOptions(skip_unreadable=True))
-    assert len(samples) == 3 and "002.png" in samples.notes[0]
+    assert len(samples) == 3 and "002.png" in notes_of(samples)[0]
 
 
 def test_mixed_sizes_need_a_size_and_are_cropped_at_the_centre(tmp_path):

@@ -2,6 +2,9 @@
 
 import inspect
 import math
+import subprocess
+import sys
+import typing
 
 import pytest
 import torch
@@ -9,8 +12,10 @@ from torch import nn
 
 import alma
 from alma.gradients import steps
+from alma.notes import Conversion, Loss
+from alma.report.note_sentences import SENTENCES
 from tests import models
-from tests.support import summary_of
+from tests.support import ROOT, summary_of
 
 EPS = 8 / 255
 
@@ -132,3 +137,28 @@ def test_memory_that_runs_out_in_a_repair_halves_the_batch_or_fails(
     most = 0
     with pytest.raises(alma.AlmaError, match="out of memory"):
         alma.attack(models.Altered(middle), crops[:8], steps=5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [alma.attack, alma.audit, alma.conditioning, alma.defend, alma.prove, alma.Adversary],
+)
+def test_a_type_checker_sees_the_keywords_that_a_function_takes(function):
+    written = inspect.unwrap(function.__init__ if inspect.isclass(function) else function)
+    named = inspect.signature(written).parameters
+    (keywords,) = typing.get_args(named["options"].annotation)
+    seen = {*named, *typing.get_type_hints(keywords)} - {"self", "options"}
+    assert seen == set(inspect.signature(function).parameters)
+
+
+def test_mypy_rejects_a_misspelt_keyword(tmp_path):
+    lines = ["import alma, torch", "model, x = torch.nn.Identity(), torch.ones(1, 3)"]
+    lines += ["alma.attack(model, x, steps=3).damage.mean()", "alma.attack(model, x, stepz=3)"]
+    (tmp_path / "use.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "use.py"]
+    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600).stdout
+    assert 'use.py:4: error: Unexpected keyword argument "stepz"' in said and "1 error" in said
+
+
+def test_every_kind_of_note_has_a_sentence():
+    assert set(SENTENCES) == {*Loss, *Conversion}

@@ -16,16 +16,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 import alma
-from alma import demo
+from alma import demo, drawing
 from alma.auditing.store.files import read_result
 from alma.auditing.store.run_store import RunStore
-from alma.auditing.store.upgrade import read_summary
-from alma.auditing.summary import Origin
+from alma.auditing.store.shards import Shards
+from alma.auditing.store.upgrade_call import call_of
+from alma.auditing.summary import Summary
 from alma.cli import COMMANDS, app_with, main
 from alma.data.array import line_plots
 from alma.defence.defence_summary import DefenceSummary
-from alma.report import charts, threshold_charts
-from alma.report.calls import SWITCHES, Call
+from alma.report import threshold_charts
 from alma.report.next_step import FOR_DEFEND, after_defence, next_step
 from alma.search.settings import EFFORTS
 from alma.text import percent
@@ -67,7 +67,7 @@ def conditional():
 @pytest.fixture(autouse=True)
 def pixels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(charts, "embedded", lambda figure: "")  # the browser's tests draw them
+    monkeypatch.setattr(drawing, "embedded", lambda figure: "")  # the browser's tests draw them
     monkeypatch.setitem(EFFORTS, "standard", 6)
     (tmp_path / "scaled.py").write_text(SCALED + MORE)
     levels = np.random.default_rng(0).integers(40, 216, (6, 1, 8, 8)).repeat(3, 1) / 255
@@ -96,7 +96,7 @@ def test_the_sentence_gives_the_psnr_against_the_original_before_and_after(cli, 
         (("scaled.py:loud", "my photos", "--limit", 2), "alma defend scaled.py:loud 'my photos'"),
         (
             ("--no-repairs", "scaled.py:rounds", "my photos", "--size=8"),
-            "--size=8 --out run-default",
+            "--size 8 --out run-default",
         ),
         (("scaled.py:mush", "my photos", "--min-psnr", 1, "--out", "a b"), "0 --out 'a b-clean'"),
         (("scaled.py:faithful", "my photos", "--overwrite"), "--effort standard"),
@@ -135,15 +135,15 @@ def test_a_defence_says_what_to_do_next(cli, tmp_path):
     summary = read_result(tmp_path / "a b/summary.json", DefenceSummary)
     passed = tuple(replace(result, checks=()) for result in summary.results)
 
-    def after(damage, command=summary.origin.command):
+    def after(damage, call=summary.origin.call):
         ratio = replace(summary.fresh.ratio, value=damage, low=damage, high=damage)
         row = replace(summary.fresh, before=1, after=damage, ratio=ratio)
-        origin = replace(summary.origin, command=command)
+        origin = replace(summary.origin, call=call)
         rows = {"fresh": row, "error_to_original": row, "cost": None, "floor": None}
         return after_defence(replace(summary, results=passed, origin=origin, **rows)).command
 
     assert "--method tune" in after(1) and "--steps" not in after(1)
-    whole = after(1, summary.origin.command.replace("--steps 2", "--train all"))
+    whole = after(1, summary.origin.call.without("steps").given(train="all"))
     assert "--method fresh" in whole and "--train" not in whole
     audit = "alma audit 'a b' 'my photos' --size 8 --eps 8/255 --base scaled.py:loud"
     assert after(0.5) == f"{audit} --out 'a b-audit'"
@@ -207,16 +207,18 @@ FLAGS = [["--json"], ["--no-repairs"], ["--out", "m"], ["--value-range=-1,1"], [
 
 
 @given(st.permutations([*FLAGS, ["m"], ["d"]]).filter(lambda p: p.index(["m"]) < p.index(["d"])))
-def test_a_command_is_read_back_in_any_order(parts):
+def test_a_command_of_format_1_is_read_back_in_any_order(parts):
     command = shlex.join(["alma", "audit", *(word for part in parts for word in part)])
-    call = Call.of(Origin("m", "d", command, {}, "cpu", {}, (), ()))
-    flags = [word for part in parts if part in FLAGS for word in part]
+    call = call_of({"model": "m", "data": "d", "command": command})
+    flags = [half for part in parts if part in FLAGS for word in part for half in word.split("=")]
     assert shlex.split(str(call)) == ["alma", "audit", "m", "d", *flags]
 
 
-def test_every_flag_that_takes_no_value_is_known_as_such():
-    options = typer.main.get_command(app_with(["audit"])).commands["audit"].params
-    assert {option.name for option in options if getattr(option, "is_flag", False)} <= SWITCHES
+def test_a_command_is_stored_as_options_that_give_it_back(cli, tmp_path):
+    flags = "--eps 2/255 --eps 4/255 --no-repairs --value-range -1,1 --fail-above 30 --out 'a b'"
+    cli("audit", "scaled.py:faithful", "my photos", *shlex.split(flags))
+    call = read_result(tmp_path / "a b/summary.json", Summary).origin.call
+    assert str(call) == f"alma audit scaled.py:faithful 'my photos' {flags}"
 
 
 def test_a_defence_is_given_every_flag_that_describes_the_model_the_data_or_the_threat():
@@ -291,12 +293,15 @@ def test_every_panel_plots_the_attacked_channel_against_time(monkeypatch, tmp_pa
 
 def test_a_million_rows_draw_the_exact_curve_with_few_points(cli, tmp_path):
     cli("audit", *DETECTOR, *HIDE, "--smallest")
-    summary, count = read_summary(RunStore(tmp_path / "run")), 10**6
+    summary, count = read_result(tmp_path / "run/summary.json", Summary), 10**6
     summary = replace(summary, results=(replace(summary.headline, images=count, already=0),))
     radius, before = torch.rand(count).double() * 0.4, torch.rand(count) + 1
     radius[radius > 0.2] = torch.inf
     after = before.where(radius.isinf(), demo.DETECTOR_THRESHOLD / 2)
-    scores = {"index": torch.arange(count), "radius": radius, "clean_score": before, "score": after}
+    stored = Shards(RunStore(tmp_path / "run"), 0).scores()
+    scores = replace(
+        stored, index=torch.arange(count), radius=radius, clean_score=before, score=after
+    )
     sizes, counts = threshold_charts.count_against_eps(summary, scores).axes[0].lines[0].get_data()
     assert len(sizes) < 500
     assert all(counts[at] == (radius <= sizes[at]).sum() for at in (1, 200, -1))

@@ -18,7 +18,7 @@ from alma.goals import Quality
 from alma.gradients import script
 from alma.model.execution import gains_from_channels_last
 from alma.model.precision import deterministic_kernels
-from tests.support import MODELS, Wrapped, damage_of, save_pictures, summary_of
+from tests.support import MODELS, Wrapped, damage_of, notes_of, save_pictures, summary_of
 
 ROWS = torch.rand(6, 4, generator=torch.Generator().manual_seed(0))
 
@@ -44,6 +44,20 @@ def test_a_threat_that_reads_a_changed_variable_is_another_run(tmp_path):
     with pytest.raises(alma.AlmaError, match=r"rule of the threat.*--overwrite"):
         damage(4)
     assert damage(4, overwrite=True) == pytest.approx(0.4, rel=1e-4)
+
+
+def test_a_threat_that_changes_for_one_row_only_is_another_run(tmp_path):
+    def audit(most):
+        class Plausible(alma.threats.Threat):
+            def apply(self, clean, indices, delta):
+                return super().apply(clean, indices, delta).where(clean < most, clean)
+
+        rows = ROWS.repeat(10, 1).index_fill(0, torch.tensor(7), 6)
+        alma.audit(doubling(), rows, 0.1, threat=Plausible, steps=2, out=tmp_path)
+
+    audit(5)
+    with pytest.raises(alma.AlmaError, match="rule of the threat"):
+        audit(9)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -90,7 +104,10 @@ def test_every_folder_that_is_passed_over_is_named(cli, images, tmp_path):
     assert cli("attack", alma.demo.MODEL, tmp_path, "--steps", 1, "--out", tmp_path / "run")[0] == 0
     samples = open_samples(tmp_path, DataOptions())
     assert len(samples) == 4
-    assert {note.partition("left out: ")[2] for note in samples.notes} == {".thumbnails.", "run."}
+    assert {note.partition("left out: ")[2] for note in notes_of(samples)} == {
+        ".thumbnails.",
+        "run.",
+    }
 
 
 def test_attack_says_what_it_did_to_the_data_and_whose_results_these_are(images, tmp_path):

@@ -71,6 +71,7 @@ def test_a_copy_of_sixteen_bit_grey_has_sixteen_bits(tmp_path):
     Image.fromarray(np.array([[1000, 30001]], np.uint16)).save(tmp_path / "a.tif")
     write_copy(tmp_path / "a.png", decode(tmp_path / "a.tif") + 1 / 255, tmp_path / "a.tif")
     assert np.array(Image.open(tmp_path / "a.png")).tolist() == [[1257, 30258]]
+    assert not {"srgb", "gamma"} & Image.open(tmp_path / "a.png").info.keys()
 
 
 def test_a_copy_of_sixteen_bit_colour_has_sixteen_bits_its_alpha_and_its_credits(tmp_path):
@@ -122,3 +123,19 @@ def test_training_asks_for_one_size(cli, tmp_path, pictures):
     folder = save_pictures(pictures, tmp_path / "photos")
     code, _, said = cli("train", folder, "--size", "own", "--out", tmp_path / "model")
     assert code == 2 and "--size 64" in said
+
+
+def test_a_picture_with_no_opaque_pixel_gets_no_unchanged_copy(cli, tmp_path):
+    Image.new("RGBA", (8, 8), (9, 9, 9, 254)).save(tmp_path / "veil.png")
+    given = (f"{MODELS}:convolutional", tmp_path / "veil.png", "--size", "own")
+    code, _, said = cli("attack", *given, "--out", tmp_path / "run")
+    assert code == 2 and "veil.png has no opaque pixel" in said
+
+
+def test_credits_that_are_only_in_xmp_are_kept(tmp_path):
+    rights = (
+        '<dc:rights><rdf:Alt><rdf:li xml:lang="x-default">A &amp; B</rdf:li></rdf:Alt></dc:rights>'
+    )
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", xmp=rights.encode())
+    write_copy(tmp_path / "a.png", decode(tmp_path / "a.jpg"), tmp_path / "a.jpg")
+    assert Image.open(tmp_path / "a.png").info["Copyright"] == "A & B"

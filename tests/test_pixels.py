@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import alma
 from alma.data import DataOptions, open_samples
 from alma.loading.fit_data import samples_for
+from tests.support import notes_of
 
 RAMP = np.arange(0, 256, 17, dtype=np.uint8).reshape(4, 4)
 COLOUR = np.stack([RAMP, RAMP.T, 255 - RAMP], -1)
@@ -27,7 +28,7 @@ def read(source, **options):
 
 def left_out(source):
     return " ".join(
-        note for note in open_samples(source, DataOptions()).notes if "left out" in note
+        note for note in notes_of(open_samples(source, DataOptions())) if "left out" in note
     )
 
 

@@ -178,3 +178,40 @@ def test_a_column_that_hardly_varies_is_scored_as_the_file_holds_it(tmp_path, me
     assert (abs(scaled["b"]) <= 0.5).all()
     assert audit.results[0].succeeded == (errors > 0.5).sum() > 0
     assert [float(row["score"]) for row in table_of(tmp_path)] == pytest.approx(errors, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "first"),
+    [
+        (",flow,level\nmonday,7,3.5\ntuesday,8,4\n", ("flow", "level"), [7, 3.5]),
+        (",p1,p2\nt0,ON,OFF\nt1,OFF,ON\nt2,ON,ON\n", ("p1", "p2"), [1, 0]),
+        (",0,1,2\n0,5,6,7\n1,8,9,3\n", ("0", "1", "2"), [5, 6, 7]),
+        ("Device:,X1\nSerial:,12345\ntime,flow\n8:00,2.5\n8:15,3\n8:30,4\n", ("flow",), [2.5]),
+        ("Export, 3 June\na, m;b, s\n63,5;27,25\n42,5;39,5\n", ("a, m", "b, s"), [63.5, 27.25]),
+        ("a,b,time;zone\n" + "1.5,2,u;v\n" * 50, ("a", "b"), [1.5, 2]),
+    ],
+)
+def test_the_header_and_the_separator_are_found(tmp_path, content, names, first):
+    (tmp_path / "a.csv").write_text(content)
+    samples = opened(tmp_path / "a.csv")
+    assert samples.table.names == names and samples.take([0]).tolist() == [first]
+
+
+def test_a_first_row_with_a_gap_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text(",flow,level\nmonday,NA,3.5\n" + "tuesday,8,4\n" * 3)
+    with pytest.raises(alma.AlmaError, match=r"row 1 .*'flow'.*'NA'"):
+        opened(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("writer", ["to_excel", "to_parquet"])
+def test_an_unclear_number_that_is_stored_as_text_is_asked_about(tmp_path, writer):
+    path = tmp_path / {"to_excel": "a.xlsx", "to_parquet": "a.parquet"}[writer]
+    getattr(pd.DataFrame({"count": ["987", "1.234", "2.345"]}), writer)(path, index=False)
+    with pytest.raises(alma.AlmaError, match="ambiguous"):
+        opened(path)
+
+
+def test_a_square_window_of_faults_is_asked_about():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)), columns=NAMES)
+    with pytest.raises(alma.AlmaError, match="--layout ntc or --layout nct"):
+        alma.attack(nn.Conv1d(3, 3, 1), frame, 0.1, columns=NAMES, window=3)

@@ -16,6 +16,7 @@ from alma.data import DataOptions, open_samples
 from alma.data.table import sheets
 from alma.data.table.attacked_table import write_attacked
 from alma.loading.fit_data import samples_for
+from tests.support import notes_of
 
 CLEAN = "time,level,flow,pump\n08:00,1.5,-20.25,0\n08:15,2.75,1200.5,1\n08:30,0.125,3,1\n"
 VALUES = [[1.5, -20.25, 0], [2.75, 1200.5, 1], [0.125, 3, 1]]
@@ -144,7 +145,7 @@ def test_a_bad_cell_is_named_or_its_row_skipped(saved, tmp_path, content, messag
         opened(saved(content))
     samples = opened(saved(content), skip_unreadable=True)
     assert everything(samples).tolist() == VALUES[::2]
-    assert any("rows were left out: 1." in note for note in samples.notes)
+    assert any("rows were left out: 1." in note for note in notes_of(samples))
     assert len(opened(saved(content), limit=1)) == 1
     write_attacked(tmp_path / "out.csv", samples, [([1], torch.ones(1, 3))])
     written = rows_in(tmp_path / "out.csv", samples.table.separator)
@@ -190,7 +191,7 @@ def test_windows_are_consecutive_rows_and_never_span_a_gap(saved):
     samples = opened(saved(counting(12).replace("r4,4", "r4,")), window=3, skip_unreadable=True)
     assert everything(samples)[..., 0].tolist() == [[0, 1, 2], [5, 6, 7], [8, 9, 10]]
     assert samples.table.labels([2, 0]) == [["r8"], ["r0"]] and samples.name(1) == "rows 6-8"
-    assert "no window of 3 were left out: 2." in samples.notes[-1]
+    assert "no window of 3 were left out: 2." in notes_of(samples)[-1]
 
 
 def test_the_model_decides_which_way_round_a_window_is(saved):
@@ -208,7 +209,7 @@ def test_the_model_decides_which_way_round_a_window_is(saved):
     mirror = nn.Conv1d(2, 2, 1, bias=False)  # it knows that b = −a
     mirror.weight.data = -torch.eye(2).flip(0)[..., None]
     square = fitted(mirror, window=2)
-    assert square.table.column_axis == 0 and "--layout ntc" in square.notes[-1]
+    assert square.table.column_axis == 0 and "--layout ntc" in notes_of(square)[-1]
     assert fitted(mirror, window=2, layout="ntc").table.column_axis == 1
 
 
@@ -272,5 +273,5 @@ def test_control_characters_are_escaped_in_names_and_kept_in_cells(saved, tmp_pa
 
 def test_a_forgotten_mean_is_pointed_out(saved):
     samples = opened(saved(CLEAN), columns=saved("column,mean\nlevel,1\nflow,\n", "columns.csv"))
-    assert "mean of flow was left out" in samples.notes[0]
+    assert "mean of flow was left out" in notes_of(samples)[0]
     assert samples.take([0]).tolist() == [[0.5, -20.25]]

@@ -53,6 +53,11 @@ def test_a_layer_that_takes_time_first_gives_what_its_twin_does(kind, options, d
     assert (errors[0] > 0.05).all() and (errors[1] <= 0.05).all() and found.succeeded.all()
 
 
+def test_hmc_refuses_a_latent_that_has_time_first():
+    with pytest.raises(alma.AlmaError, match="first axis counts the inputs"):
+        alma.defend(raw(Recurrent(nn.GRU, False)), WINDOWS, 0.1, method="hmc")
+
+
 def test_windows_with_time_last_reach_a_layer_that_takes_time_first():
     found = alma.attack(raw(Recurrent(nn.GRU, False)), WINDOWS.mT, 0.1, goal=Hide(0.05), steps=2)
     errors = (Recurrent(nn.GRU, True)(WINDOWS) - WINDOWS).square().mean((1, 2))

@@ -4,10 +4,11 @@ import base64
 import io
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ def data_uri(content: bytes, kind: str, medium: str = "image") -> str:
 ATTACK, NOISE, ENCODER, DECODER, INK = "#c2410c", "#64748b", "#1d4ed8", "#0f9488", "#1e293b"
 
 
-def new_chart(width: float = 4.8, height: float = 3.3) -> tuple[Figure, Axes]:
+def new_chart(width: float = 4.8, height: float = 3.3) -> "tuple[Figure, Axes]":
+    from matplotlib.figure import Figure  # slow to import
+
     figure = Figure(figsize=(width, height), layout="constrained")
     axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
@@ -34,7 +37,9 @@ def new_chart(width: float = 4.8, height: float = 3.3) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def encoded(figure: Figure, kind: str) -> bytes:
+def encoded(figure: "Figure", kind: str) -> bytes:
+    from matplotlib import rc_context
+
     content = io.BytesIO()
     undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}.get(kind)
     with rc_context({"svg.hashsalt": "alma", "pdf.fonttype": 42}), warnings.catch_warnings():
@@ -43,5 +48,5 @@ def encoded(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def embedded(figure: Figure) -> str:
+def embedded(figure: "Figure") -> str:
     return data_uri(encoded(figure, "svg"), "svg+xml")

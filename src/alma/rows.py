@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -57,3 +57,9 @@ def evenly_spaced(count: int, most: int) -> list[int]:
 def marked(marks: Tensor) -> Tensor:
     """Return the numbers of the rows that are true."""
     return torch.nonzero(marks)[:, 0]
+
+
+def joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Concatenate the batches' tensors, name by name."""
+    listed = list(parts)
+    return {name: torch.cat([part[name] for part in listed]) for name in listed[0]}

@@ -31,9 +31,6 @@ def _convert(kind: Any, value: Any) -> Any:
         return tuple(_convert(get_args(kind)[0], member) for member in value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = get_type_hints(kind)
-        # A field that older files lack may name the entry that then stood for it.
-        older = {f.name: f.metadata.get("was") for f in dataclasses.fields(kind)}
-        value = {name: value[old] for name, old in older.items() if old in value} | value
         return kind(**{name: _convert(hints[name], value[name]) for name in hints if name in value})
     if kind is float:
         return math.nan if value is None else float(value)

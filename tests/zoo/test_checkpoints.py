@@ -68,7 +68,9 @@ def test_nesting_and_prefixes_are_seen_through(content, tmp_path):
 def test_halves_that_were_saved_apart_and_a_network_saved_without_its_holder_load(tmp_path):
     halves = nn.ModuleDict({"encoder": nn.Linear(2, 1), "decoder": nn.Linear(2, 1)})
     doubled = {name: 2 * value for name, value in WEIGHTS.items()}
-    torch.save({"encoder_state_dict": WEIGHTS, "decoder_state_dict": doubled}, tmp_path / "a.pt")
+    beside = {"loss": torch.ones(()), "adam": {"state": {0: {"step": torch.ones(())}}}}
+    saved = {"encoder_state_dict": prefixed("module."), "decoder": doubled, **beside}
+    torch.save(saved, tmp_path / "a.pt")
     load_weights(halves, tmp_path / "a.pt")
     assert [half(torch.ones(2)).item() for half in halves.values()] == [10, 20]
     holder = nn.ModuleDict({"network": nn.Linear(2, 1)})

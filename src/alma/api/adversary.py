@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from alma.api.jobs import job_for
+from alma.api.keywords import Limits
 from alma.data.samples import check_range
 from alma.defence.attacker import Attacker
 from alma.defence.plan import LIMITS
@@ -42,7 +43,7 @@ class Adversary:
         goal: Goal | Callable[..., Tensor] | str | None = None,
         steps: int | None = None,
         seed: int = 0,
-        **options: Any,
+        **options: Unpack[Limits],
     ) -> None:
         """`steps` are those of each attack: by default 3, or 6 for a goal with a direction."""
         require_positive("steps", steps)
@@ -52,7 +53,7 @@ class Adversary:
             steps,
             seed,
         )
-        self._options = options | {"goal": goal}
+        self._options = {**options, "goal": goal}
         parallel = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         self._group = next((m.process_group for m in parallel), None)
         self._attacker: Attacker | None = None

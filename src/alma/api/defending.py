@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, cautions, job_for, require_one_budget, warn
+from alma.api.jobs import DATA_KEYWORDS, cautions, job_for, require_one_budget, warn
+from alma.api.keywords import DefendKeywords
+from alma.api.python_call import python_call
 from alma.data import DataOptions
 from alma.defence.defence_run import defend_in_memory, run_defence
 from alma.defence.defended import Defended
@@ -28,7 +30,7 @@ from alma.search.settings import Settings
 
 
 @one_at_a_time()
-@takes(DataOptions, *READING, "crops")
+@takes(DataOptions, *DATA_KEYWORDS, "crops")
 @takes(Settings, "effort", "time", "seed")
 @takes(Plan)
 @takes(Question, "threshold")
@@ -44,7 +46,7 @@ def defend(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[DefendKeywords],
 ) -> Defended:
     """Return a tougher copy of `model`. It is an `Autoencoder`, with a `save` method.
 
@@ -61,7 +63,8 @@ def defend(
     named = (places,) if isinstance(places, str) else None if places is None else tuple(places)
     require_one_budget(options)
     plan = pick(Plan, options, eps=parse_number(eps), places=named)
-    job = job_for(model, images, plan.eps, options | {"steps": None, "goal": goal})
+    call = python_call("defend", {"eps": eps, "goal": goal, **options, "out": out})
+    job = job_for(model, images, plan.eps, {**options, "steps": None, "goal": goal}, call=call)
     given = checked_perturbations(perturbations, job.samples, plan)
     warn(cautions(job))
     with torch.inference_mode(False), own_or_bar(progress, "Defending") as report:

@@ -1,18 +1,18 @@
 """From what users have to what the core needs."""
 
-import os
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from alma.api.bar import announce, is_watched
+from alma.api.python_call import python_call
+from alma.auditing.call import Call
 from alma.auditing.job import Job
-from alma.data import DataOptions, Samples
-from alma.data.samples import RESIZED
+from alma.data import DataOptions
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
 from alma.loading.fit_data import samples_for
@@ -20,6 +20,7 @@ from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.models import wrap
 from alma.loading.named_goals import Question
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
+from alma.notes import Conversion
 from alma.option_groups import pick
 from alma.problem.goals.goal import Goal
 from alma.problem.threats.eps import parse_budgets
@@ -29,7 +30,7 @@ from alma.proofs.proof_options import Proving
 from alma.report.speaker import Speaker
 from alma.search.settings import Settings
 
-READING = (
+DATA_KEYWORDS = (
     *("size", "channels", "layout", "limit", "skip_unreadable", "pixel_range", "sample_rate"),
     *("columns", "window", "decimal"),
 )
@@ -37,10 +38,16 @@ READING = (
 
 
 def job_for(
-    model: nn.Module, data: Any, eps: Any, options: dict[str, Any], progress: Progress = silent
+    model: nn.Module,
+    data: Any,
+    eps: Any,
+    options: dict[str, Any],
+    progress: Progress = silent,
+    call: Call | None = None,
 ) -> Job:
     """Check every option, and open the data. The functions and the commands all start here."""
     begun = time.monotonic()
+    call = call or python_call("audit", {"eps": eps, **options})
     require_one_budget(options)
     wrapped, goal = wrap(model), pick(Question, options).as_goal()
     if is_table(data) and wrapped.value_range is not None:
@@ -66,9 +73,9 @@ def job_for(
         threats,
         settings,
         Speaker(announce if is_watched() else lambda sentence: None, warnings.warn),
+        call,
         goal,
         proving=proving,
-        keywords=_written(options, samples),
         begun=begun,
     )
     if type(goal).fitted is not Goal.fitted:
@@ -79,33 +86,24 @@ def job_for(
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
 
 
-def require_one_budget(options: dict[str, Any]) -> None:
+def require_one_budget(options: Mapping[str, Any]) -> None:
     if options.get("time") is not None and options.get("steps") is not None:
         raise AlmaError("time and steps both decide how long the work is. Give one of them.")
 
 
 def cautions(job: Job) -> list[str]:
     """Return what a command would say of the model, and of what was done to the data."""
-    unasked = "size" not in job.keywords
-    notes = [n for n in job.samples.notes if "left out" in n or (unasked and n.startswith(RESIZED))]
-    return [*job.model.about.warnings, *notes]
+    said = [*job.model.about.warnings, *job.losses]
+    if not job.call.has("size"):
+        resized = (note for note in job.samples.notes if note.kind is Conversion.RESIZED)
+        said += map(job.reporter.sentence, resized)
+    return said
 
 
 def warn(sentences: Iterable[str]) -> None:
     """Tell the caller of a public function what a report would have said."""
     for sentence in sentences:
         warnings.warn(sentence, stacklevel=5)
-
-
-def _written(options: dict[str, Any], samples: Samples) -> dict[str, str]:
-    """Write the keywords that read the data as Python. A DataFrame stands as a variable."""
-    written = {name: "" for name in samples.limits if options.get(name) is None}
-    for name in (*READING, "crops"):
-        value = options.get(name)
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if value is not None and value is not False:
-            written[name] = repr(value) if isinstance(value, str | int | tuple | list) else name
-    return written
 
 
 def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, cautions, job_for, warn
+from alma.api.jobs import DATA_KEYWORDS, cautions, job_for, warn
+from alma.api.keywords import AttackKeywords, AuditKeywords, ConditioningKeywords
+from alma.api.python_call import python_call
 from alma.auditing.attack_result import AttackResult
 from alma.auditing.attack_run import run_attack
 from alma.auditing.audit_run import Audit, run_audit
@@ -27,7 +29,7 @@ from alma.search.settings import Settings
 
 
 @one_at_a_time()
-@takes(DataOptions, *READING)
+@takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold")
@@ -39,7 +41,7 @@ def attack(
     goal: Goal | Callable[..., Tensor] | str | None = None,
     threat: type[Threat] = Threat,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[AttackKeywords],
 ) -> AttackResult:
     """Find the change of at most `eps` that is worst for each input.
 
@@ -55,7 +57,7 @@ def attack(
         progress: Called with the share of the work that is done. The default is a bar, on a
             terminal or in a notebook.
     """
-    job = job_for(model, images, parse_number(eps), options | _asked(goal, threat))
+    job = job_for(model, images, parse_number(eps), {**options, **_asked(goal, threat)})
     warn(cautions(job))
     with own_or_bar(progress, "Attacking") as report:
         result, warnings = run_attack(job, report)
@@ -67,20 +69,24 @@ def attack(
 @takes(DataOptions, "size", "layout")
 @takes(Settings, "estimator", "kappa_cap")
 def conditioning(
-    model: nn.Module, images: Any, *, progress: Progress | None = None, **options: Any
+    model: nn.Module,
+    images: Any,
+    *,
+    progress: Progress | None = None,
+    **options: Unpack[ConditioningKeywords],
 ) -> Conditioning:
     """Measure σ_max, σ_min and κ of every layer, in execution order.
 
     Args:
         images: Only the first few are read.
     """
-    job = job_for(model, images, 0, options | {"limit": 4})
+    job = job_for(model, images, 0, {**options, "limit": 4})
     with own_or_bar(progress, "Measuring") as report, job.traced() as tracer:
         return job.conditioning(tracer, report)
 
 
 @one_at_a_time()
-@takes(DataOptions, *READING)
+@takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold")
@@ -96,7 +102,7 @@ def audit(
     overwrite: bool = False,
     export_png: bool = False,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[AuditKeywords],
 ) -> Audit:
     """Attack at each `eps`, check the verdict, measure the conditioning, and write a report.
 
@@ -108,7 +114,10 @@ def audit(
         overwrite: Replace a different run in `out`.
         export_png: Also write the attacked images as PNG files.
     """
-    job = job_for(model, images, eps, options | _asked(goal, threat))
+    asked = {**options, **_asked(goal, threat)}
+    job = job_for(
+        model, images, eps, asked, call=python_call("audit", {"eps": eps, **asked, "out": out})
+    )
     warn(cautions(job))
     folder = None if out is None else Path(out)
     with own_or_bar(progress, "Auditing") as report:

@@ -1,11 +1,12 @@
 """The public function that bounds a small model from both sides."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from alma.api.bar import own_or_bar
-from alma.api.jobs import READING, cautions, job_for, warn
+from alma.api.jobs import DATA_KEYWORDS, cautions, job_for, warn
+from alma.api.keywords import ProveKeywords
 from alma.data import DataOptions
 from alma.loading.named_goals import Question
 from alma.model.restore import one_at_a_time
@@ -21,7 +22,7 @@ from alma.search.settings import Settings
 
 
 @one_at_a_time()
-@takes(DataOptions, *READING)
+@takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
 @takes(Question, "threshold")
@@ -34,7 +35,7 @@ def prove(
     goal: Goal | str | None = None,
     threat: type[Threat] = Threat,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ProveKeywords],
 ) -> Proof:
     """Break each input with an attack, or prove that no legal change can, or leave it open.
 
@@ -48,7 +49,7 @@ def prove(
         progress: Called with the share of the work that is done.
     """
     asked = {"goal": goal, "threat": threat, "prove": True}
-    job = job_for(model, data, parse_number(eps), options | asked)
+    job = job_for(model, data, parse_number(eps), {**options, **asked})
     warn(cautions(job))
     with own_or_bar(progress, "Proving") as report, job.traced() as tracer:
         return run_proof(job.attack(tracer), job.proving, report)

@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from alma.auditing.attack_result import AttackResult
 from alma.auditing.job import Job
 from alma.auditing.timing import Clock, measured_plan
 from alma.errors import AlmaError
 from alma.model.ledger import OutOfTime
-from alma.problem.problem import Outcome
+from alma.problem.scores import Scores
 from alma.progress import Progress
-from alma.search.attack import Attack, joined
+from alma.search.attack import Attack
 from alma.search.batch import Batch
 from alma.search.checks import MIXES_ROWS
+from alma.search.outcome import Outcome
 from alma.search.record import Record
 from alma.search.search import Found
 
@@ -26,14 +28,14 @@ def run_attack(job: Job, progress: Progress) -> tuple[AttackResult, list[str]]:
         if job.settings.time:
             job = replace(job, plan=measured_plan(job, tracer, Attack.work))
         attack = job.attack(tracer)
-        clock = Clock(job, tracer, attack.work(), "attack")
+        clock = Clock(job, tracer, attack.work())
         clock.hurries, attack.on_pace = job.plan is not None, clock.on_pace
         warnings = [MIXES_ROWS] if tracer.depends_on_batch else []
         if job.plan and job.plan.is_sample:
             warnings.append(f"{job.plan.sentence()} The result’s `indices` name them.")
         elif job.plan:
             job.reporter.announce(job.plan.sentence())
-        result = _gathered(attack, _outcomes(attack, clock, progress, warnings))
+        result = _gathered(attack, _outcomes(attack, clock, progress, warnings), job.data_notes)
     return result, warnings
 
 
@@ -59,32 +61,44 @@ def _outcomes(
             yield last
 
 
-def _gathered(attack: Attack, outcomes: Iterator[Outcome]) -> AttackResult:
-    home, parts, methods, record = attack.samples.device, [], list[str](), Record()
+def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str]) -> AttackResult:
+    home, goal = attack.samples.device, attack.problem.goal
+    parts, attacked, changes = [], [], []
+    methods, record = list[str](), Record()
     for outcome in outcomes:
-        attacked, indices = outcome.tensors["attacked"], torch.tensor(outcome.indices)
-        own = {"adversarial": attacked, "perturbation": attacked - outcome.tensors["original"]}
-        own |= outcome.scores | {"indices": indices}
-        parts.append({name: value.to(home) for name, value in own.items()})
+        parts.append(outcome.scores.map(lambda values: values.to(home)))
+        attacked.append(outcome.examples.attacked.to(home))
+        changes.append(outcome.examples.change.to(home))
         methods += outcome.methods
         record += outcome.record
     if not parts:
         raise AlmaError("The time ran out before one input was attacked. Give more.")
-    pictures = ("adversarial", "perturbation") if attack.samples.own_size else ()
-    listed = {name: [row for part in parts for row in part.pop(name)] for name in pictures}
-    found: dict[str, Any] = joined(parts) | listed
-    del found["clean_damage"]
+
+    def stacked(batches: list[Tensor]) -> Any:
+        if attack.samples.own_size:
+            return [picture for batch in batches for picture in batch]
+        return torch.cat(batches)
+
+    scores, perturbation = Scores.joined(parts), stacked(changes)
     if attack.shared:
         delta, record = attack.shared.delta.to(home), attack.shared.record
-        found["perturbation"] = attack.problem.threat.apply(torch.zeros_like(delta), None, delta)
-    goal = attack.problem.goal
+        perturbation = attack.problem.threat.apply(torch.zeros_like(delta), None, delta)
     return AttackResult(
-        **found,
-        held_out=~torch.isin(found["indices"].cpu(), torch.tensor(attack.fitted)).to(home),
-        names=tuple(map(attack.samples.name, found["indices"].tolist())),
-        data_notes=attack.samples.notes,
+        adversarial=stacked(attacked),
+        perturbation=perturbation,
+        damage=scores.damage,
+        noise_damage=scores.noise_damage,
+        held_out=~torch.isin(scores.index.cpu(), torch.tensor(attack.fitted)).to(home),
         methods=tuple(methods),
         blockers=attack.blockers(record),
-        succeeded=goal.succeeded(found["score"], found["clean_score"]),
-        already=None if goal.threshold is None else goal.met(found["clean_score"]),
+        score=scores.score,
+        clean_score=scores.clean_score,
+        noise_score=scores.noise_score,
+        indices=scores.index,
+        succeeded=goal.succeeded(scores.score, scores.clean_score),
+        already=None if goal.threshold is None else goal.met(scores.clean_score),
+        radius=scores.radius,
+        win_rate=scores.win_rate,
+        names=tuple(map(attack.samples.name, scores.index.tolist())),
+        data_notes=tuple(notes),
     )

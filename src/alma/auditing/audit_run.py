@@ -10,7 +10,7 @@ from typing import Any
 
 from alma.auditing import baseline, png_export
 from alma.auditing.baseline_changes import adopt_worse
-from alma.auditing.conclusion import conclude
+from alma.auditing.conclusion import conclude, conclude_unfinished
 from alma.auditing.gate import Gate
 from alma.auditing.job import PROVED_NETWORK, Job
 from alma.auditing.listing import write_attacked_tables, write_listing
@@ -177,7 +177,7 @@ class _Run:
             job.reporter.announce(job.plan.sentence())
         self._job, self._attacks = job, [job.attack(tracer, number) for number in numbers]
         self._work = work_of_audit(self._attacks[0], len(numbers))
-        self._clock = Clock(job, tracer, self._work, "audit")
+        self._clock = Clock(job, tracer, self._work)
         self._clock.hurries = bool(plans and is_new)
         self._in_hand = 0
 
@@ -237,5 +237,5 @@ class _Run:
                 path = self._store.folder / shards.result
                 results[shards.number] = files.read_result(path, BudgetResult)
             elif any(shards):
-                results[shards.number] = conclude(self._job, attack, shards, None, cut_short)
+                results[shards.number] = conclude_unfinished(self._job, attack, shards, cut_short)
         return [results[number] for number in sorted(results)]

@@ -12,19 +12,18 @@ from alma.auditing.intervals import paired_change
 from alma.auditing.job import DEFAULTS, PROVED_NETWORK, RULE, Job
 from alma.auditing.listing import squared_errors
 from alma.auditing.rulings import Baseline, Change
-from alma.auditing.store import contents
+from alma.auditing.store import contents, files
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
-from alma.auditing.store.upgrade import read_summary
 from alma.auditing.summary import Summary
 from alma.data.image import similarity
 from alma.errors import AlmaError
-from alma.report.verdict import counted
+from alma.problem.goals.built_in import BUILT_IN
+from alma.problem.goals.goal import Goal
+from alma.problem.scores import Scores
 from alma.search.settings import EFFORTS, Settings
 from alma.search.time_plan import TimePlan
 from alma.serialising import to_plain
-
-Scores = dict[str, Tensor]
 
 _MAY_DIFFER = {
     "model",
@@ -57,7 +56,11 @@ class Finished:
             raise AlmaError(
                 f"{folder} comes from `alma {record['kind']}`. Give the folder of an audit."
             )
-        summary = read_summary(store) if store.has(contents.SUMMARY_FILE) else None
+        summary = (
+            files.read_result(folder / contents.SUMMARY_FILE, Summary)
+            if store.has(contents.SUMMARY_FILE)
+            else None
+        )
         if summary is None or summary.unfinished:
             raise AlmaError(
                 f"The run in {folder} is unfinished. Repeat its command to continue it."
@@ -80,13 +83,12 @@ class Finished:
 
     def scores(self, eps: float) -> Scores:
         shards = self.shards(eps)
-        scores, _ = shards.scores()
-        if len(scores["index"]) != self.summary.results[shards.number].images:
+        if len(shards.indices()) != self.summary.results[shards.number].images:
             raise AlmaError(
                 f"{self.store.folder / 'perturbations'} has lost files. Copy the whole folder, or "
                 "repeat the command that made it."
             )
-        return scores
+        return shards.scores()
 
 
 def _planned(plan: TimePlan | None) -> dict[str, Any]:
@@ -114,7 +116,7 @@ def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
 def _question(identity: Mapping[str, Any]) -> dict[str, Any]:
     asked = to_plain(DEFAULTS | dict(identity))
     asked["steps"] = asked["steps"] or EFFORTS.get(asked["effort"])
-    if asked["goal"] in ("hide", "false-alarm"):
+    if BUILT_IN.get(asked["goal"], Goal).stops_at_threshold:
         asked.pop("threshold")  # a detector's threshold is trained with it
     return {name: value for name, value in asked.items() if name not in _MAY_DIFFER}
 
@@ -141,7 +143,7 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
 def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
     changes: list[Change] = []
     for number, eps in enumerate(job.budgets):
-        pair = earlier.scores(eps), Shards(store, number).scores()[0]
+        pair = earlier.scores(eps), Shards(store, number).scores()
         changes += _changes(job, earlier, eps, pair)
     changes = list({(c.figure, c.eps): c for c in changes}.values())  # the clean figure once
     changes.sort(key=lambda change: -1 if change.eps is None else change.eps)
@@ -157,19 +159,17 @@ def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) 
             replace(earlier.summary.origin.goal, threshold=goal.threshold),
         )
         sides = list(zip(goals, pair, strict=True))
-        open_to = [~words.met(s["clean_score"]) for words, s in sides]
-        past = [words.met(s["score"]) for words, s in sides]
+        open_to = [~words.met(s.clean_score) for words, s in sides]
+        past = [words.met(s.score) for words, s in sides]
         won = [could & did for could, did in zip(open_to, past, strict=True)]
         yield _change("count that crosses the threshold", "", eps, _counted(won), 1)
         if goal.stops_at_threshold:  # a detector's quality is its verdicts, not a small error
-            yield _change(
-                f"count of {counted(earlier.summary).candidates}", "", None, _counted(open_to), -1
-            )
+            yield _change(f"count of {earlier.summary.candidates}", "", None, _counted(open_to), -1)
             return
     if not job.threats[0].smallest:  # which stops each input at the threshold
-        scores = [side["score"] for side in pair]
+        scores = [side.score for side in pair]
         yield _change(f"mean {goal.quantity}", goal.unit, eps, scores, goal.sign)
-    errors = [squared_errors(job, side, "clean_error") for side in pair]
+    errors = [squared_errors(job, side.index, side.clean_error) for side in pair]
     if job.samples.bounded:
         yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)
     else:

@@ -1,13 +1,16 @@
 """Try a baseline's stored changes on this run's model, and keep those that do more harm."""
 
-import torch
+from dataclasses import replace
+
 from torch import Tensor
 
 from alma.auditing.job import Job
 from alma.auditing.per_eps import store_batch
-from alma.auditing.store.shards import Shards
-from alma.problem.problem import Outcome
-from alma.search.attack import Attack, Deltas, joined
+from alma.auditing.store.shards import Shard, Shards
+from alma.data.examples import Examples
+from alma.problem.scores import Scores
+from alma.search.attack import Attack, Deltas
+from alma.search.outcome import Outcome, scores_of
 
 METHOD = "the baseline’s change"
 _ROUNDING = 1e-4
@@ -20,55 +23,50 @@ def adopt_worse(job: Job, attack: Attack, shards: Shards, earlier: Shards) -> No
         _adopt_shared(job, attack, shards, earlier.perturbations([]))
         return
     theirs = earlier.finder()
-    for name, stored in shards:
-        indices = stored["index"].tolist()
-        new = _replayed(attack, indices, theirs)
-        worse = _leads(attack, new.scores, stored)
+    for shard in shards:
+        new = _replayed(attack, shard, theirs)
+        worse = _leads(attack, new.scores.cpu(), shard.scores)
         if worse.any():
-            old = _replayed(attack, indices, shards.holding(indices, [(name, stored)]))
-            old = old.with_methods(shards.methods(name))
-            _rewrite(job, attack, shards, name, stored, old.replaced(worse, new, METHOD))
+            old = _replayed(attack, shard, shards.holding(new.indices, [shard]))
+            old = replace(old, methods=shards.methods_of(shard.name))
+            merged = old.with_rows(worse.to(attack.device), new, METHOD)
+            _rewrite(job, attack, shards, shard, merged)
 
 
 def _adopt_shared(job: Job, attack: Attack, shards: Shards, delta: Tensor) -> None:
-    own, _ = shards.scores()
-    tried = attack.replay(own["index"].tolist(), lambda _: delta)
-    new = joined(outcome.scores for outcome in tried)["score"].cpu()
-    gains = [attack.problem.gain(score, own["clean_score"]).mean() for score in (new, own["score"])]
-    if gains[0] > gains[1] + _ROUNDING * gains[1].abs():
+    own = shards.scores()
+    new = scores_of(attack.replay(own.index.tolist(), lambda _: delta)).cpu()
+    ours = attack.problem.gain(own.score, own.clean_score).mean()
+    theirs = attack.problem.gain(new.score, own.clean_score).mean()
+    if theirs > ours + _ROUNDING * ours.abs():
         shards.write_shared(delta, attack.fitted, METHOD, shards.record_of(shards.universal))
-        for name, stored in shards:
-            outcome = _replayed(attack, stored["index"].tolist(), lambda _: delta)
-            outcome = outcome.with_methods([METHOD] * len(outcome.indices))
-            _rewrite(job, attack, shards, name, stored, outcome)
+        for shard in shards:
+            outcome = _replayed(attack, shard, lambda _: delta)
+            outcome = replace(outcome, methods=[METHOD] * len(outcome.indices))
+            _rewrite(job, attack, shards, shard, outcome)
 
 
-def _replayed(attack: Attack, indices: list[int], deltas: Deltas) -> Outcome:
+def _replayed(attack: Attack, shard: Shard, deltas: Deltas) -> Outcome:
+    indices = shard.scores.index.tolist()
     parts = list(attack.replay(indices, deltas))
-    tensors, scores = joined(p.tensors for p in parts), joined(p.scores for p in parts)
-    return Outcome(indices, tensors, scores)
+    return Outcome(indices, Examples.joined(part.examples for part in parts), scores_of(parts))
 
 
-def _leads(attack: Attack, new: dict[str, Tensor], stored: dict[str, Tensor]) -> Tensor:
-    problem, clean = attack.problem, stored["clean_score"]
-    ours, theirs = problem.gain(stored["score"], clean), problem.gain(new["score"].cpu(), clean)
-    leads = theirs > ours + _ROUNDING * ours.abs()
+def _leads(attack: Attack, new: Scores, stored: Scores) -> Tensor:
+    problem = attack.problem
+    ours = problem.gain(stored.score, stored.clean_score)
+    leads = problem.gain(new.score, stored.clean_score) > ours + _ROUNDING * ours.abs()
     # A sampling model's least change is chosen to hold on other draws than these.
-    if problem.threat.smallest and not problem.tracer.random:
-        leads |= new["radius"].cpu() < (1 - _ROUNDING) * stored["radius"]
-    return leads.to(attack.device)
+    if new.radius is not None and stored.radius is not None and not problem.tracer.random:
+        leads |= new.radius < (1 - _ROUNDING) * stored.radius
+    return leads
 
 
-def _rewrite(
-    job: Job, attack: Attack, shards: Shards, name: str, stored: dict[str, Tensor], found: Outcome
-) -> None:
-    scores = dict(found.scores)
-    if "proved" in stored:
-        crossed = job.goal.met(scores["score"]).cpu()
-        scores |= {
-            "proved": torch.logical_and(stored["proved"], ~crossed),
-            "bound": stored["bound"],
-        }
+def _rewrite(job: Job, attack: Attack, shards: Shards, old: Shard, found: Outcome) -> None:
+    scores = found.scores
+    if old.scores.proved is not None:
+        proved = old.scores.proved & ~job.goal.met(scores.score).cpu()
+        scores = replace(scores, proved=proved, bound=old.scores.bound)
     shards.store.remove(shards.result)
-    outcome = Outcome(found.indices, found.tensors, scores, found.methods, shards.record_of(name))
+    outcome = replace(found, scores=scores, record=shards.record_of(old.name))
     store_batch(job, attack, shards, outcome)

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import fields
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -15,12 +14,14 @@ from alma.auditing.store.shards import Shards
 from alma.auditing.summary import BudgetResult
 from alma.blame.blame_run import blamed
 from alma.blame.column_blame import column_uses
-from alma.data.image import similarity
+from alma.data.image.similarity import psnr
+from alma.problem.goals.goal import Goal
+from alma.problem.scores import Scores
 from alma.proofs.proof_run import counted_proofs
 from alma.rows import evenly_spaced
 from alma.search.attack import Attack
 from alma.search.check_results import Check, Point
-from alma.search.checks import checks_of, of_inputs, point_at
+from alma.search.checks import checks_of, point_at
 from alma.search.fidelity import column_axis
 from alma.search.rivals import Rivals, run_rivals
 
@@ -28,89 +29,119 @@ _MOST_EXAMINED = 512
 """How many attacks show which columns are used."""
 
 
-def conclude(
-    job: Job, attack: Attack, shards: Shards, smaller: Shards | None, cut_short: str = ""
-) -> BudgetResult:
-    """A run that was `cut_short` gets that sentence as a failed check, and no more passes."""
-    (scores, methods), record = shards.scores(), shards.record()
-    succeeded = job.goal.succeeded(scores["score"], scores["clean_score"])
-    already = None if succeeded is None else job.goal.met(scores["clean_score"])
-    rivals, more = None, dict[str, Any](blame_note="The run is unfinished, so no layer is named.")
-    if cut_short:
-        checks: tuple[Check, ...] = (Check("converged", False, cut_short),)
-    else:
-        candidates = scores["index"] if already is None else scores["index"][~already]
-        rivals = _rivals(attack, shards, scores, candidates, smaller is None)
-        below = smaller.scores()[0] if smaller else None
-        checks = checks_of(attack, scores, methods, record, rivals, below)
-        budgets = SideBudgets(attack)
-        more = blamed(attack, scores, shards.perturbations, budgets.blamed, budgets.blamed_side)
-        used = scores["index"] if succeeded is None else scores["index"][succeeded]
-        if len(used) and column_axis(attack) is not None:
-            examined = _some(used, _MOST_EXAMINED)
-            more["columns"] = column_uses(attack, examined, shards.perturbations(examined))
-    damage, means = scores["damage"], dict[str, Any](mean_ssim=None, mean_png_damage=None)
-    kept = {field.name for field in fields(BudgetResult)}
-    means |= {f"mean_{k}": float(v.mean()) for k, v in scores.items() if f"mean_{k}" in kept}
-
-    def psnr(name: str) -> float | None:
-        error = float(squared_errors(job, scores, name).mean())
-        return similarity.psnr(error) if job.samples.bounded else None
-
-    return BudgetResult(
-        eps=attack.problem.threat.eps,
-        images=len(damage),
-        std_damage=float(damage.std(correction=0)),
-        std_score=float(scores["score"].std(correction=0)),
-        median_damage=float(np.median(damage.numpy())),
-        max_damage=float(damage.max()),
-        psnr=psnr("damage"),
-        attacked_psnr=psnr("error_to_original"),
-        non_finite=int((~(damage + scores["score"]).isfinite()).sum()),
-        methods=dict(Counter(methods).most_common()),
-        blockers=attack.blockers(record) if attack.is_prepared or not cut_short else (),
+def conclude(job: Job, attack: Attack, shards: Shards, smaller: Shards | None) -> BudgetResult:
+    scores, record = shards.scores(), shards.record()
+    rivals = _rivals(attack, shards, scores, with_ladder=smaller is None)
+    below = smaller.scores() if smaller else None
+    checks = checks_of(attack, scores, shards.methods(), record, rivals, below, job.search_harder)
+    budgets = SideBudgets(attack)
+    blame, note = blamed(attack, scores, shards.perturbations, budgets.blamed, budgets.blamed_side)
+    result = replace(
+        _figures(job, attack, shards, scores),
+        blockers=attack.blockers(record),
         checks=checks,
         checked_images=len(rivals.sample) if rivals else 0,
         ladder=_ladder(attack, scores, rivals),
-        goal=job.goal.name,
-        steps=record.steps or attack.settings.budget,
-        succeeded=None if succeeded is None else int(succeeded.sum()),
-        already=None if already is None else int(already.sum()),
-        **means,
-        **_crossings(job, scores),
-        **counted_proofs(job.goal, scores),
-        **more,
+        blame=blame,
+        blame_note=note,
+    )
+    won = job.goal.succeeded(scores.score, scores.clean_score)
+    used = scores.index if won is None else scores.index[won]
+    if not len(used) or column_axis(attack) is None:
+        return result
+    examined = _some(used, _MOST_EXAMINED)
+    return replace(result, columns=column_uses(attack, examined, shards.perturbations(examined)))
+
+
+def conclude_unfinished(job: Job, attack: Attack, shards: Shards, why: str) -> BudgetResult:
+    """Sum up with no more passes. `why` becomes a failed check."""
+    return replace(
+        _figures(job, attack, shards, shards.scores()),
+        blockers=attack.blockers(shards.record()) if attack.is_prepared else (),
+        checks=(Check("converged", False, why),),
+        blame_note="The run is unfinished, so no layer is named.",
     )
 
 
-def _rivals(
-    attack: Attack, shards: Shards, scores: dict[str, Tensor], candidates: Tensor, smallest: bool
-) -> Rivals | None:
-    """Run the rivals on some of the `candidates`. Only the `smallest` eps needs a ladder."""
-    eps = attack.problem.threat.eps
-    with_ladder = smallest and eps < math.inf
+def _figures(job: Job, attack: Attack, shards: Shards, scores: Scores) -> BudgetResult:
+    def decibels(lengths: Tensor) -> float | None:
+        error = float(squared_errors(job, scores.index, lengths).mean())
+        return psnr(error) if job.samples.bounded else None
+
+    result = BudgetResult(
+        eps=attack.problem.threat.eps,
+        images=len(scores),
+        goal=job.goal.name,
+        steps=shards.record().steps or attack.settings.budget,
+        methods=dict(Counter(shards.methods()).most_common()),
+        non_finite=int((~(scores.damage + scores.score).isfinite()).sum()),
+        mean_score=float(scores.score.mean()),
+        std_score=float(scores.score.std(correction=0)),
+        mean_clean_score=float(scores.clean_score.mean()),
+        mean_noise_score=float(scores.noise_score.mean()),
+        mean_damage=float(scores.damage.mean()),
+        std_damage=float(scores.damage.std(correction=0)),
+        median_damage=float(np.median(scores.damage.numpy())),
+        max_damage=float(scores.damage.max()),
+        mean_noise_damage=float(scores.noise_damage.mean()),
+        mean_amplification=float(scores.amplification.mean()),
+        mean_input_error=float(scores.input_error.mean()),
+        psnr=decibels(scores.damage),
+        attacked_psnr=decibels(scores.error_to_original),
+        mean_ssim=_mean(scores.ssim),
+        mean_ssim_to_original=_mean(scores.ssim_to_original),
+        mean_clean_ssim=_mean(scores.clean_ssim),
+        mean_png_damage=_mean(scores.png_damage),
+    )
+    return _with_counts(result, job.goal, scores)
+
+
+def _with_counts(result: BudgetResult, goal: Goal, scores: Scores) -> BudgetResult:
+    """Add the figures of a goal that has a threshold."""
+    won = goal.succeeded(scores.score, scores.clean_score)
+    by_noise = goal.succeeded(scores.noise_score, scores.clean_score)
+    if won is None or by_noise is None:
+        return result
+    proved, shares = counted_proofs(goal, scores)
+    result = replace(
+        result,
+        succeeded=int(won.sum()),
+        already=int(goal.met(scores.clean_score).sum()),
+        by_noise=int(by_noise.sum()),
+        proved=proved,
+        shares=shares,
+    )
+    if won.any() and scores.win_rate is not None:
+        result = replace(result, win_rate=_mean(scores.win_rate[won]))
+    if won.any() and scores.radius is not None:
+        radii = scores.radius[won]
+        result = replace(
+            result, least_radius=float(radii.min()), median_radius=float(radii.median())
+        )
+    return result
+
+
+def _rivals(attack: Attack, shards: Shards, scores: Scores, with_ladder: bool) -> Rivals | None:
+    """Run the rivals on some of the inputs that were attacked."""
+    eps, goal, candidates = attack.problem.threat.eps, attack.problem.goal, scores.index
+    if goal.threshold is not None:
+        candidates = candidates[~goal.met(scores.clean_score)]
+    with_ladder = with_ladder and eps < math.inf
     sample = _some(candidates, SideBudgets(attack).checked(with_ladder))
-    if not (sample and eps and (scores["damage"] + scores["score"]).isfinite().all()):
+    if not (sample and eps and (scores.damage + scores.score).isfinite().all()):
         return None
     return run_rivals(attack, sample, shards.holding(sample), with_ladder)
 
 
-def _ladder(attack: Attack, scores: dict[str, Tensor], rivals: Rivals | None) -> tuple[Point, ...]:
+def _ladder(attack: Attack, scores: Scores, rivals: Rivals | None) -> tuple[Point, ...]:
     if rivals is None or not rivals.ladder:
         return ()
-    own = {attack.problem.threat.eps: of_inputs(scores, rivals.sample)}
+    own = {attack.problem.threat.eps: scores.of_inputs(rivals.sample)}
     return tuple(point_at(eps, found) for eps, found in (rivals.ladder | own).items())
 
 
-def _crossings(job: Job, scores: dict[str, Tensor]) -> dict[str, Any]:
-    by_noise = job.goal.succeeded(scores["noise_score"], scores["clean_score"])
-    found: dict[str, Any] = {"by_noise": None if by_noise is None else int(by_noise.sum())}
-    won = job.goal.succeeded(scores["score"], scores["clean_score"])
-    if "win_rate" in scores and won is not None and won.any():
-        found["win_rate"] = float(scores["win_rate"][won].mean())
-    if "radius" in scores and len(radii := scores["radius"][scores["radius"].isfinite()]):
-        found |= {"least_radius": float(radii.min()), "median_radius": float(radii.median())}
-    return found
+def _mean(values: Tensor | None) -> float | None:
+    return None if values is None else float(values.mean())
 
 
 def _some(indices: Tensor, most: int) -> list[int]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from alma import __version__
+from alma.auditing.call import Call
 from alma.auditing.reporter import Reporter
 from alma.auditing.store.contents import RUN_FILE
 from alma.auditing.store.run_store import Claim, RunStore
@@ -21,6 +22,7 @@ from alma.data import Samples
 from alma.data.image.copies import copy_names
 from alma.errors import AlmaError
 from alma.model import Autoencoder, Tracer, traced
+from alma.model.feeding import has_rows
 from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form, rounding_of
 from alma.model.restore import seeded
 from alma.paper.conditioning.measured import Conditioning
@@ -36,7 +38,7 @@ from alma.progress import Progress, silent
 from alma.proofs.proof_options import Proving
 from alma.search.attack import Attack
 from alma.search.batch_size import BatchSize
-from alma.search.settings import Settings
+from alma.search.settings import EFFORTS, Settings
 from alma.search.time_plan import TimePlan
 from alma.search.workers import Workers
 
@@ -62,6 +64,7 @@ class Job:
     """One for each eps, and otherwise alike."""
     settings: Settings
     reporter: Reporter
+    call: Call
     goal: Goal = field(default_factory=Damage)
     export_png: bool = False
     proving: Proving = field(default_factory=Proving)
@@ -69,8 +72,6 @@ class Job:
     workers: Workers = field(default_factory=Workers)
     column_axis: int | None = None
     """Of a window, for the report: the axis that is not time."""
-    keywords: dict[str, str] = field(default_factory=dict)
-    """Those that read the data, as Python. An empty one is a limit that the data itself set."""
     plan: TimePlan | None = None
     """The steps and the sample, where a time or a baseline has decided them."""
     is_part: bool = False
@@ -80,6 +81,25 @@ class Job:
     @property
     def seconds_left(self) -> float:
         return (self.settings.time or math.inf) - (time.monotonic() - self.begun)
+
+    @property
+    def search_harder(self) -> str:
+        """The advice of a check that wants more steps."""
+        settings = self.settings
+        if settings.time or (self.is_part and settings.steps):
+            return "Raise --time."
+        if not settings.steps and settings.budget < max(EFFORTS.values()):
+            return "Raise --effort."
+        # A defence's --steps are those of its training.
+        return "Audit the defended model with more --steps." if self.is_part else "Raise --steps."
+
+    @property
+    def data_notes(self) -> tuple[str, ...]:
+        return tuple(map(self.reporter.sentence, self.samples.notes))
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return tuple(self.reporter.sentence(note) for note in self.samples.notes if note.is_loss)
 
     @property
     def budgets(self) -> list[float]:
@@ -150,22 +170,24 @@ class Job:
                 )
             yield store
 
-    def origin(self, tracer: Tracer, function: str) -> Origin:
+    def origin(self, tracer: Tracer) -> Origin:
         options, device = self._options() | options_of(self.proving), tracer.device
-        given = {k: repr(v) for k, v in options.items() if v != DEFAULTS.get(k)} | self.keywords
-        changed = "".join(f", {name}={text}" for name, text in given.items() if text)
-        versions = {"alma": __version__, "torch": str(torch.__version__)}
         source = (self.model.about.source or {}).get("source")
+        versions = {"alma": __version__, "torch": str(torch.__version__)}
         return Origin(
-            self.labels.model or source or type(self.model.module).__name__,
-            self.labels.data,
-            self.labels.command or f"alma.{function}(model, images, eps={self.budgets}{changed})",
-            options | {"steps": self.plan.steps if self.plan else self.settings.budget},
-            torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            versions | {"python": platform.python_version()},
-            (*tracer.guesses(), *self.goal.notes),
-            self.samples.notes,
-            GoalWords(*(getattr(self.goal, word.name) for word in fields(GoalWords))),
+            model=self.labels.model or source or type(self.model.module).__name__,
+            data=self.labels.data,
+            command=self.labels.command or str(self.call),
+            settings=options | {"steps": self.plan.steps if self.plan else self.settings.budget},
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            versions=versions | {"python": platform.python_version()},
+            guesses=(*tracer.guesses(), *self.goal.notes),
+            data_notes=self.data_notes,
+            losses=self.losses,
+            goal=GoalWords.of(self.goal),
+            call=self.call,
+            conditional=any(map(has_rows, self.model.arguments.values())),
+            from_picture_files=self.samples.are_pictures and bool(self.samples.path_of(0)),
         )
 
     def question(self) -> dict[str, Any]:
@@ -177,10 +199,9 @@ class Job:
         """Return what a threat of the user's own does at each eps."""
         if type(self.threats[0]) is Threat:
             return {}
-        inputs = self.samples.probe().to(self.model.placement()[0] or self.samples.device)
-        with seeded(0, inputs.device):
-            rows = self.samples.probed
-            return {RULE: {repr(t.eps): rule_digest(t, inputs, rows) for t in self.threats}}
+        device = self.model.placement()[0] or self.samples.device
+        with seeded(0, device):
+            return {RULE: {repr(t.eps): rule_digest(t, self.samples, device) for t in self.threats}}
 
     def _options(self) -> dict[str, Any]:
         threat, given = self.threats[0], vars(self.goal).items()

@@ -16,20 +16,22 @@ _FIGURES = ("damage", "noise_damage", "amplification", "input_error", "ssim", "p
 _ROWS_AT_ONCE = 4096
 
 
-def squared_errors(job: Job, scores: dict[str, Tensor], name: str) -> Tensor:
-    """Turn each input's distance into a mean squared error."""
+def squared_errors(job: Job, indices: Tensor, lengths: Tensor) -> Tensor:
+    """Turn these inputs' distances into mean squared errors."""
     if not job.samples.mixed:
         one = job.model.reconstructed(torch.empty(1, *job.samples.shape, device="meta"))
-        return scores[name].square() / one.numel()
-    shapes = torch.tensor([job.samples.shape_of(index) for index in scores["index"].tolist()])
-    return scores[name].square() / shapes.prod(1)
+        return lengths.square() / one.numel()
+    shapes = torch.tensor([job.samples.shape_of(index) for index in indices.tolist()])
+    return lengths.square() / shapes.prod(1)
 
 
 def write_listing(job: Job, store: RunStore) -> None:
     table, later = job.samples.table, ["score", "clean_score"]
     later += ["succeeded", "already"] * (job.goal.threshold is not None)
     later += ["radius"] * job.threats[0].smallest
-    later += ["win_rate"] * any("win_rate" in next(iter(s))[1] for s in _with_results(job, store))
+    later += ["win_rate"] * any(
+        next(iter(s)).scores.win_rate is not None for s in _with_results(job, store)
+    )
     later += ["proved", "bound"] * job.proving.prove
     header = ["index", "name", "eps", *_FIGURES, "method", *later]
     labels = (
@@ -47,17 +49,16 @@ def _with_results(job: Job, store: RunStore) -> list[Shards]:
 
 
 def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
-    (scores, methods), samples, goal = shards.scores(), job.samples, job.goal
+    scores, methods = shards.scores(), shards.methods()
+    samples, goal, figures = job.samples, job.goal, scores.named()
     if samples.bounded:
-        scores["psnr"] = -10 * squared_errors(job, scores, "damage").log10()
-    if (succeeded := goal.succeeded(scores["score"], scores["clean_score"])) is not None:
-        scores |= {"succeeded": succeeded.int(), "already": goal.met(scores["clean_score"]).int()}
-    if "proved" in scores:
-        scores["proved"] = scores["proved"].int()
+        figures["psnr"] = -10 * squared_errors(job, scores.index, scores.damage).log10()
+    if (succeeded := goal.succeeded(scores.score, scores.clean_score)) is not None:
+        figures |= {"succeeded": succeeded, "already": goal.met(scores.clean_score)}
     for first in range(0, len(methods), _ROWS_AT_ONCE):
         part = slice(first, first + _ROWS_AT_ONCE)
-        indices = scores["index"][part].tolist()
-        cells = {name: _cells(values[part]) for name, values in scores.items()}
+        indices = scores.index[part].tolist()
+        cells = {name: _cells(values[part]) for name, values in figures.items()}
         cells |= {"name": list(map(samples.name, indices)), "method": methods[part]}
         cells["eps"] = [job.budgets[shards.number]] * len(indices)
         names = ("index", "name", "eps", *_FIGURES, "method", *later)
@@ -69,7 +70,7 @@ def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
 def _cells(values: Tensor) -> list[Any]:
     """Write each figure with the fewest digits that give its float32 back."""
     if not values.is_floating_point():
-        return values.tolist()
+        return values.long().tolist()
     return list(values.float().numpy().astype(str).astype(np.float64).tolist())
 
 

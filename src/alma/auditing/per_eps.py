@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,20 +11,19 @@ from torch import Tensor
 
 from alma.auditing import png_export
 from alma.auditing.job import Job
-from alma.auditing.store.shards import Shards
+from alma.auditing.store.shards import Shards, read_scores
 from alma.auditing.timing import Clock
 from alma.data.image import similarity
 from alma.model.fingerprints import rounding_of
-from alma.problem.goals.quality import Quality
-from alma.problem.problem import Outcome
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of
 from alma.proofs.proof_run import settled
 from alma.proofs.prover import Prover
-from alma.rows import row_norm
-from alma.search.attack import Attack, Find, joined
+from alma.search.attack import Attack, Find
 from alma.search.batch import Batch
+from alma.search.outcome import Outcome, scores_of
 from alma.search.search import Found, Known
-from alma.tensor_files import read_metadata, read_tensors
+from alma.tensor_files import read_metadata
 
 SCORES_DIFFER = "its stored attacks now score differently"
 
@@ -31,26 +31,30 @@ SCORES_DIFFER = "its stored attacks now score differently"
 def still_holds(job: Job, attack: Attack, shards: Shards) -> bool:
     """Score the stored perturbations again, and drop the batches that have lost a file."""
     universal, store = job.settings.universal, shards.store
-    for name, stored in shards:
-        indices = stored["index"].tolist()
-        pictures = png_export.names(job, shards.number, indices) if "png_damage" in stored else ()
+    for shard in shards:
+        name, stored = shard
+        indices = stored.index.tolist()
+        pictures = (
+            [] if stored.png_damage is None else png_export.names(job, shards.number, indices)
+        )
         if universal != store.has(shards.universal) or not all(map(store.has, pictures)):
             job.reporter.warn(
                 f"A batch in {store.folder} has lost a file, and is attacked again: {name}."
             )
             store.remove(name)
         elif can_repeat(attack, store.folder / name):
-            deltas = shards.holding(indices, [(name, stored)])
-            now = joined(
-                outcome.scores for outcome in attack.as_one(indices).replay(indices, deltas)
-            )
-            pairs = [(stored[key], now[key].cpu()) for key in ("score", "damage")]
-            if threshold := job.goal.threshold:  # so that no outlier hides a change in the rest
-                sizes = stored["score"].abs().clamp(min=abs(threshold))
-                pairs.append((pairs[0][0] / sizes, pairs[0][1] / sizes))
-            if not all(agree(*pair, rounding_of(job.model)) for pair in pairs):
+            again = attack.as_one(indices).replay(indices, shards.holding(indices, [shard]))
+            if not _scores_agree(job, stored, scores_of(again).cpu()):
                 return False
     return True
+
+
+def _scores_agree(job: Job, stored: Scores, now: Scores) -> bool:
+    pairs = [(stored.score, now.score), (stored.damage, now.damage)]
+    if threshold := job.goal.threshold:  # so that no outlier hides a change in the rest
+        sizes = stored.score.abs().clamp(min=abs(threshold))
+        pairs.append((stored.score / sizes, now.score / sizes))
+    return all(agree(*pair, rounding_of(job.model)) for pair in pairs)
 
 
 def can_repeat(attack: Attack, stored: Path) -> bool:
@@ -82,7 +86,7 @@ def attack_remaining(
         _restore_or_fit(job, attack, shards, smaller, part_of(progress, 0, share))
         progress = part_of(progress, share, 1 - share)
         clock.skip(attack.work(0) / job.workers.count)
-    done = set(job.workers.from_leader(lambda: shards.scores()[0]["index"].tolist()))
+    done = set(job.workers.from_leader(shards.indices))
     left = [index for index in attack.scored if index not in done]
     if left and job.workers.leads:
         shards.store.remove(shards.result)
@@ -105,19 +109,18 @@ def store_best_so_far(job: Job, attack: Attack, shards: Shards) -> None:
     """Keep what the batch in hand has found, for the report and for carrying on."""
     outcome = attack.cut_short()
     if outcome and not _is_outdone(job, outcome, shards):
-        tensors = _measured(job, outcome)
-        tensors["perturbation"] = outcome.tensors["attacked"] - outcome.tensors["original"]
-        shards.write(tensors, outcome.methods, outcome.record, shards.unfinished)
+        scores, change = _with_ssim(job, outcome), outcome.examples.change
+        shards.write(scores, change, outcome.methods, outcome.record, shards.unfinished)
 
 
 def _is_outdone(job: Job, outcome: Outcome, shards: Shards) -> bool:
     """Whether a search of the same batch had got further when it was stopped."""
     if not shards.store.has(shards.unfinished):
         return False
-    stored = read_tensors(shards.store.folder / shards.unfinished)
-    if stored["index"].tolist() != list(outcome.indices):
+    stored = read_scores(shards.store.folder / shards.unfinished)
+    if stored.index.tolist() != list(outcome.indices):
         return False
-    return bool(job.goal.gain(stored["score"], outcome.scores["score"].cpu()).mean() > 0)
+    return bool(job.goal.gain(stored.score, outcome.scores.score.cpu()).mean() > 0)
 
 
 def _with_what_is_known(
@@ -140,11 +143,12 @@ def _with_what_is_known(
 
 
 def store_batch(job: Job, attack: Attack, shards: Shards, outcome: Outcome) -> None:
-    tensors = _measured(job, outcome)
+    scores = _with_ssim(job, outcome)
     if job.export_png and png_export.can_hold(attack.problem.threat.eps):
         with attack.ledger.until(math.inf):  # the batch is found, and is worth finishing
-            tensors["png_damage"] = png_export.export(job, attack, outcome, shards)
-    shards.write(tensors, outcome.methods, outcome.record)
+            scores = replace(scores, png_damage=png_export.export(job, attack, outcome, shards))
+    change = None if job.settings.universal else outcome.examples.change
+    shards.write(scores, change, outcome.methods, outcome.record)
 
 
 def _restore_or_fit(
@@ -159,23 +163,21 @@ def _restore_or_fit(
         shards.write_shared(found.delta, attack.fitted, found.methods[0], found.record)
 
 
-def _measured(job: Job, outcome: Outcome) -> dict[str, Tensor]:
-    clean, attacked, clean_output, output = outcome.tensors.values()
-    length = row_norm(attacked - clean)
-    tensors = {name: v for name, v in outcome.scores.items() if name != "clean_damage"} | {
-        "index": torch.tensor(outcome.indices),
-        "amplification": torch.where(length > 0, outcome.scores["damage"] / length, 0),
-        "input_error": row_norm(job.model.reconstructed(attacked) - output),
-        "error_to_original": row_norm(job.model.reconstructed(clean) - output),
-        "clean_error": row_norm(job.model.reconstructed(clean) - clean_output),
-    }
-    if not job.settings.universal:
-        tensors["perturbation"] = attacked - clean
-    pairs = {"ssim": (clean_output, output)} if job.samples.are_pictures else {}
-    if pairs and isinstance(job.goal, Quality):
-        pairs |= {"ssim_to_original": (clean, output), "clean_ssim": (clean, clean_output)}
-    for name, pair in pairs.items():
-        alike = similarity.ssim(*pair)
-        if alike is not None or job.samples.mixed:  # where only some may be too small for it
-            tensors[name] = length * math.nan if alike is None else alike
-    return tensors
+def _with_ssim(job: Job, outcome: Outcome) -> Scores:
+    def ssim(first: Tensor, second: Tensor) -> Tensor | None:
+        found = similarity.ssim(first, second)
+        if found is None and job.samples.mixed:  # where only some may be too small for it
+            return torch.full((len(first),), math.nan)
+        return found
+
+    scores, seen = outcome.scores, outcome.examples
+    if not job.samples.are_pictures:
+        return scores
+    scores = replace(scores, ssim=ssim(seen.original_output, seen.attacked_output))
+    if not job.goal.is_quality:
+        return scores
+    return replace(
+        scores,
+        ssim_to_original=ssim(seen.original, seen.attacked_output),
+        clean_ssim=ssim(seen.original, seen.original_output),
+    )

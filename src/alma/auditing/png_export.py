@@ -17,11 +17,12 @@ from alma.auditing.store.shards import Shards
 from alma.data import Samples
 from alma.data.image.copies import png_of
 from alma.data.image.pixels import decode
-from alma.problem.problem import Outcome
+from alma.errors import AlmaError
 from alma.problem.threats.limits import tolerance_for
 from alma.problem.threats.threat import Threat
 from alma.rows import row_norm, spread
 from alma.search.attack import Attack
+from alma.search.outcome import Outcome
 
 
 def can_hold(eps: float) -> bool:
@@ -56,6 +57,13 @@ class OpaqueOnly:
 
 def for_copies(threat: Threat, samples: Samples) -> Threat:
     """Return the threat whose results a copy of each picture's file holds exactly."""
+    for index in samples.transparent:
+        source = samples.source_of(index)
+        if source and source.with_alpha is not None and not (source.with_alpha[..., -1] == 1).any():
+            raise AlmaError(
+                f"{samples.name(index)} has no opaque pixel, and a copy may change no other. "
+                "Save it with an opaque subject or with no transparency, or leave it out."
+            )
     if samples.transparent:
         threat = replace(threat, tolerance=OpaqueOnly(samples, threat.tolerance))
     return in_whole_levels(threat)
@@ -76,15 +84,15 @@ def export(job: Job, attack: Attack, outcome: Outcome, shards: Shards) -> Tensor
 
     The originals are written too, because resized ones lie between the 8-bit levels.
     """
-    clean, indices = outcome.tensors["original"], outcome.indices
+    clean, indices = outcome.examples.original, outcome.indices
     if job.samples.own_size:
         for index, name, attacked in zip(
-            indices, names(job, shards.number, indices), outcome.tensors["attacked"], strict=True
+            indices, names(job, shards.number, indices), outcome.examples.attacked, strict=True
         ):
             write_bytes(shards.store.output(name), png_of(attacked, job.samples.source_of(index)))
-        return outcome.scores["damage"].clone()
+        return outcome.scores.damage.clone()
     levels = (clean * 255).round()
-    threat, delta = attack.problem.threat, outcome.tensors["attacked"] - clean
+    threat, delta = attack.problem.threat, outcome.examples.change
     if threat.is_ball:
         change = _whole_levels(delta * 255, threat)
     else:
@@ -98,7 +106,7 @@ def export(job: Job, attack: Attack, outcome: Outcome, shards: Shards) -> Tensor
         Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy()).save(content, "PNG")
         write_bytes(path, content.getvalue())
     original, attacked = torch.cat([decode(path) for path in paths]).to(clean).chunk(2)
-    return attack.measure(original, indices, attacked).scores["damage"]
+    return attack.measure(original, indices, attacked).scores.damage
 
 
 def _whole_levels(change: Tensor, threat: Threat) -> Tensor:

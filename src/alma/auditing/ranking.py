@@ -12,7 +12,6 @@ from alma.auditing.baseline import Finished, difference
 from alma.auditing.intervals import paired_change
 from alma.auditing.ranked import Entry, Ranking
 from alma.errors import AlmaError
-from alma.report import verdict
 
 
 class _Figure(NamedTuple):
@@ -59,22 +58,21 @@ def _measured(run: Finished, eps: float) -> _Measured:
     if summary.pictures or summary.clean_psnr is not None:
         clean = _Figure("clean PSNR in dB", _or_nan(summary.clean_psnr))
     else:
-        clean = _Figure("clean error", float(scores["clean_error"].mean()))
+        clean = _Figure("clean error", float(scores.clean_error.mean()))
     if goal.threshold is not None:
-        words, already = verdict.counted(summary), goal.met(scores["clean_score"])
-        name = "count of alarms still raised" if goal.name == "hide" else "count that holds"
-        if goal.name in ("hide", "false-alarm"):
-            clean = _Figure(f"{words.candidates} with no attack", result.candidates)
+        already, name = goal.met(scores.clean_score), goal.phrases.held
+        if goal.stops_at_threshold:
+            clean = _Figure(f"{summary.candidates} with no attack", result.candidates)
         # Counted among all inputs, so that a model gains nothing by failing with no attack.
-        held = ~(already | goal.met(scores["score"]))
+        held = ~(already | goal.met(scores.score))
         return _Measured(clean, _Figure(name, int(held.sum())), True, held.double())
-    if goal.name != "damage":
+    if not goal.is_damage:
         name = f"attacked {goal.quantity}" + f" in {goal.unit}" * bool(goal.unit)
         return _Measured(
-            clean, _Figure(name, result.mean_score), not goal.higher_is_worse, scores["score"]
+            clean, _Figure(name, result.mean_score), not goal.higher_is_worse, scores.score
         )
     # By damage alone, a model that ignores its input would win.
-    errors = scores["error_to_original"]
+    errors = scores.error_to_original
     if summary.clean_psnr is None:
         return _Measured(clean, _Figure("attacked error", float(errors.mean())), False, errors)
     attacked = _Figure("attacked PSNR in dB", _or_nan(result.attacked_psnr))

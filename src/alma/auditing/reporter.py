@@ -5,6 +5,7 @@ from typing import Protocol
 
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.summary import Origin
+from alma.notes import Note
 
 
 class Reporter(Protocol):
@@ -16,6 +17,8 @@ class Reporter(Protocol):
     def warn(self) -> Callable[[str], None]: ...
 
     def announce_duration(self, seconds: float, origin: Origin) -> None: ...
+
+    def sentence(self, note: Note) -> str: ...
 
     def write_page(self, store: RunStore) -> None:
         """Build the report from a folder that has its summary."""

@@ -14,12 +14,14 @@ from alma.auditing.store import contents, files
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
 from alma.auditing.summary import BudgetResult, Case, Summary
+from alma.data.examples import Examples
 from alma.data.image import similarity
 from alma.data.table.scaled_column import Column
 from alma.model import Tracer
 from alma.paper.conditioning.measured import Conditioning
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of
-from alma.search.attack import SCORING, Attack, joined
+from alma.search.attack import SCORING, Attack
 from alma.search.fidelity import unexplained
 from alma.search.settings import Settings
 from alma.tensor_files import write_tensors
@@ -34,20 +36,24 @@ def summarise(
     progress: Progress,
 ) -> Summary:
     shards = Shards.at(store, max(result.eps for result in results))
-    scores, _ = shards.scores()
-    gains = job.goal.gain(scores["score"], scores["clean_score"])
-    if (won := job.goal.succeeded(scores["score"], scores["clean_score"])) is not None:
-        gains = gains.where(won if won.any() else ~job.goal.met(scores["clean_score"]), -math.inf)
+    scores = shards.scores()
+    gains = job.goal.gain(scores.score, scores.clean_score)
+    if (won := job.goal.succeeded(scores.score, scores.clean_score)) is not None:
+        gains = gains.where(won if won.any() else ~job.goal.met(scores.clean_score), -math.inf)
     order = gains.argsort(descending=True, stable=True)[:WORST_CASES]
-    worst = scores["index"][order].tolist()
+    worst = scores.index[order].tolist()
     attack = job.attack(tracer, shards.number)
     with tracer.ledger.reporting(part_of(progress, 0, 0.5), SCORING * len(worst)):
-        cases = [case.tensors for case in attack.replay(worst, shards.holding(worst), True)]
-    examples = joined(_of_one_size(cases))
-    examples |= {name: scores[name][order] for name in ("damage", "score", "clean_score")}
-    write_tensors(store.output(contents.EXAMPLES_FILE), examples)
-    clean_error = float(squared_errors(job, scores, "clean_error").mean())
-    origin = job.origin(tracer, "audit")
+        cases = [case.examples for case in attack.replay(worst, shards.holding(worst), True)]
+    examples, of_worst = Examples.joined(_of_one_size(cases)), scores.rows(order)
+    figures = {
+        "damage": of_worst.damage,
+        "score": of_worst.score,
+        "clean_score": of_worst.clean_score,
+    }
+    write_tensors(store.output(contents.EXAMPLES_FILE), examples.named() | figures)
+    clean_error = float(squared_errors(job, scores.index, scores.clean_error).mean())
+    origin = job.origin(tracer)
     steps = max(result.steps or job.settings.budget for result in results)
     left = unexplained(attack, scores, least_variance=255**-2)
     return Summary(
@@ -65,7 +71,7 @@ def summarise(
         explained=None if left is None else 1 - left,
         column_axis=job.column_axis,
         columns=_columns(job),
-        worst=_figures_of(job, {name: v[order] for name, v in scores.items()}, examples),
+        worst=_cases(job, of_worst, examples),
         unfinished=unfinished,
         plan=job.plan,
     )
@@ -85,28 +91,37 @@ def _columns(job: Job) -> tuple[Column, ...]:
     return tuple(map(Column, table.names, table.mean.tolist(), table.std.tolist())) if table else ()
 
 
-def _figures_of(
-    job: Job, scores: dict[str, Tensor], examples: dict[str, Tensor]
-) -> tuple[Case, ...]:
-    names = ("score", "clean_score", "real_score", "real_clean_score")
-    figures = {name: examples[name].tolist() for name in names if name in examples}
-    if job.samples.bounded:
-        for name, error in (("psnr", "error_to_original"), ("clean_psnr", "clean_error")):
-            figures[name] = [*map(similarity.psnr, squared_errors(job, scores, error).tolist())]
-    rows = range(len(scores["index"]))
-    return tuple(Case(**{name: values[row] for name, values in figures.items()}) for row in rows)
+def _cases(job: Job, scores: Scores, examples: Examples) -> tuple[Case, ...]:
+    def decibels(lengths: Tensor, row: int) -> float | None:
+        error = float(squared_errors(job, scores.index, lengths)[row])
+        return similarity.psnr(error) if job.samples.bounded else None
+
+    def detail(name: str, row: int) -> float | None:
+        return float(examples.details[name][row]) if name in examples.details else None
+
+    return tuple(
+        Case(
+            score=float(scores.score[row]),
+            clean_score=float(scores.clean_score[row]),
+            psnr=decibels(scores.error_to_original, row),
+            clean_psnr=decibels(scores.clean_error, row),
+            real_score=detail("real_score", row),
+            real_clean_score=detail("real_clean_score", row),
+        )
+        for row in range(len(scores))
+    )
 
 
-def _of_one_size(cases: list[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _of_one_size(cases: list[Examples]) -> Iterator[Examples]:
     """Keep the centre that all the pictures have. Resizing would blur the change."""
-    sides = [min(case["original"].shape[axis] for case in cases) for axis in (-2, -1)]
+    sides = [min(case.original.shape[axis] for case in cases) for axis in (-2, -1)]
 
     def centre(pictures: Tensor) -> Tensor:
         for axis, side in zip((2, 3), sides, strict=True) if pictures.ndim == 4 else ():
             pictures = pictures.narrow(axis, (pictures.shape[axis] - side) // 2, side)
         return pictures
 
-    return ({name: centre(tensor) for name, tensor in case.items()} for case in cases)
+    return (case.map(centre) for case in cases)
 
 
 def _warnings(job: Job, tracer: Tracer) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """An audit's findings, as `summary.json` stores them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from alma.auditing.call import Call
 from alma.auditing.rulings import LEAST_EXPLAINED, Baseline, Ruling
 from alma.blame.blame_results import Blame, ColumnUse
+from alma.data.kind import Kind
+from alma.data.kinds import kind_of_data
 from alma.data.table.scaled_column import Column
 from alma.gradients.blocker import Blocker
 from alma.paper.conditioning.measured import Conditioning
@@ -50,19 +53,19 @@ class BudgetResult:
     non_finite: int
     methods: dict[str, int]
     """How many images each method won."""
-    blockers: tuple[Blocker, ...]
-    checks: tuple[Check, ...]
-    checked_images: int
-    ladder: tuple[Point, ...]
+    mean_score: float
+    mean_noise_score: float
+    blockers: tuple[Blocker, ...] = ()
+    checks: tuple[Check, ...] = ()
+    checked_images: int = 0
+    ladder: tuple[Point, ...] = ()
     """The checked images at this budget and at smaller ones."""
-    mean_score: float = field(metadata={"was": "mean_damage"})
-    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
     mean_clean_score: float = 0.0
     goal: str = "damage"
     blame: tuple[Blame, ...] = ()
     """The layers, most to blame first."""
     blame_note: str = ""
-    """Why `blame` is empty, or what limits it. Runs from before blame have neither."""
+    """Why `blame` is empty, or what limits it."""
     succeeded: int | None = None
     """With a threshold: how many inputs the attack took across it."""
     already: int | None = None
@@ -126,7 +129,14 @@ class Origin:
     versions: dict[str, str]
     guesses: tuple[str, ...]
     data_notes: tuple[str, ...]
-    goal: GoalWords = field(default_factory=GoalWords)
+    """What was done to the data on the way in."""
+    losses: tuple[str, ...]
+    """Those of `data_notes` that tell of something left out."""
+    goal: GoalWords
+    call: Call
+    conditional: bool
+    """Whether each input has arguments of its own, and so cannot be cut into crops."""
+    from_picture_files: bool
 
 
 @dataclass(frozen=True)
@@ -165,6 +175,16 @@ class Summary:
     @property
     def explains_too_little(self) -> bool:
         return self.pictures and self.explained is not None and self.explained < LEAST_EXPLAINED
+
+    @property
+    def kind(self) -> Kind:
+        stored = self.input_shape, self.sample_rate, self.columns, self.column_axis
+        return kind_of_data(self.pictures, *stored)
+
+    @property
+    def candidates(self) -> str:
+        """What the inputs that may cross a threshold are called."""
+        return self.origin.goal.say(self.origin.goal.phrases.candidates, noun=self.kind.noun)
 
     @property
     def headline(self) -> BudgetResult:

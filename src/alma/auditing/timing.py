@@ -48,8 +48,8 @@ def stored_plan(job: Job, store: RunStore, make: Callable[[], TimePlan]) -> Time
 class Clock:
     """Follows the pace of a job that has `work` steps to do."""
 
-    def __init__(self, job: Job, tracer: Tracer, work: float, function: str) -> None:
-        self._job, self._tracer, self._function = job, tracer, function
+    def __init__(self, job: Job, tracer: Tracer, work: float) -> None:
+        self._job, self._tracer = job, tracer
         self._left = work / job.workers.count
         self._begun, self._spent = time.monotonic(), tracer.ledger.spent
         self._said = job.settings.time is not None or job.is_part or not job.workers.leads
@@ -86,6 +86,4 @@ class Clock:
         if self._said or seconds < _WORTH_SAYING:
             return
         self._said = True
-        self._job.reporter.announce_duration(
-            seconds, self._job.origin(self._tracer, self._function)
-        )
+        self._job.reporter.announce_duration(seconds, self._job.origin(self._tracer))

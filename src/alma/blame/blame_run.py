@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
 
 from alma.blame.attribution import MOST_NATURAL, blame
+from alma.blame.blame_results import Blame
 from alma.errors import first_line, is_out_of_memory
 from alma.model.crops import centre
+from alma.problem.scores import Scores
 from alma.rows import evenly_spaced
 from alma.search.attack import Attack, Deltas
 
@@ -16,15 +15,15 @@ _VALUES = 2**17
 
 
 def blamed(
-    attack: Attack, scores: dict[str, Tensor], deltas: Deltas, count: int, side: int | None
-) -> dict[str, Any]:
-    """Return a result's `blame`, or its `blame_note`, which says why there is none.
+    attack: Attack, scores: Scores, deltas: Deltas, count: int, side: int | None
+) -> tuple[tuple[Blame, ...], str]:
+    """Return the layers, and a note on what limits them or on why there are none.
 
     So many inputs are followed, as crops of that `side` or else whole.
     """
     if not attack.problem.tracer.layers():
         return _none("The model calls no submodule that can be tapped, as with TorchScript")
-    moved = scores["index"][scores["damage"] != 0].tolist()
+    moved = scores.index[scores.damage != 0].tolist()
     if not moved:
         return _none("The attack did not change the output")
     chosen, others = _chosen(attack, moved, count)
@@ -43,7 +42,7 @@ def blamed(
     if not found:
         return _none("The inputs show no natural variation to set the attack against")
     note = f"To save time, only the central {side}×{side} pixels were followed." if side else ""
-    return {"blame": found, "blame_note": note}
+    return tuple(found), note
 
 
 def _chosen(attack: Attack, moved: list[int], count: int) -> tuple[list[int], list[int]]:
@@ -60,5 +59,5 @@ def _chosen(attack: Attack, moved: list[int], count: int) -> tuple[list[int], li
     return [moved[i] for i in evenly_spaced(len(moved), count)], [alike[i] for i in others]
 
 
-def _none(reason: str) -> dict[str, Any]:
-    return {"blame_note": f"{reason}, so there is no layer to name."}
+def _none(reason: str) -> tuple[tuple[Blame, ...], str]:
+    return (), f"{reason}, so there is no layer to name."

@@ -45,7 +45,7 @@ def demo(
     device, command = o.parse_device(options["device"]), o.command_line(context)
     job = _detector_demo(device, command) if kind == "detector" else _picture_demo(device, command)
     with working("Auditing") as progress:
-        done = run_audit(job, out, options["overwrite"], progress)
+        done = run_audit(replace(job, call=o.call_of(context)), out, options["overwrite"], progress)
     show_audit(done.summary, out)
 
 

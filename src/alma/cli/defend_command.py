@@ -78,7 +78,7 @@ def _show(summary: DefenceSummary, out: Path) -> None:
     if costs := defence_wording.other_costs(summary.cost):
         say(f"With no attack: {'; '.join(f'{name} {share}' for name, share in costs)}.")
     goal, rows = summary.origin.goal, []
-    errors = [summary.error_to_original] if goal.name == "damage" else []
+    errors = [summary.error_to_original] if goal.is_damage else []
     for r in (summary.fresh, *summary.other_attacks, *errors, *summary.replayed):
         figures = number(r.before), number(r.after), wording.change(r.ratio.value)
         rows.append([r.name, budget(summary, r.eps), *figures])

@@ -11,7 +11,7 @@ from alma.api.bar import announce
 from alma.api.jobs import job_for
 from alma.auditing.job import Job, Labels
 from alma.cli import options as o
-from alma.cli.terminal import complain, show_left_out, working
+from alma.cli.terminal import complain, show_losses, working
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.loading.models import load
 from alma.problem.threats.eps import DEFAULT_EPS
@@ -27,11 +27,11 @@ def open_job(context: Context, workers: Workers | None = None, **changed: Any) -
 
         def job_on(place: torch.device) -> Job:
             eps = given.get("eps") or DEFAULT_EPS
-            return job_for(model.to(place), given["data"], eps, given, progress)
+            return job_for(model.to(place), given["data"], eps, given, progress, o.call_of(context))
 
         job = _where_it_runs(job_on, device, may_move=given["device"] == "auto")
     if context.info_name not in ("audit", "attack"):  # which say it beside their verdict
-        show_left_out(job.samples.notes)
+        show_losses(job.samples.notes)
         for warning in job.model.about.warnings if workers.leads else ():
             _warn(warning)
     labels = Labels(given["model"], given["data"], o.command_line(context))

@@ -13,6 +13,7 @@ from typing import Annotated, Any, get_args
 import torch
 from typer import Argument, Context, Option
 
+from alma.auditing.call import Call
 from alma.auditing.gate import Gate
 from alma.data import DataOptions
 from alma.data.data_options import OWN
@@ -99,6 +100,20 @@ def with_flags(command: Any) -> Any:
 
 def command_line(context: Context) -> str:
     return shlex.join(["alma", *context.obj.words])
+
+
+def call_of(context: Context) -> Call:
+    """Return the options that the user typed, as the command has parsed them."""
+    given, arguments = context.params, ("model", "data")
+    options = {}
+    for name, value in given.items():
+        source = context.get_parameter_source(name)
+        if name not in arguments and source is not None and source.name == "COMMANDLINE":
+            options[name] = str(value) if isinstance(value, Path) else value
+            if isinstance(value, tuple):
+                options[name] = list(value)
+    typed = tuple(given[name] for name in arguments if name in given)
+    return Call(str(context.info_name), typed).given(**options)
 
 
 def parse_size(text: str | None) -> tuple[int, int] | str | None:

@@ -14,8 +14,10 @@ from rich.text import Text
 
 from alma.api.bar import bar
 from alma.auditing.store.contents import REPORT_FILE
+from alma.notes import Note
 from alma.progress import Progress
 from alma.report.next_step import Step
+from alma.report.note_sentences import sentence
 from alma.report.wording import DOUBTED, LOWER_BOUND, SOUND
 from alma.serialising import to_plain
 from alma.text import printable
@@ -35,10 +37,10 @@ def complain(text: str, label: str = "Error: ") -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble((label, "bold red"), printable(text)))
 
 
-def show_left_out(data_notes: Iterable[str]) -> None:
-    for note in data_notes:
-        if "left out" in note:
-            complain(note, "Note: ")
+def show_losses(notes: Iterable[Note]) -> None:
+    for note in notes:
+        if note.is_loss:
+            complain(sentence(note), "Note: ")
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:

@@ -7,7 +7,7 @@ import torch
 from typer import Argument, Context
 
 from alma.cli import options as o
-from alma.cli.terminal import say, show_left_out, working
+from alma.cli.terminal import say, show_losses, working
 from alma.data import DataOptions, open_samples
 from alma.data.image import similarity
 from alma.errors import AlmaError
@@ -45,7 +45,7 @@ def train(context: Context, data: Pictures, out: o.Out = Path("model"), **option
         with torch.device("meta"):  # refuses a shape that does not fit before the folder is taken
             recipe.build(samples.shape)
         images = torch.cat([(chunk * 255).round().byte() for chunk in samples.chunks(progress)])
-    show_left_out(samples.notes)
+    show_losses(samples.notes)
     run: Any = {"digest": samples.digest(), "inputs": samples.files, "device": place}
     run |= {"command": o.command_line(context), "overwrite": options["overwrite"]}
     with working("Training") as progress:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -14,13 +15,12 @@ from torch.nn.functional import interpolate
 from alma.data.image.decoded import Decoded
 from alma.data.table.table import Table
 from alma.errors import AlmaError
+from alma.notes import Conversion, Loss, Note
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 
 MOST_VALUES_EACH = 4 * 4096 * 4096
 MOST_ROWS = 100_000_000
-RESIZED = "Images were"
-"""Opens the note on pictures that did not keep their size."""
 
 
 def check_size(what: str, count: int, shape: Sequence[int]) -> None:
@@ -42,7 +42,7 @@ class Samples:
     read: Callable[[Sequence[int]], Tensor]
     bounded: bool
     name: Callable[[int], str] = str
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     """What was done to the data on the way in, for the report."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     known_digest: str = ""
@@ -56,8 +56,8 @@ class Samples:
     """The picture or sound file that an input came from."""
     source_of: Callable[[int], Decoded | None] = field(default=lambda index: None)
     """That picture file, decoded."""
-    transparent: bool = False
-    """Whether some picture file has pixels that are not opaque."""
+    transparent: Sequence[int] = ()
+    """The picture files that have pixels which are not opaque."""
     layout: str | None = None
     """As the user gave it."""
     own_size: bool = False
@@ -140,6 +140,7 @@ class Samples:
             sizes=sizes if len(set(sizes)) > 1 else (),
             path_of=lambda row: self.path_of(indices[row]),
             source_of=lambda row: self.source_of(indices[row]),
+            transparent=np.flatnonzero(np.isin(indices, self.transparent)).tolist(),
             with_alpha=None,
             read=lambda rows: self.read([indices[row] for row in rows]),
             name=lambda row: self.name(indices[row]),
@@ -164,9 +165,7 @@ class Samples:
             return self
         if channels not in (1, 3):
             raise AlmaError(f"--channels is {channels}, which pictures cannot have. Choose 1 or 3.")
-        note = "Grey was copied to 3 channels."
-        if channels == 1:
-            note = "The pictures were turned to grey, so their colour was left out."
+        note = Note(Loss.COLOUR if channels == 1 else Conversion.GREY_COPIED)
         return replace(
             self,
             shape=(channels, *self.shape[1:]),
@@ -212,9 +211,7 @@ def fit(images: Tensor, size: tuple[int, int]) -> Tensor:
     return resized.clamp(centre.min(), centre.max())  # undoes rounding only
 
 
-def fitting_note(size: tuple[int, int], sizes: Iterable[Sequence[int]]) -> str:
+def fitting_note(size: tuple[int, int], sizes: Iterable[Sequence[int]]) -> Note:
     """Say what `fit` does to pictures of these `sizes`."""
-    resized = f"resized to {size[1]}×{size[0]} (bilinear, antialiased)"
-    if all(height * size[1] == width * size[0] for height, width in sizes):
-        return f"{RESIZED} {resized}."
-    return f"{RESIZED} centre-cropped and {resized}, so their edges were left out."
+    is_whole = all(height * size[1] == width * size[0] for height, width in sizes)
+    return Note.of(Conversion.RESIZED if is_whole else Loss.EDGES, height=size[0], width=size[1])

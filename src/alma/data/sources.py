@@ -12,14 +12,16 @@ from alma.data.array.array_files import map_array_file
 from alma.data.array.arrays import open_array
 from alma.data.array.datasets import open_dataset
 from alma.data.data_options import DataOptions
-from alma.data.folders import PICTURES, SOUNDS, about_others, list_folder
+from alma.data.folders import PICTURES, SOUNDS, count_by_suffix, list_folder
 from alma.data.image import pictures
 from alma.data.samples import Samples
 from alma.data.sound import clips
 from alma.data.table.scan import open_table
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
+from alma.notes import Loss, Note
 from alma.progress import Progress, silent
+from alma.text import listed
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _NAMED = {
@@ -78,7 +80,8 @@ def _open_folder(folder: Path, reading: DataOptions, progress: Progress) -> Samp
     seen = [path for path in files if path.suffix.lower() in PICTURES]
     heard = [path for path in files if path.suffix.lower() in SOUNDS]
     if not (seen or heard):
-        held = " ".join([*about_others(files), *passed_over]) or "It is empty."
+        skipped = [name for note in passed_over for name in note.names]
+        held = f"Its files: {listed(count_by_suffix(files))}. Passed over: {listed(skipped, 12)}."
         raise AlmaError(
             f"{folder} holds no readable picture or sound. {held} Name a folder of PNG, JPEG, WAV, "
             "FLAC or Parquet files, or the file of a table or an array."
@@ -90,5 +93,5 @@ def _open_folder(folder: Path, reading: DataOptions, progress: Progress) -> Samp
         samples = clips.open_sounds(heard, folder, reading, progress)
     else:
         samples = pictures.open_pictures(seen, folder, reading, progress)
-    others = about_others(sorted(set(files) - set(samples.files)))
+    others = Note(Loss.OTHER_FILES).about(count_by_suffix(sorted(set(files) - set(samples.files))))
     return replace(samples, notes=(*samples.notes, *others, *passed_over))

@@ -17,7 +17,7 @@ from alma.auditing.store import files
 from alma.auditing.store.contents import EXAMPLES_FILE, RUN_FILE
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
-from alma.auditing.summary import BudgetResult
+from alma.data.examples import Examples
 from alma.data.image import similarity
 from alma.defence.attacker import Attacker
 from alma.defence.defence_summary import DefenceSummary, Headline, Row
@@ -25,18 +25,17 @@ from alma.defence.defended import Defended
 from alma.defence.making import DefenceMaker, some_of
 from alma.model import Autoencoder
 from alma.model.feeding import has_rows
-from alma.problem.goals.damage import Damage
 from alma.problem.goals.goal import Goal
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of
 from alma.rows import evenly_spaced, row_norm
-from alma.search.attack import Attack, joined
+from alma.search.attack import Attack
+from alma.search.outcome import scores_of
 from alma.tensor_files import write_tensors
 
 _REPORTED_IMAGES = 32, 64  # attacked one by one, and universally
 _SHOWN_CASES = 3
 _FRESH = "Fresh attack on each input"
-
-Scores = dict[str, Tensor]
 
 
 def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
@@ -54,7 +53,7 @@ def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
             outcomes = attack.replay(
                 attack.scored, lambda rows: short.attack(attack.inputs(rows), rows, plan.seed)
             )
-            return joined(outcome.scores for outcome in outcomes)
+            return scores_of(outcomes)
 
     scores = attacked(job), attacked(replace(job, model=_like(job, defended)))
     before, after = (float(harm.mean()) for harm in _harms(job.goal, *scores))
@@ -95,35 +94,28 @@ def evaluate(
         with side.traced() as tracer:
             attack, origin = (
                 side.attack(tracer),
-                replace(job, model=side.model).origin(tracer, "defend"),
+                replace(job, model=side.model).origin(tracer),
             )
             scores.append(_scores(side, attack, store.folder, name, old))
             costs.append(_costs(attack))
             deltas = Shards(RunStore(store.folder / name), 0).perturbations
             cases = attack.replay(evenly_spaced(len(side.samples), _SHOWN_CASES), deltas)
-            examples |= {f"{name}.{k}": v for k, v in joined(c.tensors for c in cases).items()}
+            shown = Examples.joined(case.examples for case in cases)
+            examples |= {f"{name}.{part}": values for part, values in shown.named().items()}
     write_tensors(store.output(EXAMPLES_FILE), examples)
     before, after = scores
     fresh, *attacks, universal, per_input = (
         _row(*key, *_harms(job.goal, before[key], after[key])) for key in before
     )
-    errors = (side[_FRESH, eps]["error_to_original"] for side in scores)
+    errors = (side[_FRESH, eps].error_to_original for side in scores)
     error = _row("Error against the original input", eps, *errors)
     ssim, parameters, seconds = zip(*costs, strict=True)
     cost, psnr = fitting.cost_of(defended)
-    # In this command, --steps are those of the training.
-    harder = "Raise --time." if job.plan else "Audit the defended model with more --steps."
-    results = tuple(_advising(result, harder) for result in audit.results)
     return DefenceSummary(
         files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), (universal, per_input),
-        results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
+        audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
         job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
     )  # fmt: skip
-
-
-def _advising(result: BudgetResult, advice: str) -> BudgetResult:
-    checks = (replace(c, detail=c.detail.replace("Raise --steps.", advice)) for c in result.checks)
-    return replace(result, checks=tuple(checks))
 
 
 def reported(job: Job, held_out: Sequence[int]) -> Job:
@@ -167,20 +159,20 @@ def _enough(job: Job, count: int) -> int:
 
 def _harms(goal: Goal, before: Scores, after: Scores) -> tuple[Tensor, Tensor]:
     """Measure from the undefended model's clean scores, so that a worse start is no gain."""
-    start = before["clean_score"]
+    start = before.clean_score
 
     def harm(score: Tensor) -> Tensor:
         if goal.stops_at_threshold:
             return goal.met(score)[~goal.met(start)].float()
         return goal.sign * (score - start)
 
-    return harm(before["score"]), harm(after["score"])
+    return harm(before.score), harm(after.score)
 
 
 def _floor(job: Job) -> float | None:
     """Return the mean damage that a change of brightness does to a perfect model."""
     threat, rows = job.threats[0], range(len(job.samples))
-    if not (isinstance(job.goal, Damage) and job.samples.are_pictures) or threat.max_changed:
+    if not (job.goal.is_damage and job.samples.are_pictures) or threat.max_changed:
         return None
     clean = job.samples.take(rows)
     shifted = (threat.apply(clean, rows, torch.full_like(clean, side)) for side in (-1, 1))
@@ -202,14 +194,14 @@ def _scores(
 ) -> dict[tuple[str, float], Scores]:
     """Return one model's scores, for every row of the report."""
     eps, store = job.budgets[0], RunStore(folder / name)
-    found = {(_FRESH, e): Shards(store, n).scores()[0] for n, e in enumerate(job.budgets)}
+    found = {(_FRESH, e): Shards(store, n).scores() for n, e in enumerate(job.budgets)}
     if (shared := folder / f"{name}-universal").exists():
-        found["Fresh universal attack", eps] = Shards(RunStore(shared), 0).scores()[0]
+        found["Fresh universal attack", eps] = Shards(RunStore(shared), 0).scores()
     before = Shards(RunStore(folder / "before"), 0).perturbations
     olds = {"universal perturbation": lambda _: old[:1], "per-input perturbations": before}
     for kind, deltas in olds.items():
         outcomes = attack.replay(attack.scored, deltas)
-        found[f"Old {kind}, replayed", eps] = joined(outcome.scores for outcome in outcomes)
+        found[f"Old {kind}, replayed", eps] = scores_of(outcomes)
     return found
 
 

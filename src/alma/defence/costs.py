@@ -15,8 +15,7 @@ from alma.problem.goals.goal import Clean, Goal
 from alma.problem.goals.rate import Rate
 from alma.problem.goals.tokens import Tokens
 from alma.problem.problem import Problem
-from alma.rows import row_sum
-from alma.search.attack import joined
+from alma.rows import joined, row_sum
 from alma.search.batch_size import BatchSize
 
 Figures = dict[str, Tensor]

@@ -118,4 +118,4 @@ class DefenceSummary:
         # 3 % is what a stronger attack may add to any of our figures.
         lower = self.fresh.ratio.high < 1 and self.fresh.ratio.value < 0.97
         nearer = self.error_to_original.after < self.error_to_original.before
-        return lower and (nearer or self.origin.goal.name != "damage")
+        return lower and (nearer or not self.origin.goal.is_damage)

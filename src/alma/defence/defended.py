@@ -166,18 +166,18 @@ def restore(folder: Path, find_base: Callable[[dict[str, Any] | None], Autoencod
     try:
         identity, plan = description["base"], from_plain(Plan, description["plan"])
         places = [Place(**place) for place in description["places"]]
-        cost = description.get("cost") and from_plain(CleanCost, description["cost"])
+        cost = description["cost"] and from_plain(CleanCost, description["cost"])
     except (KeyError, TypeError) as error:
         raise AlmaError(f"{folder / DEFENCE_FILE} lacks some entries. Restore it.") from error
     base = find_base(identity["source"])
-    source, doubts = base.about.source, (*base.about.warnings, *identity.get("warnings", ()))
+    source, doubts = base.about.source, (*base.about.warnings, *identity["warnings"])
     base = base.changed(**identity["hints"])
     base.described(units="known", warnings=tuple(dict.fromkeys(doubts)))
     defended = defended_for(base, plan, places, identity | {"source": source or identity["source"]})
     (own,), defended.cost = defended._own, cost
     refusal = f"The defence in {folder} was made for a base model with other {{}}. "
     refusal += "Give that model, or defend this one afresh."
-    if description.get("has_weights"):
+    if description["has_weights"]:
         weights.read(own, folder / WEIGHTS_FILE, refusal.replace("{}", "layers"))
         own.described(loaded=own.about.loaded or "unknown")  # so that they are saved again
     if weights_digest(own.module.state_dict()) != identity["weights"]:

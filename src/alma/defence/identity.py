@@ -32,10 +32,9 @@ def identify(model: Autoencoder, shape: Sequence[int], pictures: bool) -> dict[s
 
 
 def behaves_as_stored(model: Autoencoder, identity: dict[str, Any]) -> bool:
-    # Older folders hold a sampling model's outputs for one device's draws. Those go unchecked.
     found = to_plain(identify(model, identity["input_shape"], False))
-    stored = "with_fixed_draws" in identity
-    if stored and len({side["with_fixed_draws"] is None for side in (identity, found)}) > 1:
+    stored, now = identity["with_fixed_draws"], found["with_fixed_draws"]
+    if stored != [] and (stored is None) != (now is None):  # only one of the two samples
         return False
     return behaves_alike(identity, found, rounding_of(model))
 

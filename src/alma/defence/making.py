@@ -222,6 +222,8 @@ def _require_purifiable(tracer: Tracer) -> None:
     latents, model = tracer.layout.latents, tracer.model
     if len(latents) != 1 or "#" in latents[0].name or model.hints.encoder_only:
         raise AlmaError("HMC needs a Gaussian VAE with one latent and a decoder. Use filters.")
+    if latents[0].batch_axis:
+        raise AlmaError("HMC needs a latent whose first axis counts the inputs. Use filters.")
     if any(map(has_rows, model.arguments.values())):
         raise AlmaError("HMC cannot give each input arguments of its own. Use filters.")
 

@@ -1,9 +1,11 @@
 """Fit the user's data to the user's model."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from alma.data import DataOptions, Samples, open_samples
 from alma.data.data_options import WINDOW_LAYOUTS
@@ -15,11 +17,13 @@ from alma.loading.fit_model import accepts, fitted
 from alma.model import Autoencoder, traced
 from alma.model.feeding import has_rows
 from alma.model.tracer import Wanted
+from alma.notes import Conversion, Loss, Note
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 from alma.text import listed
 
 _TRIAL_SIZE = (128, 128)
+_CLEARLY = 2
 
 
 def samples_for(
@@ -88,22 +92,37 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
             f"It said: {first_line(cause) if cause else refusals[0]}"
         ) from refusals[0]
     axis = min(errors, key=lambda axis: errors[axis])
+    if len(errors) == 2 and not _is_settled(errors[axis], errors[1 - axis], _spread(samples)):
+        raise AlmaError(
+            "The model takes a window as (time, columns) and as (columns, time), and these rows "
+            "do not show which it was trained on. Say so with --layout ntc or --layout nct."
+        )
     if not is_open:
         return samples
-    note = f"Each window was given as {'(time, columns)' if axis else '(columns, time)'}."
+    order = "(time, columns)" if axis else "(columns, time)"
+    note = Note.of(Conversion.WINDOW_ORDER, order=order)
     if len(errors) == 2:
-        note += (
-            f" The model takes both orders. The other was left out, as its squared error is "
-            f"{errors[1 - axis]:.3g} against {errors[axis]:.3g}; --layout "
-            f"{WINDOW_LAYOUTS[axis]} chooses it."
-        )
+        other = {"other_error": errors[1 - axis], "other_layout": WINDOW_LAYOUTS[axis]}
+        note = Note.of(Loss.OTHER_WINDOW_ORDER, order=order, error=errors[axis], **other)
     return replace(with_column_axis(samples, axis), notes=(*samples.notes, note))
 
 
+def _is_settled(least: float, other: float, spread: float) -> bool:
+    """Whether both orders give the same, or only one reconstructs. On faults, neither does."""
+    return math.isclose(least, other, rel_tol=1e-4) or _CLEARLY * least < min(other, spread)
+
+
+def _spread(samples: Samples) -> float:
+    """Return the mean variance of a column. The samples have their columns last."""
+    return float(_some(samples).flatten(0, 1).var(0, correction=0).mean())
+
+
+def _some(samples: Samples) -> Tensor:
+    return samples.take(evenly_spaced(len(samples), max(2, min(32, 2**16 // samples.values_each))))
+
+
 def _squared_error(model: Autoencoder, samples: Samples) -> float:
-    inputs = samples.take(
-        evenly_spaced(len(samples), max(2, min(32, 2**16 // samples.values_each)))
-    )
+    inputs = _some(samples)
     model = fitted(model, samples, limited=True)
     with traced(model, samples.probe()) as tracer, torch.no_grad():
         output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output

@@ -21,7 +21,6 @@ from alma.model.feeding import has_rows
 from alma.model.padding import least_multiple
 from alma.model.restore import borrowed, evaluating, is_unbuilt, seeded
 from alma.model.returns import NoReconstruction
-from alma.report.wording import OWN_ARGUMENTS
 
 _TRIAL_SIDE = 64
 
@@ -121,7 +120,11 @@ def require_arguments(model: Autoencoder) -> None:
 def _with_checked_arguments(model: Autoencoder, count: int, limited: bool) -> Autoencoder:
     require_arguments(model)
     own = {name: value for name, value in model.arguments.items() if has_rows(value)}
-    if own and (note := f"{OWN_ARGUMENTS} {' and '.join(own)}.") not in model.about.notes:
+    if (
+        own
+        and (note := f"Each input was given its own row of {' and '.join(own)}.")
+        not in model.about.notes
+    ):
         model = model.changed().described(note)
     for name, value in own.items():
         if len(value) < count or (len(value) > count and not limited):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from alma.errors import AlmaError
 from alma.loading.factories import find, names_a_factory
 from alma.problem.goals.alarms import FalseAlarm, Hide
+from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.damage import Damage
 from alma.problem.goals.function import Function
 from alma.problem.goals.goal import Goal, checked_threshold
@@ -61,3 +62,11 @@ def _named(text: str, threshold: float | None) -> Any:
     if name not in _PLAIN and names_a_factory(text):
         return find(text)
     raise AlmaError(f"The goal is {text!r}. Give one of: {_FORMS}.")
+
+
+def as_keywords(goal: Any) -> dict[str, Any]:
+    """Return keywords of plain values that make the same goal, if there are any."""
+    if not isinstance(goal, Goal) or BUILT_IN.get(goal.name) is not type(goal):
+        return {}
+    given = {name: value for name, value in vars(goal).items() if value is not None}
+    return {"goal": goal.name, **given} if given.keys() <= {"threshold"} else {}

@@ -1,19 +1,20 @@
 """Problem = Model + Goal + Threat. Every figure that alma reports is scored here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from alma.data.examples import Examples
 from alma.model import Tracer, Wanted
 from alma.problem.goals.damage import Damage
 from alma.problem.goals.goal import Clean, Goal
+from alma.problem.scores import Scores
 from alma.problem.threats.threat import Threat
 from alma.problem.threats.through import passage
-from alma.rows import derive_seed, normal_rows, spread
-from alma.search.record import Record
+from alma.rows import derive_seed, normal_rows, row_norm
 
 WON = 2.0
 _MARGIN = 5e-5
@@ -21,36 +22,6 @@ _MARGIN = 5e-5
 SURE_DRAWS = 16
 _DEVIATIONS = 5
 """The same for a sampling model. An error has a long tail, and 16 draws may understate it."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One attacked batch."""
-
-    indices: Sequence[int]
-    tensors: dict[str, Tensor]
-    """The `original` and `attacked` inputs, and the `original_output` and `attacked_output`.
-
-    A detailed outcome also has the goal's `details`.
-    """
-    scores: dict[str, Tensor]
-    """`score` and `damage`, also with `clean_` and `noise_` in front, and maybe `radius`."""
-    methods: Sequence[str] = ()
-    record: Record = field(default_factory=Record)
-
-    def with_methods(self, methods: Sequence[str]) -> "Outcome":
-        return replace(self, methods=methods)
-
-    def replaced(self, rows: Tensor, other: "Outcome", method: str) -> "Outcome":
-        """Take the marked `rows` from `other`, which `method` found."""
-
-        def mixed(own: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {k: torch.where(spread(rows, v), others[k], v) for k, v in own.items()}
-
-        pairs = zip(self.methods, rows.tolist(), strict=True)
-        methods = [method if taken else name for name, taken in pairs]
-        tensors, scores = mixed(self.tensors, other.tensors), mixed(self.scores, other.scores)
-        return replace(self, tensors=tensors, scores=scores, methods=methods)
 
 
 @dataclass(frozen=True)
@@ -112,31 +83,41 @@ class Problem:
         seed: int,
         draws: int,
         detailed: bool = False,
-    ) -> Outcome:
+    ) -> tuple[Examples, Scores]:
         """Score in full precision on the untouched model, over `draws` that no search saw."""
         noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
         region = self.threat.around(inputs, indices)
         noisy = self.threat.apply(inputs, indices, region.at_full_budget(noise))
-        wanted = replace(self.goal.wanted, output=True)
-        found: dict[str, list[Tensor]] = {}
+        goal, wanted = self.goal, replace(self.goal.wanted, output=True)
+        drawn = []
         for draw in reversed(range(draws if self.tracer.random else 1)):  # the first is shown
-            seeds = [
-                derive_seed(seed, "score", index, draw) for index in indices if self.tracer.random
-            ]
+            seeds = [derive_seed(seed, "score", i, draw) for i in indices if self.tracer.random]
             clean = self.clean(inputs, indices, seeds, wanted)
             reading = self.reading(wanted, clean)
-            hit, control = (clean.tracer.trace(x, reading, seeds) for x in (attacked, noisy))
-            for prefix, trace in (("", hit), ("clean_", clean), ("noise_", control)):
-                for name, goal in (("score", self.goal), ("damage", Damage())):
-                    found.setdefault(prefix + name, []).append(goal.score(trace, clean))
-        tensors = {"original": inputs, "attacked": attacked}
-        tensors |= {"original_output": clean.output, "attacked_output": hit.output}
-        tensors |= self.goal.details(hit, clean) if detailed else {}
-        scores = {name: torch.stack(values).mean(0) for name, values in found.items()}
-        if self.tracer.random and self.goal.threshold is not None:
-            scores["win_rate"] = self.goal.met(torch.stack(found["score"])).float().mean(0)
-        if self.threat.smallest:
-            won = self.goal.succeeded(scores["score"], scores["clean_score"])
-            assert won is not None
-            scores["radius"] = region.size_of(attacked - inputs).where(won, torch.inf)
-        return Outcome(indices, tensors, scores)
+            hit = clean.tracer.trace(attacked, reading, seeds)
+            control = clean.tracer.trace(noisy, reading, seeds)
+            figures = [goal.score(trace, clean) for trace in (hit, clean, control)]
+            drawn.append(figures + [Damage().score(trace, clean) for trace in (hit, control)])
+        each = [torch.stack(values) for values in zip(*drawn, strict=True)]
+        score, clean_score, noise_score, damage, noise_damage = (part.mean(0) for part in each)
+        length = row_norm(attacked - inputs)
+        original = self.tracer.model.reconstructed(inputs)
+        scores = Scores(
+            index=torch.tensor(indices, device=inputs.device),
+            score=score,
+            clean_score=clean_score,
+            noise_score=noise_score,
+            damage=damage,
+            noise_damage=noise_damage,
+            amplification=torch.where(length > 0, damage / length, 0),
+            input_error=row_norm(self.tracer.model.reconstructed(attacked) - hit.output),
+            error_to_original=row_norm(original - hit.output),
+            clean_error=row_norm(original - clean.output),
+        )
+        won = goal.succeeded(score, clean_score)
+        if won is not None and self.tracer.random:
+            scores = replace(scores, win_rate=goal.met(each[0]).float().mean(0))
+        if won is not None and self.threat.smallest:
+            scores = replace(scores, radius=region.size_of(attacked - inputs).where(won, torch.inf))
+        details = goal.details(hit, clean) if detailed else {}
+        return Examples(inputs, attacked, clean.output, hit.output, details), scores

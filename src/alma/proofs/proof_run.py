@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from alma.problem.goals.goal import Goal
-from alma.problem.problem import Outcome
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of, silent
 from alma.proofs.proof_options import Proving
 from alma.proofs.proof_results import Proof, Shares
 from alma.proofs.prover import Prover
 from alma.proofs.refusals import Refusal, refusal
 from alma.rows import marked
-from alma.search.attack import Attack, Find, joined
+from alma.search.attack import Attack, Find
+from alma.search.outcome import Outcome
 
 METHOD = "proof"
 """The method of an input whose worst change came from the proof's splitting."""
@@ -24,15 +24,24 @@ _ROWS_AT_ONCE = 128
 
 
 def run_proof(attack: Attack, options: Proving, progress: Progress = silent) -> Proof:
-    samples, parts = attack.samples, []
-    for outcome in settled(_prover_for(attack, options), attack, range(len(samples)), progress):
-        kept = ("score", "clean_score", "proved", "bound")
-        tensors = {name: outcome.scores[name] for name in kept}
-        tensors["already"] = attack.problem.goal.met(tensors["clean_score"])
-        tensors["adversarial"] = outcome.tensors["attacked"]
-        tensors["broken"] = _broken(attack, outcome)
-        parts.append({name: value.to(samples.device) for name, value in tensors.items()})
-    return Proof(**joined(parts))
+    goal, home = attack.problem.goal, attack.samples.device
+    prover, inputs = _prover_for(attack, options), range(len(attack.samples))
+    parts, attacked = [], []
+    for outcome in settled(prover, attack, inputs, progress):
+        parts.append(outcome.scores.map(lambda values: values.to(home)))
+        attacked.append(outcome.examples.attacked.to(home))
+    scores = Scores.joined(parts)
+    assert scores.proved is not None and scores.bound is not None
+    already = goal.met(scores.clean_score)
+    return Proof(
+        broken=already | goal.met(scores.score),
+        proved=scores.proved,
+        bound=scores.bound,
+        adversarial=torch.cat(attacked),
+        score=scores.score,
+        clean_score=scores.clean_score,
+        already=already,
+    )
 
 
 def prover_or_refusal(attack: Attack, options: Proving) -> tuple[Prover | None, str]:
@@ -74,26 +83,26 @@ def settled(
         part(1)
 
 
-def counted_proofs(goal: Goal, scores: dict[str, Tensor]) -> dict[str, Any]:
-    """Return the fields of a `BudgetResult` that sum up its stored proofs."""
-    if "proved" not in scores:
-        return {}
-    counted = ~goal.met(scores["clean_score"])
-    broken, proved = goal.met(scores["score"])[counted], scores["proved"][counted].bool()
+def counted_proofs(goal: Goal, scores: Scores) -> tuple[int | None, Shares | None]:
+    """Return how many inputs are proved, and the shares that are broken, proved and open."""
+    if scores.proved is None:
+        return None, None
+    counted = ~goal.met(scores.clean_score)
+    broken, proved = goal.met(scores.score)[counted], scores.proved[counted].bool()
     shares = (float(rows.double().mean()) for rows in (broken, proved, ~(broken | proved)))
-    return {"proved": int(proved.sum()), "shares": Shares(*shares) if counted.any() else None}
+    return int(proved.sum()), Shares(*shares) if counted.any() else None
 
 
 def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress) -> Outcome:
-    goal, threat, tensors = attack.problem.goal, attack.problem.threat, outcome.tensors
-    inputs, tried = tensors["original"], tensors["attacked"].clone()
+    goal, threat, examples = attack.problem.goal, attack.problem.threat, outcome.examples
+    inputs, tried = examples.original, examples.attacked.clone()
     trivial = torch.inf if goal.higher_is_worse else 0.0
     bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
     left = ~_broken(attack, outcome) | prover.options.tighten
     chunks = marked(left).split(_ROWS_AT_ONCE) if left.any() else ()
     for number, rows in enumerate(chunks, 1):
-        for side in ("original", "attacked"):
-            prover.confirm(tensors[side][rows], tensors[f"{side}_output"][rows])
+        prover.confirm(examples.original[rows], examples.original_output[rows])
+        prover.confirm(examples.attacked[rows], examples.attacked_output[rows])
         indices = [outcome.indices[row] for row in rows.tolist()]
         bound[rows], change = prover.bracket(threat, inputs[rows], indices, tried[rows])
         tried[rows] = threat.apply(inputs[rows], indices, change)
@@ -101,25 +110,25 @@ def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress
     outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
     _require_within(attack, outcome, bound)
     proved = prover.proves(bound) & left & ~_broken(attack, outcome)
-    return replace(outcome, scores=outcome.scores | {"proved": proved, "bound": bound})
+    return replace(outcome, scores=replace(outcome.scores, proved=proved, bound=bound))
 
 
 def _require_within(attack: Attack, outcome: Outcome, bound: Tensor) -> None:
     goal, claimed = attack.problem.goal, (bound > 0) & bound.isfinite()
-    for name in ("score", "clean_score", "noise_score"):
-        if (goal.gain(outcome.scores[name], bound) > 0)[claimed].any():
+    for real in (outcome.scores.score, outcome.scores.clean_score, outcome.scores.noise_score):
+        if (goal.gain(real, bound) > 0)[claimed].any():
             raise refusal("a real score passes its bound", "Please report this, with the model.")
 
 
 def _broken(attack: Attack, outcome: Outcome) -> Tensor:
     met = attack.problem.goal.met
-    return met(outcome.scores["score"]) | met(outcome.scores["clean_score"])
+    return met(outcome.scores.score) | met(outcome.scores.clean_score)
 
 
 def _worse_of(attack: Attack, old: Outcome, new: Outcome) -> Outcome:
     """Take each row from `new` where that is worse, unless the old one is a smallest change."""
-    worse = attack.problem.goal.gain(new.scores["score"], old.scores["score"]) > 0
-    worse &= (new.tensors["attacked"] != old.tensors["attacked"]).reshape(len(worse), -1).any(1)
+    worse = attack.problem.goal.gain(new.scores.score, old.scores.score) > 0
+    worse &= (new.examples.attacked != old.examples.attacked).reshape(len(worse), -1).any(1)
     if attack.problem.threat.smallest:
         worse &= ~_broken(attack, old)
-    return old.replaced(worse, new, METHOD)
+    return old.with_rows(worse, new, METHOD)

@@ -3,15 +3,14 @@
 from typing import Any
 
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from alma import drawing
 from alma.auditing.store import contents
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
-from alma.auditing.store.upgrade import completed
 from alma.auditing.summary import Summary
 from alma.data.examples import Examples
+from alma.problem.scores import Scores
 from alma.report import charts, layer_charts, proof_chart, threshold_charts, verdict
 from alma.report.next_step import next_step
 from alma.report.rendering import render
@@ -21,10 +20,9 @@ _MOST_LISTED_LAYERS = 1500
 
 
 def audit_page(store: RunStore, summary: Summary) -> str:
-    summary = completed(store, summary)
     result = summary.headline
     measured = summary.conditioning.layers if summary.conditioning.measured else ()
-    scores, _ = Shards.at(store, result.eps).scores()
+    scores = Shards.at(store, result.eps).scores()
     examples = Examples.from_named(read_tensors(store.folder / contents.EXAMPLES_FILE))
     return render(
         "audit.html",
@@ -32,8 +30,8 @@ def audit_page(store: RunStore, summary: Summary) -> str:
         result=result,
         verdict=verdict,
         step=next_step(summary),
-        unit=verdict.inputs(summary),
-        kind=verdict.kind(summary),
+        unit=summary.kind.noun,
+        kind=summary.kind,
         most_drawn=threshold_charts.MOST_OF_EACH_KIND,
         goal=summary.origin.goal,
         proof=proof_chart.part(summary),
@@ -50,11 +48,11 @@ def _case(summary: Summary, examples: Examples, row: int) -> dict[str, Any]:
     return {
         "name": summary.worst_cases[row],
         "figures": verdict.of_case(summary, summary.worst[row]),
-        "shown": verdict.kind(summary).show(examples, row),
+        "shown": summary.kind.show(examples, row),
     }
 
 
-def _charts(summary: Summary, scores: dict[str, Tensor]) -> dict[str, str]:
+def _charts(summary: Summary, scores: Scores) -> dict[str, str]:
     if summary.origin.goal.threshold is None:
         curve, spread = _curve(summary), charts.spread(summary, scores)
     else:

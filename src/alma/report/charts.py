@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from alma.auditing.gate_wording import Findings, budget
 from alma.auditing.summary import Summary
 from alma.drawing import ATTACK, NOISE, new_chart
 from alma.problem.goals.words import GoalWords
-from alma.report import verdict
+from alma.problem.scores import Scores
 from alma.text import printable
 
 
@@ -49,15 +48,15 @@ def axis_title(goal: GoalWords) -> str:
     return printable(f"{goal.quantity}, {goal.unit}" if goal.unit else goal.quantity)
 
 
-def spread(summary: Summary, scores: Mapping[str, Tensor]) -> Figure:
+def spread(summary: Summary, scores: Scores) -> Figure:
     figure, axes = new_chart()
-    named = {"noise_score": ("random noise", NOISE), "score": ("attack", ATTACK)}
-    series = {name: scores[name][scores[name].isfinite()].numpy() for name in named}
+    named = [("random noise", NOISE, scores.noise_score), ("attack", ATTACK, scores.score)]
+    series = [values[values.isfinite()].numpy() for _, _, values in named]
     start = [] if summary.headline.mean_clean_score else [0]
-    edges = np.histogram_bin_edges(np.concatenate([*series.values(), start]), 40)
-    for name, (label, colour) in named.items():
+    edges = np.histogram_bin_edges(np.concatenate([*series, start]), 40)
+    for (label, colour, _), values in zip(named, series, strict=True):
         axes.stairs(
-            np.histogram(series[name], edges)[0],
+            np.histogram(values, edges)[0],
             edges,
             fill=True,
             color=colour,
@@ -66,6 +65,6 @@ def spread(summary: Summary, scores: Mapping[str, Tensor]) -> Figure:
         )
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_xlabel(axis_title(summary.origin.goal), parse_math=False)
-    axes.set_ylabel(verdict.inputs(summary))
+    axes.set_ylabel(summary.kind.noun)
     axes.legend(frameon=False, fontsize=9)
     return figure

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from alma import drawing
 from alma.atomic import write_bytes
 from alma.auditing.store.run_store import RunStore
-from alma.auditing.store.shards import read_scored
+from alma.auditing.store.shards import read_scores
 from alma.data.array.line_plots import Arrays
 from alma.data.examples import Examples
 from alma.data.image import picture_panels
@@ -90,7 +90,7 @@ def _curve(summary: Comparison, cells: Sequence[Cell], best: Sequence[Cell]) -> 
 
 def _boxes(summary: Comparison, folder: Path, cells: Sequence[Cell]) -> Figure:
     figure, axes = drawing.new_chart(5.2, 0.8 + 0.21 * len(cells))
-    scores = [read_scored(folder / cell.file)["score"] for cell in cells]
+    scores = [read_scores(folder / cell.file).score for cell in cells]
     drawn = axes.boxplot(
         [values[values.isfinite()].numpy() for values in scores],
         orientation="horizontal",

@@ -8,7 +8,6 @@ from alma.defence.defence_summary import CleanCost, DefenceSummary, Headline
 from alma.problem.goals.words import GoalWords
 from alma.text import number, percent
 
-_ALARMS = {"hide": "share of alarms hidden", "false-alarm": "share of false alarms raised"}
 _SHARES = {
     "rate_rise": "change in bit rate",
     "latent_drift": "latents moved by",
@@ -25,10 +24,7 @@ _LIMITS = {
 
 def harm(goal: GoalWords) -> str:
     """Name what the rows of a summary measure."""
-    if goal.name == "damage":
-        return "mean damage"
-    moved = "rise" if goal.higher_is_worse else "fall"
-    return _ALARMS.get(goal.name, f"mean {moved} in {goal.quantity}")
+    return goal.say(goal.phrases.harm)
 
 
 def verdict(summary: DefenceSummary) -> str:
@@ -36,20 +32,12 @@ def verdict(summary: DefenceSummary) -> str:
     if not math.isfinite(headline.removed):
         return f"The defence cannot be judged: the {harm(goal)} at {size} is zero or not finite."
     share = f"{_percent(abs(headline.removed))} {'less' if headline.removed > 0 else 'more'}"
-    effect = f"a fresh attack at {size} does {share} damage"
-    if goal.name in _ALARMS:
-        does = (
-            "hides {} of the alarms"
-            if goal.name == "hide"
-            else "makes {} of the quiet inputs raise an alarm"
-        )
-        effect = f"a fresh attack at {size} {does.format(percent(headline.after))}"
-        effect += f", against {percent(headline.before)} before"
-    elif goal.name != "damage":
-        effect = f"under a fresh attack at {size}, the {harm(goal)} is {share}"
+    shares = {"before": percent(headline.before), "after": percent(headline.after)}
+    phrase = goal.phrases.despite_defence
+    effect = goal.say(phrase, eps=size, harm=harm(goal), less_or_more=share, **shares)
     if not summary.helps:
         flat = headline.removed > 0 and summary.error_to_original.ratio.value >= 1
-        aside = ", but ends no nearer the original" if flat and goal.name == "damage" else ""
+        aside = ", but ends no nearer the original" if flat and goal.is_damage else ""
         return f"The defence does not help: {effect}{aside}."
     opening = "The defence gains little:" if headline.gained_little else "With the defence,"
     opening = "The defence is nearly undone:" if headline.nearly_undone else opening

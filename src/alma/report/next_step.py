@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
+from alma.auditing.call import Call
 from alma.auditing.gate_wording import budget
 from alma.auditing.summary import Origin, Summary
 from alma.defence.defence_summary import LEAST_QUIET, DefenceSummary
 from alma.durations import as_option
-from alma.report.calls import Call
-from alma.report.wording import OWN_ARGUMENTS, doubts
+from alma.report.wording import doubts
 
 _GATE = ("fail_above", "min_psnr", "min_proved", "baseline", "fail_worse")
 _METHOD = ("objective", "distance", "optimizer", "repairs", "encoder_only")
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def next_step(summary: Summary) -> Step:
-    call = Call.of(summary.origin)
+    call = summary.origin.call
     if call.function == "demo":
         return Step("Audit a model of your own. This shows how:", "alma audit --help")
     if call.function == "defend":  # one of a defence's own audits
@@ -49,12 +49,12 @@ def next_step(summary: Summary) -> Step:
 
 
 def after_defence(summary: DefenceSummary) -> Step:
-    call = Call.of(summary.origin).without("overwrite", "json")
+    call = summary.origin.call.without("overwrite", "json")
     eps = _eps(summary, summary.fresh.eps)
-    defended = "defended" if call.in_python else shlex.quote(call.value("out") or "defended")
+    defended = "defended" if call.in_python else call.value("out") or "defended"
     audit = replace(call, function="audit", arguments=(defended, call.arguments[1]))
     audit = audit.only([*FOR_DEFEND, "out"]).without("base", "crops").given(eps=eps)
-    if call.only(["base", "run_code"]).options:  # its base is a defence, with a base of its own
+    if call.has("base", "run_code"):  # its base is a defence, with a base of its own
         audit = audit.given(run_code=True)
     elif not call.in_python:
         audit = audit.given(base=summary.origin.model)
@@ -65,9 +65,8 @@ def after_defence(summary: DefenceSummary) -> Step:
         reason = "Audit the defended model, best on inputs that it was not trained on:"
         return _step(reason, audit, "audit")
     again = replace(call, function="defend").given(eps=eps)
-    if summary.method in ("fresh", "tune") and int(call.value("steps") or 0) in range(
-        1, _TRAINING_STEPS
-    ):
+    was_short = 0 < int(call.value("steps") or 0) < _TRAINING_STEPS
+    if summary.method in ("fresh", "tune") and was_short:
         return _step(
             "The training was short. Give it its full length:", again.without("steps"), "full"
         )
@@ -77,7 +76,7 @@ def after_defence(summary: DefenceSummary) -> Step:
 
 
 def within_an_hour(origin: Origin) -> str:
-    call = Call.of(origin)
+    call = origin.call
     if call.in_python or call.function not in ("audit", "attack", "defend"):
         return 'Give time="1h" to fit it into an hour.' if call.in_python else ""
     fitted = call.without("steps", "effort", "overwrite").given(time="1h")
@@ -109,10 +108,9 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
     if result.eps == 0:
         eps = "8/255" if summary.clean_psnr is not None else "0.1"
         return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
-    if "has_inputs" in failed and goal.name in ("hide", "false-alarm"):
-        other = "false-alarm" if goal.name == "hide" else "hide"
-        asked = ungated.without("threshold").given(goal=f"{other}:{goal.threshold}")
-        return _step("Check the threshold, or ask the opposite question:", asked, other)
+    if "has_inputs" in failed and goal.opposite:
+        asked = ungated.without("threshold").given(goal=f"{goal.opposite}:{goal.threshold}")
+        return _step("Check the threshold, or ask the opposite question:", asked, goal.opposite)
     if "has_inputs" in failed:
         reason = "Measure the scores with no threshold, and then choose one:"
         return _step(reason, ungated.without("threshold", "smallest"), "scores")
@@ -121,9 +119,9 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
         if call.in_python:
             alone = replace(call, arguments=("alma.Autoencoder(model, batch=1)", "data"))
         else:
-            alone = replace(call, options=(*call.options, ("option", "--option batch=1")))
+            alone = call.given(option=[*(call.value("option") or ()), "batch=1"])
         return _step(reason, alone, "alone")
-    if failed and call.only(_METHOD).options:
+    if failed and call.has(*_METHOD):
         return _step("Repeat it with the default attack:", ungated.without(*_METHOD), "default")
     if "gradient" in failed:
         reason = "More steps will not help. Give the search a gradient, as said above, and repeat:"
@@ -154,7 +152,7 @@ def _budget(summary: Summary) -> int:
 def _to_act(summary: Summary, call: Call) -> Step:
     result, goal = summary.headline, summary.origin.goal
     found = result.amplifies if result.succeeded is None else result.succeeded > 0
-    if goal.name != "damage" and result.succeeded is None:
+    if not goal.is_damage and result.succeeded is None:
         gain = abs(result.mean_score - result.mean_clean_score)
         found = gain > 0.05 * abs(result.mean_clean_score)
     settled = result.shares is not None and not result.shares.open
@@ -163,14 +161,14 @@ def _to_act(summary: Summary, call: Call) -> Step:
         return _step("Settle the inputs that are still open:", call.given(splits=splits), "splits")
     if not found and not settled and _was_short(summary):
         return _harder("A short search found little. Confirm that with a full one:", summary, call)
-    if goal.name.startswith("target") and call.function == "audit" and summary.pictures:
+    if goal.steers and call.function == "audit" and summary.pictures:
         written = (
             call.given(export_png=True) if call.in_python else replace(call, function="attack")
         )
         return _step("Write the changed pictures to files:", written.without(*_GATE), "files")
     if found and (defence := _defence(summary, call)):
         return _step("Train a defence, and see what it gains and costs:", defence, "defended")
-    if result.succeeded and not call.only(["smallest", "universal"]).options:
+    if result.succeeded and not call.has("smallest", "universal"):
         least = call.without(*_GATE).given(smallest=True)
         return _step("Find the least change at which each input falls:", least, "smallest")
     if call.in_python:
@@ -183,23 +181,22 @@ def _defence(summary: Summary, call: Call) -> Call | None:
     """Return the call that defends against this attack, if there is data to train on."""
     eps = max(result.eps if result.eps < math.inf else 0 for result in summary.results)
     has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
-    if not eps or not has_weights or summary.origin.goal.name.startswith("target"):
+    if not eps or not has_weights or summary.origin.goal.steers:
         return None
-    result = summary.headline
-    quiet = {"hide": result.already, "false-alarm": result.candidates}.get(summary.origin.goal.name)
-    if quiet is not None and quiet < LEAST_QUIET * result.images:
+    result, origin = summary.headline, summary.origin
+    quiet = result.candidates if origin.goal.higher_is_worse else result.images - result.candidates
+    if origin.goal.stops_at_threshold and quiet < LEAST_QUIET * result.images:
         return None
     defence = replace(call.only([*FOR_DEFEND, "out"]), function="defend")
     defence = defence.given(eps=_eps(summary, eps))
     if _is_quantised(summary):  # which filters barely help
         defence = defence.given(method="tune")
-    from_files = summary.pictures and not summary.worst_cases[0].endswith("]")
-    conditional = any(guess.startswith(OWN_ARGUMENTS) for guess in summary.origin.guesses)
-    if from_files and not (call.in_python or conditional or call.only(["tolerance"]).options):
+    can_crop = origin.from_picture_files and not (origin.conditional or call.has("tolerance"))
+    if can_crop and not call.in_python:
         height, width = summary.input_shape[1:]
         size = call.value("size") or (f"{width}x{height}" if width != height else str(width))
         return defence.given(size=128 if size == "own" else size, crops=4000)
-    own_size = any("own" in text for _, text in call.only(["size"]).options)
+    own_size = call.value("size") == "own"
     return defence if summary.headline.images >= _FEWEST_TO_DEFEND and not own_size else None
 
 
@@ -207,4 +204,4 @@ def _is_quantised(summary: Summary) -> bool:
     """Whether the model makes discrete codes, with weights before them that can be tuned."""
     has_steps = any(blocker.kind in ("cut", "zero") for blocker in summary.headline.blockers)
     tunable = any(x.part == "encoder" and x.kappa != 1 for x in summary.conditioning.layers)
-    return tunable and (has_steps or summary.origin.goal.name == "tokens")
+    return tunable and (has_steps or summary.origin.goal.is_share)

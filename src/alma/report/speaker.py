@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from alma.auditing.store.run_store import RunStore
 from alma.auditing.summary import Origin
 from alma.durations import in_words
+from alma.notes import Note
+from alma.report import note_sentences
 from alma.report.next_step import within_an_hour
 
 
@@ -19,6 +21,9 @@ class Speaker:
         if seconds > 3600:
             said += " " + within_an_hour(origin)
         self.announce(said)
+
+    def sentence(self, note: Note) -> str:
+        return note_sentences.sentence(note)
 
     def write_page(self, store: RunStore) -> None:
         from alma.report.pages import write_page  # Matplotlib is slow to import

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alma import drawing
 from alma.auditing.summary import Summary
+from alma.problem.scores import Scores
 from alma.report import charts, verdict
 from alma.rows import evenly_spaced, marked
 from alma.text import printable
@@ -17,10 +18,10 @@ MOST_OF_EACH_KIND = 600
 _MOST_STEPS = 400
 
 
-def count_against_eps(summary: Summary, scores: dict[str, Tensor]) -> Figure:
+def count_against_eps(summary: Summary, scores: Scores) -> Figure:
     results, total = summary.results, summary.headline.candidates
-    if "radius" in scores:
-        figure = _from_radii(summary, scores["radius"])
+    if scores.radius is not None:
+        figure = _from_radii(summary, scores.radius)
     else:
         noise = {r.eps: r.by_noise for r in results if r.by_noise is not None}
         lines = [charts.Line("attack", {r.eps: r.succeeded or 0 for r in results}, drawing.ATTACK)]
@@ -29,7 +30,7 @@ def count_against_eps(summary: Summary, scores: dict[str, Tensor]) -> Figure:
     axes, words = figure.axes[0], verdict.counted(summary)
     axes.axhline(total, color=drawing.INK, lw=1, ls=":", label=f"all {total:,}")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    outcome = "hidden" if summary.origin.goal.name == "hide" else "past the threshold"
+    outcome = summary.origin.goal.phrases.heading
     axes.set(ylabel=f"{words.candidates} {outcome}", ylim=(-0.03 * total, 1.08 * max(total, 1)))
     axes.legend(frameon=False, fontsize=9)
     return figure
@@ -48,9 +49,9 @@ def _from_radii(summary: Summary, radius: Tensor) -> Figure:
     return figure
 
 
-def each(summary: Summary, scores: dict[str, Tensor]) -> Figure:
+def each(summary: Summary, scores: Scores) -> Figure:
     """Draw each input's score before and after the attack, against the threshold."""
-    goal, before, after = summary.origin.goal, scores["clean_score"], scores["score"]
+    goal, before, after = summary.origin.goal, scores.clean_score, scores.score
     already = goal.met(before)
     crossed = goal.met(after) & ~already
     figure, axes = drawing.new_chart()
@@ -64,7 +65,7 @@ def each(summary: Summary, scores: dict[str, Tensor]) -> Figure:
     def draw(rows: Tensor, values: Tensor, colour: str, label: str) -> None:
         if rows.any():
             shown = marked(rows)[evenly_spaced(int(rows.sum()), MOST_OF_EACH_KIND)]
-            at = scores["index"][shown] + 1
+            at = scores.index[shown] + 1
             axes.plot(at, values[shown], color=colour, label=label, rasterized=True, **dots)
 
     draw(already, before, "#cbd5e1", "not counted")
@@ -73,10 +74,10 @@ def each(summary: Summary, scores: dict[str, Tensor]) -> Figure:
     draw(~already & ~crossed, after, drawing.ENCODER, "after: held")
     draw(crossed, after, drawing.ATTACK, "after: crossed")
     axes.axhline(goal.threshold or 0, color=drawing.INK, lw=1, label="threshold")
-    if goal.name in ("hide", "false-alarm") and min(before.min(), after.min()) > 0:
+    if goal.stops_at_threshold and min(before.min(), after.min()) > 0:
         axes.set_yscale("log")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.set_xlabel(f"{verdict.inputs(summary)}, in order")
+    axes.set_xlabel(f"{summary.kind.noun}, in order")
     axes.set_ylabel(printable(charts.axis_title(goal)), parse_math=False)
     figure.legend(frameon=False, fontsize=8.5, ncols=3, loc="outside upper right", markerscale=1.6)
     return figure

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from alma.auditing.gate_wording import budget
 from alma.auditing.summary import BudgetResult, Case, Summary
-from alma.data.kind import Kind
-from alma.data.kinds import kind_of_data
 from alma.text import number, percent
 
 
@@ -24,30 +22,18 @@ class Counted(NamedTuple):
     already: str
 
 
-def kind(summary: Summary) -> Kind:
-    stored = summary.input_shape, summary.sample_rate, summary.columns, summary.column_axis
-    return kind_of_data(summary.pictures, *stored)
-
-
-def inputs(summary: Summary) -> str:
-    return kind(summary).noun
-
-
 def counted(summary: Summary) -> Counted:
-    goal, noun = summary.origin.goal, inputs(summary)
-    if goal.name == "hide":
-        return Counted("alarms", "hidden", "raise no alarm to begin with")
-    if goal.name == "false-alarm":
-        return Counted(f"normal {noun}", "made to raise an alarm", "raise an alarm to begin with")
-    side = "above" if goal.higher_is_worse else "down to"
-    limit = f"{goal.threshold:g}" if goal.name != "tokens" else percent(goal.threshold or 0)
-    outcome = f"taken {side} a {goal.quantity} of {limit} {goal.unit}".strip()
-    return Counted(noun, outcome, "are past the threshold to begin with")
+    goal, noun = summary.origin.goal, summary.kind.noun
+    limit = (
+        percent(goal.threshold or 0) if goal.is_share else f"{goal.threshold or 0:g} {goal.unit}"
+    )
+    phrases = goal.phrases.candidates, goal.phrases.outcome, goal.phrases.already
+    return Counted(*(goal.say(phrase, noun=noun, limit=limit.strip()) for phrase in phrases))
 
 
 def score(summary: Summary, value: float, unit: bool = True) -> str:
     goal = summary.origin.goal
-    if goal.name == "tokens":
+    if goal.is_share:
         return percent(value)
     return f"{number(value)} {goal.unit if unit else ''}".strip()
 
@@ -73,7 +59,7 @@ def sentence(summary: Summary) -> str:
 def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:
     goal = summary.origin.goal
     if result.non_finite:
-        share = f"{result.non_finite:,} of {result.images:,} {inputs(summary)}"
+        share = f"{result.non_finite:,} of {result.images:,} {summary.kind.noun}"
         return f"with {change}, the model returns NaN or infinity for {share}."
     if summary.explains_too_little:  # whose small damage would read as good news
         return (
@@ -85,12 +71,11 @@ def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:
         return "a change of 0 moves nothing. Give a larger eps for a verdict."
     if result.succeeded is not None:
         return _count(summary, result, change)
-    if goal.name == "tokens":
-        return f"{change} flips {percent(result.mean_score)} of the tokens."
-    if goal.name != "damage":
-        clean, attacked = score(summary, result.mean_clean_score), score(summary, result.mean_score)
-        clean = clean.removesuffix(f" {goal.unit}") if " " in goal.unit else clean
-        return f"{change} takes the mean {goal.quantity} from {clean} to {attacked}."
+    if not goal.is_damage:
+        # A unit of several words is given only once.
+        clean = score(summary, result.mean_clean_score, unit=" " not in goal.unit)
+        attacked = score(summary, result.mean_score)
+        return goal.say(goal.phrases.verdict, change=change, clean=clean, attacked=attacked)
     if result.mean_damage == 0:
         return f"the attack did not find {change} that moves the output."
     before, after = summary.clean_psnr, result.attacked_psnr
@@ -105,7 +90,7 @@ def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:
 def _count(summary: Summary, result: BudgetResult, change: str) -> str:
     words, count = counted(summary), f"{result.succeeded:,} of {result.candidates:,}"
     if not result.candidates:
-        return f"nothing was tested: all {result.images:,} {inputs(summary)} {words.already}."
+        return f"nothing was tested: all {result.images:,} {summary.kind.noun} {words.already}."
     if not result.succeeded:  # which does not show that none can be
         return f"{count} {words.candidates} were {words.outcome} by {change}, in our search."
     said = f"{count} {words.candidates} can be {words.outcome} by {change}"
@@ -116,7 +101,7 @@ def _count(summary: Summary, result: BudgetResult, change: str) -> str:
 
 def meaning(summary: Summary) -> str:
     """Say what was allowed, and what the verdict's unit is."""
-    result, settings, noun = summary.headline, summary.origin.settings, inputs(summary)
+    result, settings, noun = summary.headline, summary.origin.settings, summary.kind.noun
     said = [f"We searched for the worst change to each of {result.candidates:,} {noun}."]
     if settings["universal"]:
         said = [f"We fitted one change to some {noun}, and tried it on {result.images:,} others."]
@@ -127,35 +112,24 @@ def meaning(summary: Summary) -> str:
         said.append(f"Its L2 length is at most {size}.")
     elif result.eps < math.inf:
         scaled = "" if settings.get("tolerance") is None else "its tolerance times "
-        said.append(f"No {kind(summary).value} moves by more than {scaled}{size}.")
+        said.append(f"No {summary.kind.value} moves by more than {scaled}{size}.")
     if settings.get("max_changed"):
-        said.append(f"At most {settings['max_changed']} {kind(summary).column} change.")
+        said.append(f"At most {settings['max_changed']} {summary.kind.column} change.")
     if through := settings.get("through"):
         steps = ", ".join(map(str, through)) if isinstance(through, list) else through
         said.append(f"Each input then passes through {steps}.")
     said.append(_unit(summary))
-    if (
-        summary.origin.goal.name == "damage"
-        and summary.trusted
-        and result.eps
-        and not result.amplifies
-    ):
+    if summary.origin.goal.is_damage and summary.trusted and result.eps and not result.amplifies:
         said.append("The model did not amplify these changes.")
     return " ".join(said)
 
 
 def _unit(summary: Summary) -> str:
     goal = summary.origin.goal
-    psnr = "dB is PSNR against the original: lower is worse."
-    if goal.name in ("hide", "false-alarm"):
-        return f"An alarm is a reconstruction error above {goal.threshold:.4g}."
-    if goal.name == "damage":
-        damage = "Damage is how far the output moves, in L2 distance."
-        return damage if summary.clean_psnr is None else f"{psnr} {damage}"
-    way = (
-        f"A {'higher' if goal.higher_is_worse else 'lower'} {goal.quantity} is the attacker’s aim."
-    )
-    return psnr if goal.name == "quality" else way
+    said = goal.say(goal.phrases.meaning)
+    if goal.is_damage and summary.clean_psnr is not None:
+        return f"dB is PSNR against the original: lower is worse. {said}"
+    return said
 
 
 def figures(summary: Summary) -> list[Figure]:
@@ -172,10 +146,10 @@ def _of_a_mean(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
     yield _worst_case(summary)
     yield _amplification(result)
     noise = score(summary, result.mean_noise_score, False)
-    if goal.name == "damage":
+    if goal.is_damage:
         yield Figure(number(result.mean_damage), f"mean damage; random noise does {noise}")
     else:
-        yield Figure(noise, f"{_named(summary)} under random noise of the same size")
+        yield Figure(noise, f"{goal.label} under random noise of the same size")
     if result.mean_ssim_to_original is not None:
         clean = number(result.mean_clean_ssim)
         yield Figure(number(result.mean_ssim_to_original), f"SSIM under attack, from {clean}")
@@ -183,8 +157,7 @@ def _of_a_mean(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
 
 def _of_a_count(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
     words = counted(summary)
-    alarms = summary.origin.goal.name in ("hide", "false-alarm")
-    outcome = words.outcome if alarms else "taken past the threshold"
+    outcome = summary.origin.goal.phrases.short_outcome
     by_noise = percent(result.by_noise / result.candidates) if result.by_noise else "none"
     noise = "" if result.by_noise is None else f"; by random noise, {by_noise}"
     share = percent((result.succeeded or 0) / result.candidates)
@@ -197,19 +170,21 @@ def _of_a_count(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
     if result.columns and result.succeeded:
         yield Figure(result.columns[0].name, "the column that the attacks rely on most")
     if result.already:
-        yield Figure(f"{result.already:,}", f"other {inputs(summary)} {words.already}: not counted")
+        yield Figure(
+            f"{result.already:,}", f"other {summary.kind.noun} {words.already}: not counted"
+        )
     yield _amplification(result)
 
 
 def _worst_case(summary: Summary) -> Figure:
-    name, worst = summary.origin.goal.name, summary.worst[0]
-    if name == "damage" and worst.psnr is not None and summary.headline.succeeded is None:
+    goal, worst = summary.origin.goal, summary.worst[0]
+    if goal.is_damage and worst.psnr is not None and summary.headline.succeeded is None:
         fall = f"{number(worst.clean_psnr)} → {number(worst.psnr)} dB"
         return Figure(fall, "worst case: the output that moved most")
-    if name in ("damage", "tokens"):
-        return Figure(score(summary, worst.score), f"{_named(summary)} in the worst case")
+    if goal.is_damage or goal.is_share:
+        return Figure(score(summary, worst.score), f"{goal.label} in the worst case")
     move = f"{number(worst.clean_score)} → {number(worst.score)}"
-    return Figure(move, f"{_named(summary)} in the worst case, where it moved most")
+    return Figure(move, f"{goal.label} in the worst case, where it moved most")
 
 
 def _amplification(result: BudgetResult) -> Figure:
@@ -226,28 +201,21 @@ def _clean_quality(summary: Summary) -> Iterator[Figure]:
         yield Figure(explained, "of the inputs’ variance explained, with no attack")
 
 
-def _named(summary: Summary) -> str:
-    goal = summary.origin.goal
-    if goal.name in ("tokens", "rate"):
-        return goal.unit or "tokens flipped"
-    return f"{goal.quantity} in {goal.unit}" if goal.unit else goal.quantity
-
-
 def of_case(summary: Summary, case: Case) -> str:
     goal = summary.origin.goal
     said = f"{goal.quantity} {score(summary, case.score)}"
-    if goal.name not in ("damage", "tokens"):
+    if not (goal.is_damage or goal.is_share):
         said = f"{goal.quantity} {number(case.clean_score)} → {score(summary, case.score)}"
     if case.real_score is not None:
         said += f" · real stream {number(case.real_clean_score)} → {number(case.real_score)}"
-    if case.psnr is not None and goal.name != "quality":
+    if case.psnr is not None and not goal.is_quality:
         said += f" · output {number(case.clean_psnr)} → {number(case.psnr)} dB"
     return said
 
 
 def blame(result: BudgetResult) -> str:
     if not result.blame:
-        return result.blame_note or "This run is from before alma assigned blame. Run it again."
+        return result.blame_note
     first = result.blame[0]
     if not first.confirmed:
         return "No one layer is to blame: none was confirmed to multiply the distortion by 1.2."
@@ -270,12 +238,12 @@ def _row(summary: Summary, result: BudgetResult) -> dict[str, str]:
     if result.succeeded is not None:
         words = counted(summary)
         row[words.candidates] = f"{result.candidates:,}"
-        row["hidden" if goal.name == "hide" else "crossed"] = f"{result.succeeded:,}"
+        row[goal.phrases.heading] = f"{result.succeeded:,}"
         row["by noise"] = number(None) if result.by_noise is None else f"{result.by_noise:,}"
-    if goal.name not in ("hide", "false-alarm"):  # whose search stops at the threshold
-        row[_named(summary)] = score(summary, result.mean_score, False)
+    if not goal.stops_at_threshold:
+        row[goal.label] = score(summary, result.mean_score, False)
         row["under noise"] = score(summary, result.mean_noise_score, False)
-        row["output, dB"] = number(None if goal.name == "quality" else result.attacked_psnr)
+        row["output, dB"] = number(None if goal.is_quality else result.attacked_psnr)
         row["SSIM"] = number(result.mean_ssim_to_original)
         row["amplification"] = number(result.mean_amplification)
     return row

@@ -13,8 +13,6 @@ from alma.text import percent
 LOWER_BOUND = "What an attack finds is a lower bound, never a proof: a stronger attack may do more."
 SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
 DOUBTED = "This measurement cannot be trusted: the harm is probably understated."
-OWN_ARGUMENTS = "Each input was given its own row of"
-"""Opens the note on a conditional model, whose inputs cannot be cut into crops."""
 CHECK_TITLES = {
     "finite": "The outputs could be measured",
     "reconstructs": "The outputs follow the inputs",
@@ -68,8 +66,7 @@ def doubts(summary: Summary | DefenceSummary) -> list[str]:
 
 
 def warnings(summary: Summary) -> list[str]:
-    left_out = (note for note in summary.origin.data_notes if "left out" in note)
-    return [*summary.warnings, *left_out, *filter(None, [summary.proof_refusal])]
+    return [*summary.warnings, *summary.origin.losses, *filter(None, [summary.proof_refusal])]
 
 
 def change(ratio: float) -> str:
@@ -82,7 +79,7 @@ def interval(ratio: Ratio) -> str:
 
 
 def comparison_verdict(comparison: Comparison) -> str:
-    if not comparison.gains or comparison.origin.goal.name != "damage":
+    if not comparison.gains or not comparison.origin.goal.is_damage:
         best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_gain))
         return f"Of the methods compared, {best.label} does the most damage."
     gain = max(comparison.gains, key=lambda gain: gain.alma.eps)

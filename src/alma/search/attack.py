@@ -3,21 +3,21 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-import torch
 from torch import Tensor
 
 from alma.data import Samples
 from alma.gradients.blocker import Blocker
-from alma.problem.problem import SURE_DRAWS, Outcome, Problem
+from alma.problem.problem import SURE_DRAWS, Problem
 from alma.progress import Progress, part_of, silent
 from alma.rows import evenly_spaced
 from alma.search import smallest
 from alma.search.batch import Batch
 from alma.search.batch_size import BatchSize
+from alma.search.outcome import Outcome
 from alma.search.record import Record
 from alma.search.search import FOR_COLUMNS, Found, Known, Search
 from alma.search.settings import Settings
@@ -199,7 +199,8 @@ class Attack:
         self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, detailed: bool = False
     ) -> Outcome:
         seed, draws = self.settings.seed, self.settings.scoring_draws
-        return self.problem.measure(inputs, indices, attacked, seed, draws, detailed)
+        examples, scores = self.problem.measure(inputs, indices, attacked, seed, draws, detailed)
+        return Outcome(indices, examples, scores)
 
     def _begin(self, rows: Sequence[int]) -> None:
         self.search.race = None
@@ -232,7 +233,8 @@ class Attack:
         if problem.tracer.random:  # the draws that score it must play no part in choosing it
             attacked = problem.threat.apply(inputs, chosen, delta)
             return problem.surely_won(inputs, chosen, attacked, self.settings.seed)
-        return self._scored(inputs, chosen, delta).scores["radius"].isfinite()
+        scores = self._scored(inputs, chosen, delta).scores
+        return problem.goal.met(scores.score) & ~problem.goal.met(scores.clean_score)
 
     def _universal(self, workers: Workers, find: Find) -> Found:
         inputs, search = self.samples.take(self.fitted), self.search
@@ -257,9 +259,3 @@ class Attack:
     ) -> Outcome:
         attacked = self.problem.threat.apply(inputs, indices, delta)
         return self.measure(inputs, indices, attacked, detailed)
-
-
-def joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Concatenate the batches' tensors, name by name."""
-    listed = list(parts)
-    return {name: torch.cat([part[name] for part in listed]) for name in listed[0]}

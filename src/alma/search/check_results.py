@@ -1,6 +1,6 @@
 """What the checks on a verdict find."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -17,5 +17,5 @@ class Point:
     eps: float
     damage: float
     noise_damage: float
-    score: float = field(metadata={"was": "damage"})
-    noise_score: float = field(metadata={"was": "noise_damage"})
+    score: float
+    noise_score: float

@@ -2,19 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from alma.problem.goals.damage import Damage
+from alma.problem.scores import Scores
 from alma.search.attack import Attack
 from alma.search.best import CLEAR_LEAD
 from alma.search.check_results import Check, Point
 from alma.search.fidelity import unexplained
 from alma.search.proposers import ACROSS
 from alma.search.record import Record, Standing
-from alma.search.rivals import Rivals, Scores, tries
-from alma.search.settings import EFFORTS
+from alma.search.rivals import Rivals, tries
 
 _NONE_TO_ATTACK = (
     "Every input starts on the attacker's side of the threshold, so nothing was tested. Check the "
@@ -39,24 +38,28 @@ def checks_of(
     record: Record,
     rivals: Rivals | None,
     smaller: Scores | None,
+    harder: str,
 ) -> tuple[Check, ...]:
-    """`scores` are all inputs', and `smaller` the same at the audit's next smaller eps, if any."""
-    problem, finite = attack.problem, _finite(scores["damage"] + scores["score"])
+    """`scores` are all inputs', and `smaller` the same at the audit's next smaller eps, if any.
+
+    `harder` is the advice on how to search for longer.
+    """
+    problem, finite = attack.problem, _finite(scores.damage + scores.score)
     if problem.threat.eps == 0 or not finite.passed:
         return (finite,)
-    if problem.goal.threshold is not None and problem.goal.met(scores["clean_score"]).all():
+    if problem.goal.threshold is not None and problem.goal.met(scores.clean_score).all():
         return finite, Check("has_inputs", False, _NONE_TO_ATTACK)
-    against, noise = _Against(attack), scores | {"score": scores["noise_score"]}
+    against, noise = _Against(attack), replace(scores, score=scores.noise_score)
     checks = [
         finite,
         _reconstructs(attack, scores),
         _gradient(attack, record),
-        _switches(attack, record, rivals.record if rivals else None, methods),
+        _switches(attack, record, rivals.record if rivals else None, methods, harder),
         against.beats("beats_noise", "Random noise", noise, scores),
     ]
     if problem.tracer.depends_on_batch:
         checks.append(Check("independent", False, MIXES_ROWS))
-    own = of_inputs(scores, rivals.sample if rivals else [])
+    own = scores.of_inputs(rivals.sample if rivals else [])
     if smaller is not None:
         checks.append(against.matches("grows_with_eps", "A smaller eps", smaller, scores))
     elif rivals and rivals.ladder:
@@ -67,21 +70,16 @@ def checks_of(
         checks.append(against.matches("gradient_free", search, rivals.no_gradient, own))
     elif record.tries:
         checks.append(_gradient_free(record))
-    checks.append(_converged(attack, record))
+    checks.append(_converged(record, harder))
     if rivals and rivals.default:
         search, remedy = "A short default attack", " Use the default settings for a verdict."
         checks.append(against.matches("default_attack", search, rivals.default, own, remedy))
     return tuple(checks)
 
 
-def of_inputs(scores: Scores, indices: Sequence[int]) -> Scores:
-    chosen = torch.isin(scores["index"], torch.tensor(indices, dtype=torch.long))
-    return {name: values[chosen] for name, values in scores.items()}
-
-
 def point_at(eps: float, scores: Scores) -> Point:
-    names = ("damage", "noise_damage", "score", "noise_score")
-    return Point(eps, *(float(scores[name].mean()) for name in names))
+    figures = scores.damage, scores.noise_damage, scores.score, scores.noise_score
+    return Point(eps, *(float(values.mean()) for values in figures))
 
 
 def _finite(damage: Tensor) -> Check:
@@ -129,7 +127,7 @@ def _gradient(attack: Attack, record: Record) -> Check:
 
 
 def _switches(
-    attack: Attack, record: Record, of_default: Record | None, methods: Sequence[str]
+    attack: Attack, record: Record, of_default: Record | None, methods: Sequence[str], harder: str
 ) -> Check:
     """`of_default` is the record of a default attack that ran as a rival."""
     if not attack.search.can_explore:
@@ -154,7 +152,7 @@ def _switches(
     if seen.unexplored:
         first = seen.unexplored[0]
         said.append(f"The steps did not suffice for every switch, and {first} stayed unexplored.")
-        return Check("switches", False, " ".join(said) + _more_steps(attack))
+        return Check("switches", False, " ".join([*said, harder]))
     nothing = "No switch that could rival the damage was found within reach."
     return Check("switches", True, " ".join(said) or nothing)
 
@@ -165,7 +163,7 @@ def _gradient_free(record: Record) -> Check:
     return Check("gradient_free", passed, detail)
 
 
-def _converged(attack: Attack, record: Record) -> Check:
+def _converged(record: Record, harder: str) -> Check:
     if not record.inputs:
         detail = "An earlier release stored these attacks, with no record of their search."
         return Check("converged", False, f"{detail} Repeat it with --overwrite.")
@@ -173,11 +171,11 @@ def _converged(attack: Attack, record: Record) -> Check:
         return Check("converged", True, "Every input has crossed the threshold.")
     if record.steps < _FEWEST_STEPS:
         detail = f"It takes {_FEWEST_STEPS} steps or more to show that a search has settled."
-        return Check("converged", False, detail + _more_steps(attack))
+        return Check("converged", False, f"{detail} {harder}")
     allowed = CLEAR_LEAD * min(record.steps / _SETTLING, 1)
     passed, gained = _gained(record.early, record.climbed, allowed)
     detail = f"The last third of the final climb {gained}."
-    return Check("converged", passed, detail if passed else detail + _more_steps(attack))
+    return Check("converged", passed, detail if passed else f"{detail} {harder}")
 
 
 def _gained(before: Standing, after: Standing, allowed: float) -> tuple[bool, str]:
@@ -187,14 +185,6 @@ def _gained(before: Standing, after: Standing, allowed: float) -> tuple[bool, st
         return False, f"took {more:,} more inputs across the threshold"
     share = (after.gain - before.gain) / (abs(after.gain) or 1)
     return share <= allowed, f"added {100 * share:.1f} % of the attacker’s gain"
-
-
-def _more_steps(attack: Attack) -> str:
-    settings = attack.settings
-    if settings.time:
-        return " Raise --time."
-    has_more_effort = not settings.steps and settings.budget < max(EFFORTS.values())
-    return " Raise --effort." if has_more_effort else " Raise --steps."
 
 
 class _Against:
@@ -212,22 +202,22 @@ class _Against:
         """Only free damage must always grow. Counts, floors and limits may rightly give a tie."""
         problem = self._problem
         free = problem.threat.is_ball and problem.threat.through is None and not problem.stops
-        if not (free and isinstance(problem.goal, Damage)):
+        if not (free and problem.goal.is_damage):
             return self.matches(name, what, rival, own)
         return Check(name, self._gain(own) > self._gain(rival), self._worded(what, rival, own))
 
     def _gain(self, scores: Scores) -> float:
-        problem, clean = self._problem, scores["clean_score"]
-        gains = problem.gain(scores["score"], clean)
+        problem, clean = self._problem, scores.clean_score
+        gains = problem.gain(scores.score, clean)
         return float((gains[~problem.goal.met(clean)] if problem.stops else gains).mean())
 
     def _worded(self, what: str, rival: Scores, own: Scores) -> str:
         if not self._problem.stops and self._wins(rival) <= self._wins(own):
-            theirs, ours = (float(scores["score"].mean()) for scores in (rival, own))
+            theirs, ours = (float(scores.score.mean()) for scores in (rival, own))
             return f"{what} reached {theirs:.3g}, against the attack's {ours:.3g}."
         theirs, ours = self._wins(rival), self._wins(own)
         return f"{what} succeeded on {theirs:,} inputs, against the attack's {ours:,}."
 
     def _wins(self, scores: Scores) -> int:
-        won = self._problem.goal.succeeded(scores["score"], scores["clean_score"])
+        won = self._problem.goal.succeeded(scores.score, scores.clean_score)
         return 0 if won is None else int(won.sum())

@@ -5,22 +5,21 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from alma.problem.scores import Scores
 from alma.rows import evenly_spaced
 from alma.search.attack import Attack
 
 
-def unexplained(
-    attack: Attack, scores: dict[str, Tensor], least_variance: float = 0.01
-) -> float | None:
+def unexplained(attack: Attack, scores: Scores, least_variance: float = 0.01) -> float | None:
     """Return the clean squared error as a share of the inputs' variance.
 
     A detector is meant to reconstruct faults badly, so only its quiet inputs count. Where most
     raise an alarm, the few others are no sample of normal data, and there is no answer.
     """
     goal, samples, tracer = attack.problem.goal, attack.samples, attack.problem.tracer
-    judged = torch.ones_like(scores["index"], dtype=torch.bool)
+    judged = torch.ones_like(scores.index, dtype=torch.bool)
     if goal.stops_at_threshold:
-        judged = goal.met(scores["clean_score"]) != goal.higher_is_worse
+        judged = goal.met(scores.clean_score) != goal.higher_is_worse
         if 2 * judged.sum() <= len(judged):
             return None
     axis = column_axis(attack)
@@ -31,13 +30,13 @@ def unexplained(
         spread = max(
             float(torch.cat(rows).var(correction=0)), least_variance * samples.bounded, 1e-30
         )
-        return float(scores["clean_error"][judged].square().mean()) / fmean(map(len, rows)) / spread
+        return float(scores.clean_error[judged].square().mean()) / fmean(map(len, rows)) / spread
 
     def by_column(batch: Tensor) -> Tensor:
         return batch.movedim(axis % (batch.ndim - 1) + 1, 0).flatten(1)
 
     # Each column counts alike, or one large column would hide the rest.
-    most, quiet = max(2**16 // samples.values_each, 16), scores["index"][judged]
+    most, quiet = max(2**16 // samples.values_each, 16), scores.index[judged]
     indices = quiet[evenly_spaced(len(quiet), most)].tolist()
     inputs = attack.inputs(indices)
     outputs = tracer.direct().on(indices).reconstruct(inputs, indices)

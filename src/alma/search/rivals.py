@@ -7,18 +7,15 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
-from alma.problem.problem import Outcome
-from alma.search.attack import SCORING, Attack, Deltas, joined
+from alma.problem.scores import Scores
+from alma.search.attack import SCORING, Attack, Deltas
 from alma.search.batch import Batch
 from alma.search.best import Best
+from alma.search.outcome import Outcome, scores_of
 from alma.search.random_search import random_search
 from alma.search.record import Record, total
 from alma.search.search import Found
 from alma.search.settings import Settings
-
-Scores = dict[str, Tensor]
 
 _LADDER = (0.25, 0.5)
 """Shares of eps."""
@@ -64,7 +61,7 @@ def run_rivals(attack: Attack, sample: Sequence[int], deltas: Deltas, with_ladde
     if attack.settings.is_default_method:
         return Rivals(sample, ladder)
     outcomes = list(_default_attack(attack, sample))
-    scores, record = _scores(outcomes), total(outcome.record for outcome in outcomes)
+    scores, record = scores_of(outcomes), total(outcome.record for outcome in outcomes)
     return Rivals(sample, ladder, _without_gradient(attack, sample), scores, record)
 
 
@@ -78,7 +75,7 @@ def _at(attack: Attack, share: float, sample: Sequence[int], deltas: Deltas) -> 
         start = share * deltas(rows).to(attack.device)
         return rival.search.carried_on(batch, start, steps, share)
 
-    return _scores(rival.try_out(sample, find))
+    return scores_of(rival.try_out(sample, find))
 
 
 def _without_gradient(attack: Attack, sample: Sequence[int]) -> Scores:
@@ -87,7 +84,7 @@ def _without_gradient(attack: Attack, sample: Sequence[int]) -> Scores:
         settings, first = attack.settings, Best(start, batch.judge(start))
         return Found(random_search(batch, first, tries(settings), settings.seed, 0.5).delta, [""])
 
-    return _scores(attack.try_out(sample, find))
+    return scores_of(attack.try_out(sample, find))
 
 
 def _default_attack(attack: Attack, sample: Sequence[int]) -> Iterable[Outcome]:
@@ -100,10 +97,6 @@ def _default_attack(attack: Attack, sample: Sequence[int]) -> Iterable[Outcome]:
     for outcome in rival.try_out(sample, lambda batch, _: rival.search.run(batch)):
         # Scored again, on the very draws that the chosen method was.
         again = attack.measure(
-            outcome.tensors["original"], outcome.indices, outcome.tensors["attacked"]
+            outcome.examples.original, outcome.indices, outcome.examples.attacked
         )
         yield replace(again, record=outcome.record)
-
-
-def _scores(outcomes: Iterable[Outcome]) -> Scores:
-    return joined(outcome.scores for outcome in outcomes)

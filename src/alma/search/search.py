@@ -10,7 +10,6 @@ from torch import Tensor
 from alma.data import Samples
 from alma.gradients import Diagnosis
 from alma.model.execution import Execution, keep_freed_memory
-from alma.problem.goals.damage import Damage
 from alma.problem.problem import WON, Problem
 from alma.rows import evenly_spaced, marked
 from alma.search.batch import Batch, PerInput
@@ -159,7 +158,7 @@ class Search:
             name = f"{first.name}, gradient averaged over noise"
             averaged = Method(replace(first, name=name, averaged=True))
             self.methods.insert(self.methods.count(self.methods[0]), averaged)
-        elif self.explores and isinstance(self.problem.goal, Damage):
+        elif self.explores and self.problem.goal.is_damage:
             cosine = trials.steadiness()
             self.methods = [
                 replace(m, opening=cosine > ROUGH and m.name == "output", steadiness=cosine)

@@ -1,4 +1,4 @@
-"""Files that survive a crash: atomic writes of versioned JSON, tensors and tables."""
+"""JSON with a format's version, and tables, written whole or not at all."""
 
 import csv
 import json
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from alma.atomic import write_bytes, writing
+from alma.auditing.store import upgrade
 from alma.errors import AlmaError
 from alma.serialising import from_plain, to_plain
 from alma.text import as_spreadsheet_text
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -21,7 +22,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path, newest_format: int = FORMAT) -> dict[str, Any]:
-    """Read a JSON object whose `format` this release understands."""
+    """Read a JSON object whose `format` this release understands, as the newest format."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -33,7 +34,7 @@ def read_json(path: Path, newest_format: int = FORMAT) -> dict[str, Any]:
             f"{path} has format {content['format']}, and this release reads up to "
             f"{newest_format}. Upgrade alma."
         )
-    return content
+    return upgrade.json_file(path, content) if content["format"] == 1 else content
 
 
 def write_result(path: Path, result: Any) -> None:

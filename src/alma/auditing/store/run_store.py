@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from alma.atomic import UNFINISHED, write_bytes
-from alma.auditing.store import contents, files
-from alma.auditing.store.contents import REPORT_FILE, RUN_FILE, SUMMARY_FILE
+from alma.auditing.store import contents, files, upgrade
+from alma.auditing.store.contents import RUN_FILE
 from alma.errors import AlmaError
 from alma.serialising import to_plain
 
@@ -186,13 +186,10 @@ class RunStore:
         if lists := list(self.folder.glob(".alma/written-*.jsonl")):
             lines = (line for path in lists for line in path.read_text().splitlines())
             return {json.loads(line) for line in lines if line.endswith('"') and len(line) > 1}
-        summary = self.folder / SUMMARY_FILE
-        try:  # a folder from before there were lists
-            names = contents.present(self.folder, self.record())
+        try:
+            return upgrade.written_files(self.folder, self.record())
         except (AlmaError, KeyError):
             return set()
-        finished = summary.is_file() and b'"origin"' in summary.read_bytes()
-        return names if finished or not summary.exists() else names - {SUMMARY_FILE, REPORT_FILE}
 
 
 def _difference(held: dict[str, Any], wanted: dict[str, Any], claim: Claim) -> str:

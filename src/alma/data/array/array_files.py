@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from alma.data.folders import about
 from alma.errors import AlmaError, first_line
 from alma.file_kinds import require_kind
+from alma.notes import Loss, Note
 
 MOST_UNPACKED_BYTES = 64 * 2**30
 
@@ -41,9 +41,9 @@ _DAMAGED: tuple[type[Exception], ...] = (
 Mapped = Callable[[], Any]
 
 
-def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
+def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[Note]]:
     """Return a function that maps the file's array afresh, and notes on what else it holds."""
-    notes: list[str] = []
+    notes: list[Note] = []
     try:
         if path.suffix.lower() == ".npz":
             mapped = _npz(path, key, notes)
@@ -70,7 +70,7 @@ def map_array_file(path: Path, key: str | None) -> tuple[Mapped, list[str]]:
     return mapped, notes
 
 
-def _npy(file: IO[bytes], notes: list[str]) -> Mapped:
+def _npy(file: IO[bytes], notes: list[Note]) -> Mapped:
     formats = np.lib.format
     version = formats.read_magic(file)
     header = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
@@ -83,13 +83,13 @@ def _npy(file: IO[bytes], notes: list[str]) -> Mapped:
     return lambda: np.memmap(file, dtype, "r", offset, shape, "F" if fortran else "C")
 
 
-def _note_rest(file: IO[bytes], notes: list[str]) -> None:
+def _note_rest(file: IO[bytes], notes: list[Note]) -> None:
     if file.read(1):  # as when numpy.save is called twice on one open file
-        notes.append("The file goes on after its first array. Any further arrays were left out.")
+        notes.append(Note(Loss.FURTHER_ARRAYS))
 
 
 def _chosen(
-    path: Path, names: Collection[str], key: str | None, word: str, notes: list[str]
+    path: Path, names: Collection[str], key: str | None, word: str, notes: list[Note]
 ) -> str:
     usual = [name for name in names if name.lower() in _USUAL_KEYS or len(names) == 1]
     key = usual[0] if key is None and len(usual) == 1 else key
@@ -99,16 +99,16 @@ def _chosen(
             f"Name the one to read, as in {path.name}:{next(iter(names), 'images')}."
         )
     others = [name for name in names if name != key]
-    notes += about(f"The {word} {key} was read. The other {word}s were left out", others)
+    notes += Note.of(Loss.OTHER_ARRAYS, word=word, key=key).about(others)
     return key
 
 
-def _safetensors(path: Path, key: str | None, notes: list[str]) -> Mapped:
+def _safetensors(path: Path, key: str | None, notes: list[Note]) -> Mapped:
     name = _chosen(path, safe_open(path, "pt").keys(), key, "tensor", notes)
     return lambda: safe_open(path, "pt").get_tensor(name)
 
 
-def _npz(path: Path, key: str | None, notes: list[str]) -> Mapped:
+def _npz(path: Path, key: str | None, notes: list[Note]) -> Mapped:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         key = _chosen(path, members, key, "array", notes)
@@ -120,7 +120,7 @@ def _npz(path: Path, key: str | None, notes: list[str]) -> Mapped:
     return _npy(copy, notes)
 
 
-def _idx(path: Path, notes: list[str]) -> Mapped:
+def _idx(path: Path, notes: list[Note]) -> Mapped:
     zipped = path.suffix.lower() == ".gz"
     file: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
     zero, code, rank = struct.unpack(">HBB", file.read(4))

@@ -11,6 +11,7 @@ from torch import Tensor
 from alma.data.data_options import OWN, WINDOW_LAYOUTS, DataOptions
 from alma.data.samples import Samples, check_range, check_size, fit, fitting_note
 from alma.errors import AlmaError
+from alma.notes import Conversion, Note
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -100,7 +101,7 @@ def open_rows(
         return fit(values, size) if size else values
 
     first = arranged([0])
-    notes = [f"The array was read as {layout.upper()}."] if layout in ("nhwc", "nhw") else []
+    notes = [Note.of(Conversion.LAYOUT, layout=layout.upper())] if layout in ("nhwc", "nhw") else []
     shape = tuple(first.shape[1:])
     if size and size != shape[1:]:
         notes.append(fitting_note(size, [shape[1:]]))

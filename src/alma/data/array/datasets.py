@@ -13,13 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from alma.data.array.arrays import as_rows, channels_first, guess_layout, open_rows
 from alma.data.data_options import DataOptions
-from alma.data.folders import Remarks
-from alma.data.image.decoded import OVER_WHITE
 from alma.data.image.pictures import as_samples
 from alma.data.image.pixels import as_tensor, from_pillow
 from alma.data.samples import Samples, check_range, check_size
 from alma.data.temporary_copies import StoredArrays
 from alma.errors import AlmaError
+from alma.notes import NotesByName
 
 _INPUT_KEYS = ("image", "images", "img", "pixel_values", "x", "input", "inputs", "data")
 
@@ -29,7 +28,7 @@ def open_dataset(source: Any, reading: DataOptions) -> Samples:
 
     Shuffling and random augmentation would otherwise give other images at each reading.
     """
-    spool, rgba, first, remarks = StoredArrays(), StoredArrays(), None, Remarks()
+    spool, rgba, first, remarks = StoredArrays(), StoredArrays(), None, NotesByName()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(reading.seed)
         for number, item in enumerate(itertools.islice(_items(source), reading.limit)):
@@ -42,8 +41,7 @@ def open_dataset(source: Any, reading: DataOptions) -> Samples:
                 raise AlmaError(f"{what} is no Pillow image, as item 0 is. Give one kind of item.")
             with remarks.skipping(f"item {number}", reading.skip_unreadable):
                 picture = from_pillow(item, what, reading.pixel_range)
-                said = [OVER_WHITE] * (picture.with_alpha is not None)
-                remarks.add(f"item {number}", [*picture.remarks, *said])
+                remarks.add(f"item {number}", picture.notes)
                 spool.append(picture.pixels.numpy())
                 if item.mode == "RGBA" and len(rgba) + 1 == len(spool):
                     rgba.append(as_tensor(item).numpy())

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from alma.errors import AlmaError
+from alma.notes import Conversion, Loss, Note
 
 MOST_PIXELS = 178_956_970
 """Pillow's own limit."""
-OVER_WHITE = "Transparent pictures were laid over white"
 
 Range = tuple[float, float] | None
 
@@ -22,12 +22,21 @@ class Decoded:
     """H × W × (C + 1) in [0, 1], before it was laid over white. None if all is opaque."""
     deep: bool = False
     """Whether the file has over 8 bits."""
-    remarks: tuple[str, ...] = ()
-    """What was not read."""
+    unread: tuple[Note, ...] = ()
     profile: bytes | None = None
     dpi: tuple[float, float] | None = None
     credits: dict[str, str] = field(default_factory=dict)
     """Its Artist and its Copyright."""
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        if self.with_alpha is None:
+            return self.unread
+        return (*self.unread, Note(Conversion.OVER_WHITE))
+
+
+def further(frames: str, which: str = "after the first") -> Note:
+    return Note.of(Loss.FRAMES, frames=frames, which=which)
 
 
 def too_large(what: str) -> AlmaError:

@@ -12,7 +12,8 @@ import OpenImageIO as oiio
 import tifffile
 import torch
 
-from alma.data.image.decoded import MOST_PIXELS, Decoded, Range, scaled, too_large
+from alma.data.image.decoded import MOST_PIXELS, Decoded, Range, further, scaled, too_large
+from alma.notes import Loss, Note
 
 _MIN_IS_WHITE, _GREY, _RGB, _CMYK = 0, 1, 2, 5
 """Values of TIFF's photometric interpretation."""
@@ -48,7 +49,7 @@ def _read(path: Path, what: str, pixel_range: Range) -> Decoded | None:
         file.close()
     stated, remarks = _about_tiff(path) if kind == "tiff" else (None, [])
     if kind == "pnm" and re.search(rb"(?s).P[4-6]\s+\d+\s+\d+\s", path.read_bytes()):
-        remarks.append("All images after the first were left out of")
+        remarks.append(further("images"))
     upright = _upright(stored.reshape(-1, *stored.shape[-3:])[0], spec.get("Orientation", 1))
     return _decoded(upright, spec, what, pixel_range, stated, remarks)
 
@@ -60,14 +61,14 @@ def _is_ours(kind: str, spec: Any) -> bool:
     return kind == "pnm" or (kind in ("png", "jpeg2000") and spec.format.size() > 1)
 
 
-def _about_tiff(path: Path) -> tuple[Range, list[str]]:
+def _about_tiff(path: Path) -> tuple[Range, list[Note]]:
     """Return the range that the file states, and a remark if it holds more than one picture."""
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         ends = [page.tags.valueof(name, 0) for name in ("SMinSampleValue", "SMaxSampleValue")]
         has_more = sum(series.size for series in file.series) > page.size or page.imagedepth > 1
     low, high = float(np.min(ends[0])), float(np.max(ends[1]))
-    remarks = ["All pages after the first were left out of"] if has_more else []
+    remarks = [further("pages")] if has_more else []
     return (low, high) if low < high else None, remarks
 
 
@@ -81,12 +82,12 @@ def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _decoded(
-    values: np.ndarray, spec: Any, what: str, given: Range, stated: Range, remarks: list[str]
+    values: np.ndarray, spec: Any, what: str, given: Range, stated: Range, remarks: list[Note]
 ) -> Decoded:
     photometric, alpha = spec.get("tiff:PhotometricInterpretation"), spec.alpha_channel
     count = 1 if photometric in (_MIN_IS_WHITE, _GREY) or spec.nchannels < 3 else 3
     if spec.nchannels > count + (alpha >= count):
-        remarks.append("Extra samples (channels beyond the colours) were left out of")
+        remarks.append(Note(Loss.EXTRA_SAMPLES))
     deep = values.dtype != np.uint8
     full = _full_scale(values.dtype)
     if given and values.dtype == np.uint16 and photometric is not None:
@@ -149,6 +150,7 @@ def deep_png(values: np.ndarray, like: Decoded) -> bytes:
 
 def _tags(like: Decoded) -> Iterator[tuple[str, Any]]:
     yield _STRAIGHT_ALPHA, 1
+    yield "oiio:ColorSpace", "unknown"  # or the file would claim to be sRGB
     yield from like.credits.items()
     if like.dpi:
         yield from zip(("XResolution", "YResolution"), map(float, like.dpi), strict=True)

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from alma.data.data_options import OWN, DataOptions
-from alma.data.folders import Remarks, name_in
-from alma.data.image.decoded import OVER_WHITE, Decoded
+from alma.data.folders import name_in
+from alma.data.image.decoded import Decoded
 from alma.data.image.pixels import read_picture
 from alma.data.samples import Samples, check_size, fit, fitting_note, to_channels
 from alma.errors import AlmaError
+from alma.notes import Conversion, Note, NotesByName
 from alma.progress import Progress
 from alma.rows import generator_for
 
 _SMALLEST_CROP = 0.4
+_OVER_WHITE = b"Transparent pictures were laid over white"
+"""A part of the data's digest, since the same file over another ground is another input."""
 
 
 def open_pictures(
@@ -28,18 +31,19 @@ def open_pictures(
     check_size("The size", reading.crops or 1, (3, *(reading.sides or ())))
     digest = hashlib.sha256(repr((reading.crops, reading.crops and reading.seed)).encode())
     digest.update(str(reading.pixel_range or "").encode())
-    readable, shapes, remarks = [], [], Remarks()
-    transparent = False
+    readable: list[Path] = []
+    shapes, remarks = [], NotesByName()
+    transparent = []
     most = len(paths) if reading.crops else min(reading.limit or len(paths), len(paths))
     for path in paths:
         name = name_in(root, path)
         with remarks.skipping(name, reading.skip_unreadable):
             picture = read_picture(path, reading.pixel_range)
-            said = [OVER_WHITE] * (picture.with_alpha is not None)
-            remarks.add(name, [*picture.remarks, *said])
-            transparent = transparent or bool(said)
+            remarks.add(name, picture.notes)
             digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-            digest.update(OVER_WHITE.encode() * (OVER_WHITE in said))  # older runs dropped alpha
+            if picture.with_alpha is not None:
+                transparent.append(len(readable))
+                digest.update(_OVER_WHITE)
             readable.append(path)
             shapes.append(tuple(picture.pixels.shape))
         progress(len(readable) / most)
@@ -107,10 +111,8 @@ def _cropped(whole: Samples, load: Callable[[int], Tensor], reading: DataOptions
         square = _random_square(load(source(index)), generator_for(reading.seed, "crop", index))
         return to_channels(fit(square, (height, width)), channels)
 
-    note = (
-        f"{total} random squares, each {_SMALLEST_CROP:.0%} to 100% of the shorter "
-        f"side, were cut from {len(whole)} pictures and resized to {width}×{height}."
-    )
+    facts = {"count": total, "smallest": _SMALLEST_CROP, "pictures": len(whole)}
+    note = Note.of(Conversion.RANDOM_CROPS, width=width, height=height, **facts)
     return replace(
         whole,
         count=min(total, reading.limit or total),

@@ -1,5 +1,7 @@
 """One picture as a viewer shows it."""
 
+import html
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +12,11 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from alma.data.image.decoded import Decoded, Range, scaled, too_large
+from alma.data.image.decoded import Decoded, Range, further, scaled, too_large
 from alma.data.image.deep_pixels import read_deep
 from alma.errors import AlmaError, first_line
 from alma.file_kinds import require_kind
+from alma.notes import Note
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000")
 _KINDS = ("png", "apng", "jpg", "webp", "bmp", "gif", "tif", "avif", "jpx")
@@ -90,7 +93,7 @@ def as_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(array).permute(2, 0, 1).contiguous().float().div_(255)
 
 
-def _further_frames(picture: Image.Image) -> Iterator[str]:
+def _further_frames(picture: Image.Image) -> Iterator[Note]:
     try:
         has_more = getattr(picture, "is_animated", False)
     except (OSError, IndexError):  # a GIF that breaks off in its second frame
@@ -99,7 +102,7 @@ def _further_frames(picture: Image.Image) -> Iterator[str]:
         has_more = False
     if has_more:
         word = {"TIFF": "pages", "MPO": "images (frames)"}.get(picture.format or "", "frames")
-        yield f"All {word} {'but one' if picture.tell() else 'after the first'} were left out of"
+        yield further(word, "but one") if picture.tell() else further(word)
 
 
 def _dpi(picture: Image.Image) -> tuple[float, float] | None:
@@ -111,13 +114,22 @@ def _dpi(picture: Image.Image) -> tuple[float, float] | None:
 
 
 def _credits(picture: Image.Image) -> dict[str, str]:
-    """Read them from EXIF, or from a PNG file's text."""
+    """Read them from EXIF, from a PNG file's text, or from XMP."""
     exif, text = picture.getexif(), picture.info
-    found = {
-        "Artist": exif.get(_TAG.Artist) or text.get("Author") or text.get("Artist"),
-        "Copyright": exif.get(_TAG.Copyright) or text.get("Copyright"),
-    }
+    xmp = _xmp_credits(text["xmp"]) if "xmp" in text else {}
+    artist = exif.get(_TAG.Artist) or text.get("Author") or text.get("Artist")
+    rights = exif.get(_TAG.Copyright) or text.get("Copyright")
+    found = {"Artist": artist or xmp.get("Artist"), "Copyright": rights or xmp.get("Copyright")}
     return {name: _as_written(value) for name, value in found.items() if isinstance(value, str)}
+
+
+def _xmp_credits(packet: bytes | str) -> dict[str, str]:
+    text = packet if isinstance(packet, str) else packet.decode(errors="replace")
+    found = {}
+    for name, tag in (("Artist", "creator"), ("Copyright", "rights")):
+        if first := re.search(rf"<dc:{tag}>\s*<rdf:\w+>\s*<rdf:li[^>]*>([^<]+)", text):
+            found[name] = html.unescape(first[1])
+    return found
 
 
 def _as_written(text: str) -> str:

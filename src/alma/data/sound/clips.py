@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from alma.data.data_options import OWN, DataOptions
-from alma.data.folders import Remarks, name_in
+from alma.data.folders import name_in
 from alma.data.samples import Samples, check_size
 from alma.data.sound.sound_files import count_frames, opened, unreadable
 from alma.data.temporary_copies import StoredArrays
 from alma.errors import AlmaError
+from alma.notes import Conversion, Loss, Note, NotesByName
 from alma.progress import Progress
 
 HIGHEST_RATE = 768_000
@@ -34,7 +35,7 @@ class _Clip:
 def open_sounds(paths: list[Path], root: Path, reading: DataOptions, progress: Progress) -> Samples:
     """Decode and convert every file once, into a temporary file."""
     reading.refuse("sounds", "crops", "layout", "pixel_range")
-    remarks, clips = Remarks(), list[_Clip]()
+    remarks, clips = NotesByName(), list[_Clip]()
     for path in paths:
         if len(clips) != reading.limit:
             with remarks.skipping(name_in(root, path), reading.skip_unreadable):
@@ -88,7 +89,7 @@ def _header(path: Path) -> _Clip:
     return clip
 
 
-def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.ndarray, list[str]]:
+def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.ndarray, list[Note]]:
     """Return channels × length, and remarks on how that differs from the file."""
     # The resampling filter reaches 10 samples, at the lower rate, past the last one that is kept.
     wanted = math.ceil((length + 11) * clip.rate / rate) + 11
@@ -98,21 +99,20 @@ def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.n
     if not peak <= _LOUDEST:
         raise unreadable(clip.path, f"has a sample of {peak:g}, and sounds must lie in [-1, 1]")
     if peak > 1:
-        remarks.append("Peaks beyond ±1 were left out, by clipping, of")
+        remarks.append(Note(Loss.PEAKS))
     if clip.channels != channels:
         values = values.mean(0, keepdims=True)
-        mixed = "Channels were mixed into one, so their differences were left out of"
-        remarks.append(mixed if clip.channels > 1 else f"Mono was copied to {channels} channels in")
+        copied = Note.of(Conversion.MONO_COPIED, channels=channels)
+        remarks.append(Note(Loss.CHANNELS) if clip.channels > 1 else copied)
     if clip.rate != rate:
         from scipy.signal import resample_poly  # slow to import
 
         values = resample_poly(values, rate, clip.rate, axis=1)
-        remarks.append(f"Resampled to {rate:,} Hz")
-    span = f"{length:,} samples ({length / rate:.3g} s; --size sets this)"
+        remarks.append(Note.of(Conversion.RESAMPLED, rate=rate))
     if clip.length_at(rate) > length:
-        remarks.append(f"All after the first {span} was left out of")
+        remarks.append(Note.of(Loss.END_OF_SOUND, length=length, seconds=length / rate))
     if values.shape[1] < length:
-        remarks.append(f"Silence was added, to reach {span}, to")
+        remarks.append(Note.of(Conversion.SILENCE_ADDED, length=length, seconds=length / rate))
     result = np.zeros((channels, length), np.float32)
     result[:, : values.shape[1]] = values[:, :length].clip(-1, 1)
     return result, remarks

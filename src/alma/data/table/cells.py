@@ -62,7 +62,7 @@ def _tidied(cells: Any) -> Any:
     return pc.replace_substring_regex(tidy, _ACCOUNTING, r"-\1\2")
 
 
-def decimal_mark(what: str, blocks: Iterable[Any], separator: str, given: str | None) -> str:
+def decimal_mark(what: str, blocks: Iterable[Any], separator: str | None, given: str | None) -> str:
     """Return the mark that these blocks of cells show. `given` settles it where they do not."""
     ambiguous: dict[str, str] = {}
     for cells in blocks:
@@ -74,7 +74,7 @@ def decimal_mark(what: str, blocks: Iterable[Any], separator: str, given: str | 
             found = marked.filter(pc.match_substring_regex(marked, _AMBIGUOUS.replace(".,", mark)))
             if len(found):
                 ambiguous.setdefault(mark, found[0].as_py())
-    usual = _USUAL_MARK.get(separator)
+    usual = _USUAL_MARK.get(separator or "")
     if not ambiguous or set(ambiguous) == {usual}:
         return next(iter(ambiguous), ".")
     if given:

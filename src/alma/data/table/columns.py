@@ -14,6 +14,7 @@ from alma.data.table.cells import complaint, decimal_mark, is_number, numbers
 from alma.data.table.sheets import Sheet, key_of
 from alma.data.table.table_sources import is_table, open_sheet
 from alma.errors import AlmaError
+from alma.notes import Loss, Note
 from alma.text import listed
 
 _DEFAULTS = {"mean": 0, "std": 1, "low": -np.inf, "high": np.inf, "increment": 0, "tolerance": 1}
@@ -32,11 +33,11 @@ class Columns:
     high: np.ndarray
     increment: np.ndarray
     tolerance: np.ndarray
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     files: tuple[Path, ...] = ()
 
     @classmethod
-    def named(cls, names: Iterable[str], notes: Sequence[str] = (), **given: Any) -> "Columns":
+    def named(cls, names: Iterable[str], notes: Sequence[Note] = (), **given: Any) -> "Columns":
         names = tuple(names)
         plain: dict[str, Any] = {
             key: np.full(len(names), value, float) for key, value in _DEFAULTS.items()
@@ -106,7 +107,11 @@ def _described(sheet: Sheet, decimal: str | None) -> Columns:
             f"{sheet.what} has the header {listed(sheet.header, 12)}. For --columns, give it "
             f"column, and any of {', '.join(_DEFAULTS)}, once each."
         )
-    rows = [row for block in sheet.blocks() for row in block.cells.to_pylist()]
+    blocks = list(sheet.blocks())
+    rows = [row for block in blocks for row in block.cells.to_pylist()]
+    # A number that is stored as one is spelled with a point, as between commas.
+    is_typed = any(b.numbers is not None and np.isfinite(b.numbers).any() for b in blocks)
+    separator = "," if is_typed else sheet.separator
     for number, row in enumerate(rows, 1):
         if len(row) != len(keys) or not row[keys.index("column")].strip():
             raise AlmaError(
@@ -122,17 +127,17 @@ def _described(sheet: Sheet, decimal: str | None) -> Columns:
             f"Remove that, or rename it to one of {', '.join(_DEFAULTS)}."
         )
     if unknown:
-        sheet.notes.append(f"Of {sheet.what}, {listed(unknown)} was left out.")
+        sheet.notes.append(
+            Note.of(Loss.UNKNOWN_HEADINGS, file=sheet.what, headings=listed(unknown))
+        )
     texts = {key: cells[key] for key in _DEFAULTS if key in cells}
     for key in ("mean", "std"):  # which, unlike a limit, people give for all columns or for none
-        if blank := [
-            name for name, cell in zip(names, texts.get(key, ()), strict=False) if not cell
-        ]:
-            sheet.notes.append(
-                f"The {key} of {listed(blank)} was left out, so it is {_DEFAULTS[key]}."
-            )
+        blank = [name for name, cell in zip(names, texts.get(key, ()), strict=False) if not cell]
+        if blank:
+            facts = {"heading": key, "columns": listed(blank), "default": _DEFAULTS[key]}
+            sheet.notes.append(Note.of(Loss.BLANK_SCALING, **facts))
     every = pa.array([cell for column in texts.values() for cell in column], pa.string())
-    mark = decimal_mark(sheet.what, [every], sheet.separator, decimal)
+    mark = decimal_mark(sheet.what, [every], separator, decimal)
     given = {key: _values(sheet.what, key, names, texts[key], mark) for key in texts}
     columns = Columns.named(names, sheet.notes, **given)
     _check(sheet.what, columns)

@@ -16,6 +16,7 @@ from alma.data.table.table import Table
 from alma.data.table.table_sources import open_sheet
 from alma.data.temporary_copies import Spool
 from alma.errors import AlmaError
+from alma.notes import Conversion, Loss, Note
 from alma.text import listed
 
 
@@ -71,16 +72,16 @@ def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
             f"and a row is {listed(cells[:width].to_pylist(), 8)}. Put commas, semicolons or tabs "
             "between the cells, and no units in them."
         )
-    note = (
-        f"As --columns was left out, the model got the {len(names)} numeric columns, unscaled and "
-        f"in the table's order: {listed(names)}."
-    )
+    note = Note.of(Loss.NO_COLUMNS, count=len(names), columns=listed(names))
     return Columns.named(names or sheet.header, [note])
 
 
 def _ends_in_a_total(rows: Any) -> bool:
     """Whether the last row, and no other, is labelled as a spreadsheet's summary."""
-    said = pc.match_substring_regex(rows.values, r"(?i)^\s*((grand )?totals?|sum|average)[:\s]*$")
+    said = pc.match_substring_regex(
+        rows.values,
+        r"(?i)^\s*((grand )?tota(l|ls|le|al|ux)|sum|summe|gesamt|somme|suma|average)[:\s]*$",
+    )
     return said.true_count == said[rows.offsets[-2].as_py() :].true_count > 0
 
 
@@ -184,21 +185,20 @@ class _Scan:
         header, starts = tuple(self.sheet.header), np.concatenate(self.starts)
         window, places = self.reading.window, tuple(self.places)
         table = Table(self.columns, header, places, self.spool, starts, window, axis, self.mark)
-        form: dict[str, Any] = {"separator": self.sheet.separator, "encoding": self.sheet.encoding}
+        form: dict[str, Any] = {
+            "separator": self.sheet.separator or ",",
+            "encoding": self.sheet.encoding,
+        }
         return replace(table, worded=tuple(self.worded.tolist()), **form)
 
-    def notes(self, table: Table) -> list[str]:
-        notes = ["Commas in numbers were read as decimal commas."] if self.mark == "," else []
+    def notes(self, table: Table) -> list[Note]:
+        notes = [Note(Conversion.DECIMAL_COMMAS)] if self.mark == "," else []
         if (self.columns.std != 1).any():
-            notes.append(
-                "Each column was read as (value − mean) / std, so eps and damage count in its std."
-            )
+            notes.append(Note(Conversion.SCALED))
         if self.skipped:
-            notes.append(
-                f"Unreadable rows were left out: {self.skipped:,}. The first: {self.first_fault}."
-            )
+            notes.append(Note.of(Loss.UNREADABLE_ROWS, count=self.skipped, fault=self.first_fault))
         limited = self.count == self.reading.limit
         seen = int(table.starts[-1]) + self.window if limited else len(self.spool)
         if leftover := seen - self.skipped - self.count * self.window:
-            notes.append(f"Rows that fill no window of {self.window} were left out: {leftover:,}.")
+            notes.append(Note.of(Loss.LEFTOVER_ROWS, window=self.window, count=leftover))
         return notes

@@ -16,6 +16,7 @@ import pyarrow as pa
 from alma.data.table.cells import is_number
 from alma.errors import AlmaError, first_line
 from alma.file_kinds import require_kind
+from alma.notes import Loss, Note
 from alma.text import printable
 
 CELLS_A_BLOCK = 2**17
@@ -45,13 +46,14 @@ class Sheet:
     blocks: Callable[[], Iterator[Block]] = lambda: iter(())
     """Reads the rows from their start."""
     files: Sequence[Path] = ()
-    separator: str = ","
+    separator: str | None = None
+    """Only a text file has one."""
     encoding: str = "utf-8"
     index: Collection[str] = ()
     """The columns that pandas kept as an index."""
     typed: Collection[int] = ()
     """The places of the columns that are stored as numbers throughout."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.header) <= MOST_COLUMNS:
@@ -101,7 +103,7 @@ def sheet_of_rows(
         )
     sheet = Sheet(str(path), head[top], files=[path])
     if title := [" ".join(row) for row in head[:top] if row]:
-        sheet.notes.append(f"Text above the header of {path.name} was left out: {title[0][:60]!r}.")
+        sheet.notes.append(Note.of(Loss.TITLE, file=path.name, text=title[0][:60]))
 
     def blocks() -> Iterator[Block]:
         width = len(sheet.header)
@@ -122,17 +124,29 @@ def _header_row(head: list[list[str]], expected: set[str]) -> int | None:
     known = [len(expected & set(map(key_of, row))) for row in head] if expected else []
     if any(known):
         return known.index(max(known))
+    if not places:
+        return None
     figures = {place: list(filter(is_number, head[place])) for place in places}
-    usual = median_high(map(len, figures.values())) if places else 0
-    width = median_high(len(head[place]) for place in places) if places else 0
+    usual = median_high(map(len, figures.values()))
+    width = median_high(len(head[place]) for place in places)
     above: list[int] = []
     for place in places:
+        row = head[place]
         # pandas names columns 0, 1, 2 where nobody else did.
-        numbered = not above and figures[place] == list(map(str, range(max(usual, 2))))
-        if 2 * len(figures[place]) > usual and 2 * len(head[place]) > width and not numbered:
+        counted = list(map(str, range(max(len(figures[place]), 2))))
+        is_numbered = not above and figures[place] == counted and len(counted) >= usual - 1
+        is_setting = row[0].endswith(":")  # such as "Serial:", 12345
+        is_data = 2 * len(figures[place]) > usual and 2 * len(row) > width
+        if is_data and not (is_numbered or is_setting):
             break
-        above.append(place)
-    return max(above, key=lambda place: min(width, sum(map(bool, head[place]))), default=None)
+        if not is_setting:
+            above.append(place)
+
+    def names(place: int) -> int:
+        # The first name may be empty, as that of pandas' index is.
+        return min(width, 1 + sum(map(bool, head[place][1:])))
+
+    return max(above, key=names, default=None)
 
 
 def _filled(rows: Iterable[Row], sheet: Sheet) -> Iterator[Row]:
@@ -145,7 +159,7 @@ def _filled(rows: Iterable[Row], sheet: Sheet) -> Iterator[Row]:
         else:
             blank += 1
     if between:
-        sheet.notes.append(f"Blank lines in {sheet.files[0].name} were left out: {between:,}.")
+        sheet.notes.append(Note.of(Loss.BLANK_LINES, file=sheet.files[0].name, count=between))
 
 
 def _without_empty_end(row: list[Any], least: int = 0) -> list[Any]:

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import lzma
+import re
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -97,11 +98,13 @@ def _separator(path: Path, encoding: str) -> str:
     import clevercsv  # slow to import
 
     head = "".join(itertools.islice(_lines(path, encoding), HEAD))[:_SAMPLE].replace("\0", "")
+    dialect = clevercsv.Detector().detect(head, list(",;\t|"), method="consistency")
+    found = (dialect and dialect.delimiter) or ","
     # Under the header "level, m;flow, l/s", the row 1,5;2,5 splits evenly at its commas too.
-    with_commas = [line for line in head.splitlines() if "," in line]
-    beside = [s for s in ";\t" if with_commas and all(s in line for line in with_commas)]
-    dialect = clevercsv.Detector().detect(head, beside or list(",;\t|"), method="consistency")
-    return (dialect and dialect.delimiter) or ","
+    cut = re.search(r"\d,\d+([;\t])-?\d", re.sub(r'"[^"]*"', "", head))
+    if found == "," and cut and head.count(cut[1]) >= head.count("\n") / 2:
+        return cut[1]
+    return found
 
 
 def _rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:

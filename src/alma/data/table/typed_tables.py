@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from alma.data.table.sheets import HEAD, Block, Row, Sheet, explained, key_of, sheet_of_rows
 from alma.errors import AlmaError
+from alma.notes import Loss, Note
 from alma.text import listed
 
 ARROW_FORMATS = (".parquet", ".pq", ".feather", ".arrow")
@@ -109,8 +110,8 @@ def open_workbook(path: Path, name: str | None, expected: Collection[str]) -> Sh
             yield line, [int(c) if isinstance(c, float) and c.is_integer() else c for c in row]
 
     sheet = sheet_of_rows(path, rows, expected, _stored_numbers)
-    if others := [n for n in book.sheet_names if n != best[0] and name is None]:
-        sheet.notes.append(f"The worksheet {best[0]} was read. {listed(others)} was left out.")
+    others = [other for other in book.sheet_names if other != best[0] and name is None]
+    sheet.notes += Note.of(Loss.WORKSHEETS, chosen=best[0]).about(others)
     return sheet
 
 

@@ -20,15 +20,9 @@ def entry_for(
 ) -> dict[str, Any] | None:
     """Return the part of `checkpoint` that has all of a model's `names`, if there is one."""
     needed = [name for name in names if not name.endswith("num_batches_tracked")]
-    stored = dict(_flattened(checkpoint, "", _DEEPEST))
-    fitting = {}
-    for held in _holders(needed):
-        wanted = [name.removeprefix(held) for name in needed]
-        for prefix in _prefixes(stored, wanted):
-            part = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
-            fitting[prefix.rstrip(".")] = {held + name: value for name, value in part.items()}
-        if fitting:
-            break
+    fitting = _fitting(needed, dict(_flattened(checkpoint, "", _DEEPEST)))
+    if not fitting or "" in fitting:
+        fitting |= _halves(needed, checkpoint)
     if chosen is not None and chosen not in fitting:
         known = ", ".join(fitting) or "none"
         raise AlmaError(f"{path} has no entry {chosen} for this model. Those that fit: {known}.")
@@ -42,6 +36,31 @@ def entry_for(
             f"Name the one that you deploy, as in {path.name}:{entries[0]}."
         )
     return fitting[entries[0]] if entries else None
+
+
+def _fitting(needed: list[str], stored: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """Map each prefix under which all the `needed` names are stored to what is under it."""
+    for held in _holders(needed):
+        fitting = {}
+        for prefix in _prefixes(stored, [name.removeprefix(held) for name in needed]):
+            under = (name for name in stored if name.startswith(prefix))
+            fitting[prefix.rstrip(".")] = {held + n.removeprefix(prefix): stored[n] for n in under}
+        if fitting:
+            return fitting
+    return {}
+
+
+def _halves(needed: list[str], checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the weights, if each child of the model was saved by itself beside other things."""
+    parts = {_STATE_OF.sub("", str(k)): v for k, v in checkpoint.items() if isinstance(v, Mapping)}
+    weights: dict[str, Any] = {}
+    for child in dict.fromkeys(name.partition(".")[0] for name in needed):
+        own = [name for name in needed if name.startswith(f"{child}.")]
+        found = _fitting(own, dict(_flattened(parts.get(child, {}), "", _DEEPEST)))
+        if len(found) != 1:
+            return {}
+        weights |= next(iter(found.values()))
+    return {"": weights}
 
 
 def _flattened(entries: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

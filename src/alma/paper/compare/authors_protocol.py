@@ -15,11 +15,11 @@ from torch import Tensor
 from alma.gradients.trials import input_gradient
 from alma.model import Trace
 from alma.paper.objectives.distances import cosine
-from alma.problem.problem import Outcome
 from alma.progress import Progress, part_of
 from alma.rows import derive_seed, generator_for, row_max, row_norm, spread
 from alma.search.attack import Attack
 from alma.search.losses import objective_for
+from alma.search.outcome import Outcome
 
 RATE = 1e-4
 STEPS = 3000
@@ -44,13 +44,14 @@ def paper_attack(attack: Attack, progress: Progress) -> Iterator[Outcome]:
         clean = attack.inputs(batch)
         delta = _fit(attack, [batch], part) if shared is None else shared
         noise = torch.randn(delta.shape, generator=generator_for("noise", number)).sign()
-        scores: dict[str, Tensor] = {}
-        for prefix, change in (("noise_", noise.to(delta)), ("", delta)):
+        errors = []
+        for change in (noise.to(delta), delta):
             moved = perturbed(clean, change, attack.problem.threat.eps, universal)
             outcome = attack.measure(clean, batch, moved)
-            error = row_norm(moved - outcome.tensors["attacked_output"])
-            scores |= {f"{prefix}damage": error, f"{prefix}score": error}
-        yield replace(outcome, scores=outcome.scores | scores)
+            errors.append(row_norm(moved - outcome.examples.attacked_output))
+        noisy, error = errors
+        theirs = replace(outcome.scores, damage=error, score=error)
+        yield replace(outcome, scores=replace(theirs, noise_damage=noisy, noise_score=noisy))
 
 
 def _fit(attack: Attack, batches: list[Sequence[int]], progress: Progress) -> Tensor:

@@ -17,7 +17,8 @@ from alma.auditing.per_eps import SCORES_DIFFER, agree, can_repeat
 from alma.auditing.store import files
 from alma.auditing.store.contents import TABLE_FILE
 from alma.auditing.store.run_store import RunStore
-from alma.auditing.store.shards import read_scored
+from alma.auditing.store.shards import read_scores
+from alma.data.examples import Examples
 from alma.errors import AlmaError, choose
 from alma.model import Tracer
 from alma.model.fingerprints import rounding_of
@@ -25,10 +26,10 @@ from alma.paper.compare.authors_protocol import paper_attack
 from alma.paper.compare.comparison import Cell, Comparison, Gain
 from alma.paper.objectives.distances import DISTANCES
 from alma.paper.objectives.layer_objectives import OBJECTIVES
-from alma.problem.goals.damage import Damage
 from alma.problem.goals.goal import Goal
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of
-from alma.search.attack import Attack, joined
+from alma.search.attack import Attack
 from alma.search.settings import Settings
 from alma.search.universal import split
 from alma.tensor_files import read_tensors, write_tensors
@@ -75,7 +76,7 @@ def run_comparison(
     if grid.protocol == "paper" and not (job.samples.bounded and job.threats[0].norm == "linf"):
         raise AlmaError("The paper's protocol is for images and L∞ budgets. Leave out --protocol.")
     free = all(threat.is_ball and threat.through is None for threat in job.threats)
-    if grid.protocol == "paper" and not (free and isinstance(job.goal, Damage)):
+    if grid.protocol == "paper" and not (free and job.goal.is_damage):
         raise AlmaError("The paper's protocol knows only damage and eps. Leave out --protocol.")
     if job.threats[0].smallest:
         raise AlmaError("A comparison gives every method the same eps. Leave out --smallest.")
@@ -108,45 +109,52 @@ def _still_holds(attack: Attack, path: Path) -> bool:
     """Reconstruct a cell's stored examples again."""
     if not (path.exists() and can_repeat(attack, path)):
         return True
-    stored = read_tensors(path)
-    indices = attack.scored[: len(stored["attacked"])]
-    now = attack.measure(attack.inputs(indices), indices, stored["attacked"].to(attack.device))
+    stored = Examples.from_named(read_tensors(path))
+    indices = attack.scored[: len(stored.attacked)]
+    now = attack.measure(attack.inputs(indices), indices, stored.attacked.to(attack.device))
     rounding = rounding_of(attack.problem.tracer.model)
-    return agree(stored["attacked_output"], now.tensors["attacked_output"], rounding)
+    return agree(stored.attacked_output, now.examples.attacked_output, rounding)
 
 
 def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Tensor]:
     start, scores, paper = time.perf_counter(), [], protocol == "paper"
     shown: list[Tensor] = []
     for outcome in paper_attack(attack, progress) if paper else attack.run(attack.scored, progress):
-        shown += list(outcome.tensors["attacked"][: _SHOWN - len(shown)])
+        shown += list(outcome.examples.attacked[: _SHOWN - len(shown)])
         scores.append(outcome.scores)
     seconds, indices = torch.tensor(time.perf_counter() - start), attack.scored[: len(shown)]
-    examples = attack.measure(attack.inputs(indices), indices, torch.stack(shown)).tensors
-    return joined(scores) | examples | {"index": torch.tensor(attack.scored), "seconds": seconds}
+    examples = attack.measure(attack.inputs(indices), indices, torch.stack(shown)).examples
+    return Scores.joined(scores).named() | examples.named() | {"seconds": seconds}
 
 
 def _cell(folder: Path, file: str, attack: Attack) -> Cell:
-    stored, settings, problem = read_scored(folder / file), attack.settings, attack.problem
-    damage, mode = stored["damage"], "universal" if settings.universal else "per-image"
-    figures = damage.mean(), damage.std(correction=0), stored["noise_damage"].mean()
-    mean, deviation, noise, seconds = map(float, (*figures, stored["seconds"]))
-    method = attack.problem.threat.eps, settings.objective, settings.distance, settings.weighting
-    score, won = stored["score"], problem.goal.succeeded(stored["score"], stored["clean_score"])
-    scores = score.mean(), score.std(correction=0), stored["noise_score"].mean()
+    scores, settings, goal = read_scores(folder / file), attack.settings, attack.problem.goal
+    won = goal.succeeded(scores.score, scores.clean_score)
     return Cell(
-        *(mode, *method, len(damage), mean, deviation, noise, seconds, file),
-        *(float(scores[0]), float(scores[1]), float(scores[2])),
-        mean_gain=float(_gains(problem.goal, stored).mean()),
+        mode="universal" if settings.universal else "per-image",
+        eps=attack.problem.threat.eps,
+        objective=settings.objective,
+        distance=settings.distance,
+        weighting=settings.weighting,
+        images=len(scores),
+        mean_damage=float(scores.damage.mean()),
+        std_damage=float(scores.damage.std(correction=0)),
+        mean_noise_damage=float(scores.noise_damage.mean()),
+        seconds=float(read_tensors(folder / file)["seconds"]),
+        file=file,
+        mean_score=float(scores.score.mean()),
+        std_score=float(scores.score.std(correction=0)),
+        mean_noise_score=float(scores.noise_score.mean()),
+        mean_gain=float(_gains(goal, scores).mean()),
         succeeded=None if won is None else int(won.sum()),
     )
 
 
-def _gains(goal: Goal, stored: dict[str, Tensor]) -> Tensor:
-    won = goal.succeeded(stored["score"], stored["clean_score"])
+def _gains(goal: Goal, stored: Scores) -> Tensor:
+    won = goal.succeeded(stored.score, stored.clean_score)
     if goal.stops_at_threshold and won is not None:
         return won.float()
-    return goal.sign * (stored["score"] - stored["clean_score"])
+    return goal.sign * (stored.score - stored.clean_score)
 
 
 def _summarise(
@@ -158,9 +166,9 @@ def _summarise(
         sides = [[c for c in here if c.objective in names] for names in (("alma",), _BASELINES)]
         if all(sides):
             alma, baseline = (max(side, key=lambda cell: cell.mean_gain) for side in sides)
-            pair = (_gains(job.goal, read_scored(folder / c.file)) for c in (alma, baseline))
+            pair = (_gains(job.goal, read_scores(folder / c.file)) for c in (alma, baseline))
             gains.append(Gain(alma, baseline, paired_ratio(*pair)))
-    about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer, "compare")
+    about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer)
     return Comparison(files.FORMAT, grid.protocol, tuple(cells), tuple(gains), *about)
 
 
@@ -171,9 +179,9 @@ def _write_tables(job: Job, comparison: Comparison, store: RunStore) -> None:
 
     def per_image() -> Iterator[list[object]]:
         for cell, row in zip(comparison.results, rows, strict=True):
-            stored = read_scored(store.folder / cell.file)
-            values = (stored[name].tolist() for name in ("index", "damage", "score", "clean_score"))
-            for index, *figures in zip(*values, strict=True):
+            stored = read_scores(store.folder / cell.file)
+            listed = stored.index, stored.damage, stored.score, stored.clean_score
+            for index, *figures in zip(*(values.tolist() for values in listed), strict=True):
                 yield [*row[:5], index, job.samples.name(index), *figures]
 
     header = [*columns[:5], "index", "name", "damage", "score", "clean_score"]

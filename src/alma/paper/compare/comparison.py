@@ -1,6 +1,6 @@
 """What `alma compare` finds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from alma.auditing.intervals import Ratio
 from alma.auditing.summary import Origin
@@ -23,10 +23,10 @@ class Cell:
     mean_noise_damage: float
     seconds: float
     file: str
-    mean_score: float = field(metadata={"was": "mean_damage"})
-    std_score: float = field(metadata={"was": "std_damage"})
-    mean_noise_score: float = field(metadata={"was": "mean_noise_damage"})
-    mean_gain: float = field(metadata={"was": "mean_damage"})
+    mean_score: float
+    std_score: float
+    mean_noise_score: float
+    mean_gain: float
     """How far the attacker got, by which methods are ranked. See `Problem.gain`."""
     succeeded: int | None = None
 

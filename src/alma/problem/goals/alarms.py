@@ -7,7 +7,10 @@ from torch import Tensor
 from alma.errors import AlmaError
 from alma.model import Trace
 from alma.problem.goals.goal import Clean, Goal, one_per_input
+from alma.problem.goals.words import Phrases
 from alma.rows import row_mean
+
+_MEANING = "An alarm is a reconstruction error above {threshold:.4g}."
 
 
 class _Alarm(Goal):
@@ -47,6 +50,20 @@ class Hide(_Alarm):
 
     name = "hide"
     higher_is_worse = False
+    opposite = "false-alarm"
+    phrases = Phrases(
+        meaning=_MEANING,
+        candidates="alarms",
+        outcome="hidden",
+        short_outcome="hidden",
+        heading="hidden",
+        already="raise no alarm to begin with",
+        held="count of alarms still raised",
+        harm="share of alarms hidden",
+        despite_defence=(
+            "a fresh attack at {eps} hides {after} of the alarms, against {before} before"
+        ),
+    )
 
 
 class FalseAlarm(_Alarm):
@@ -54,3 +71,16 @@ class FalseAlarm(_Alarm):
 
     name = "false-alarm"
     rewards_distortion = True
+    opposite = "hide"
+    phrases = Phrases(
+        meaning=_MEANING,
+        candidates="normal {noun}",
+        outcome="made to raise an alarm",
+        short_outcome="made to raise an alarm",
+        already="raise an alarm to begin with",
+        harm="share of false alarms raised",
+        despite_defence=(
+            "a fresh attack at {eps} makes {after} of the quiet inputs raise an alarm, against "
+            "{before} before"
+        ),
+    )

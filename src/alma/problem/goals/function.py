@@ -13,8 +13,8 @@ from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.gradients.passes import repaired_trace
 from alma.gradients.sites import Measured, Relaxation, Sites
 from alma.model import Trace, Tracer
+from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.goal import Clean, Goal, one_per_input
-from alma.problem.goals.words import NAMED_GOALS
 from alma.rows import normal_rows
 
 
@@ -24,8 +24,8 @@ class Function(Goal):
     def __init__(self, function: Callable[..., Tensor], threshold: float | None = None) -> None:
         super().__init__(threshold)
         name = getattr(function, "__name__", "custom")
-        # Reports and baselines know alma's own goals by their names.
-        self.function, self.name = function, f"{name}()" if name in NAMED_GOALS else name
+        # A baseline's goal is known by its name.
+        self.function, self.name = function, f"{name}()" if name in BUILT_IN else name
 
     def fitted(self, tracer: Tracer, samples: Samples) -> Goal:
         """Check the function by itself, apart from whatever blocks the model's own gradient."""

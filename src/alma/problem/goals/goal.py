@@ -13,6 +13,7 @@ from alma.data import Samples
 from alma.errors import AlmaError
 from alma.model import Trace, Tracer, Wanted
 from alma.model.nested import map_tensors, tensors_in
+from alma.problem.goals.words import Phrases
 from alma.problem.threats.eps import parse_number
 
 
@@ -56,6 +57,17 @@ class Goal:
     """Whether moving any layer tends to help, so that the paper's objectives are worth a try."""
     stops_at_threshold = False
     """Whether only the threshold matters, so that an input which has crossed it is finished."""
+    is_damage = False
+    """Whether the score is how far the output moves."""
+    is_quality = False
+    """Whether the score is the output's PSNR against the original."""
+    is_share = False
+    """Whether the score runs from 0 to 1, and is shown in percent."""
+    steers = False
+    """Whether the attacked inputs are what the user is after, so that nothing is to be defended."""
+    opposite = ""
+    """The name of the goal that asks the reverse of the same threshold."""
+    phrases = Phrases()
     threshold: float | None = None
     notes: Sequence[str] = ()
     """What `fitted` assumed, in sentences for the report."""

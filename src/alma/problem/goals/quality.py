@@ -6,6 +6,7 @@ from alma.data import Samples
 from alma.errors import AlmaError
 from alma.model import Trace, Tracer
 from alma.problem.goals.goal import Clean, Goal
+from alma.problem.goals.words import Phrases
 from alma.rows import row_mean
 
 _LEAST_ERROR = 1e-20
@@ -18,6 +19,8 @@ class Quality(Goal):
     name, quantity, unit = "quality", "PSNR", "dB"
     higher_is_worse = False
     rewards_distortion = True
+    is_quality = True
+    phrases = Phrases(meaning="dB is PSNR against the original: lower is worse.")
 
     def fitted(self, tracer: Tracer, samples: Samples) -> Goal:
         if not samples.bounded:

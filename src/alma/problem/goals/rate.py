@@ -13,6 +13,7 @@ from alma.errors import AlmaError
 from alma.model import Trace, Tracer
 from alma.model.nested import tensors_in
 from alma.problem.goals.goal import Clean, Goal
+from alma.problem.goals.words import Phrases
 from alma.rows import row_sum
 
 _REMEDY = "Give alma.goals.Rate(likelihoods=function), which picks them from what it returns."
@@ -26,6 +27,7 @@ class Rate(Goal):
     """
 
     name, quantity, unit = "rate", "bit rate", "bits per pixel"
+    phrases = Phrases(label="{unit}")
 
     def __init__(
         self, likelihoods: Callable[[Any], Any] | None = None, threshold: float | None = None

@@ -23,6 +23,7 @@ class Target(Goal):
     """
 
     higher_is_worse = False
+    steers = True
     target: str
     """Identifies the pictures, once they are read."""
     _targets: Samples

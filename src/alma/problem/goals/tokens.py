@@ -13,6 +13,7 @@ from alma.gradients.codes import Codes, find_codes
 from alma.gradients.decisions import Decision
 from alma.model import Trace, Tracer, Wanted
 from alma.problem.goals.goal import Clean, Goal
+from alma.problem.goals.words import Phrases
 from alma.rows import row_mean, spread
 
 _WIDTH = 0.5
@@ -27,6 +28,8 @@ class Tokens(Goal):
     """
 
     name, quantity, unit = "tokens", "share of flipped tokens", ""
+    is_share = True
+    phrases = Phrases(verdict="{change} flips {attacked} of the tokens.", label="tokens flipped")
     _codes: Codes
 
     def __init__(self, at: str | None = None, threshold: float | None = None) -> None:

@@ -1,0 +1,66 @@
+"""A sentence for each kind of note on the user's data."""
+
+from alma.notes import Conversion, Loss, Note
+
+_MOST_NAMED = 20
+_RESIZED = "resized to {width}×{height} (bilinear, antialiased)"
+_SPAN = "{length:,} samples ({seconds:.3g} s; --size sets this)"
+_WINDOW = "Each window was given as {order}"
+
+SENTENCES: dict[Loss | Conversion, str] = {
+    Loss.UNREADABLE_FILES: "Unreadable, and left out",
+    Loss.OTHER_FILES: "Files of other kinds were left out",
+    Loss.HIDDEN_FOLDERS: "Hidden folders were left out",
+    Loss.LINKED_FOLDERS: "Links to folders that were read already were left out",
+    Loss.FORBIDDEN_FOLDERS: "Folders that you may not read were left out",
+    Loss.RUN_FOLDERS: "Folders that hold a run of alma were left out",
+    Loss.FURTHER_ARRAYS: "The file goes on after its first array. Any further arrays were left out",
+    Loss.OTHER_ARRAYS: "The {word} {key} was read. The other {word}s were left out",
+    Loss.FRAMES: "All {frames} {which} were left out of",
+    Loss.EXTRA_SAMPLES: "Extra samples (channels beyond the colours) were left out of",
+    Loss.EDGES: f"Images were centre-cropped and {_RESIZED}, so their edges were left out",
+    Loss.COLOUR: "The pictures were turned to grey, so their colour was left out",
+    Loss.PEAKS: "Peaks beyond ±1 were left out, by clipping, of",
+    Loss.CHANNELS: "Channels were mixed into one, so their differences were left out of",
+    Loss.END_OF_SOUND: f"All after the first {_SPAN} was left out of",
+    Loss.TITLE: "Text above the header of {file} was left out: {text!r}",
+    Loss.BLANK_LINES: "Blank lines in {file} were left out: {count:,}",
+    Loss.WORKSHEETS: "The worksheet {chosen} was read. The others were left out",
+    Loss.UNKNOWN_HEADINGS: "Of {file}, {headings} was left out",
+    Loss.BLANK_SCALING: "The {heading} of {columns} was left out, so it is {default}",
+    Loss.NO_COLUMNS: (
+        "As --columns was left out, the model got the {count} numeric columns, unscaled and in "
+        "the table's order: {columns}"
+    ),
+    Loss.UNREADABLE_ROWS: "Unreadable rows were left out: {count:,}. The first: {fault}",
+    Loss.LEFTOVER_ROWS: "Rows that fill no window of {window} were left out: {count:,}",
+    Loss.OTHER_WINDOW_ORDER: (
+        f"{_WINDOW}. The model takes both orders. The other was left out, as its squared error is "
+        "{other_error:.3g} against {error:.3g}; --layout {other_layout} chooses it"
+    ),
+    Conversion.LAYOUT: "The array was read as {layout}",
+    Conversion.RESIZED: f"Images were {_RESIZED}",
+    Conversion.RANDOM_CROPS: (
+        "{count} random squares, each {smallest:.0%} to 100% of the shorter side, were cut from "
+        "{pictures} pictures and resized to {width}×{height}"
+    ),
+    Conversion.GREY_COPIED: "Grey was copied to 3 channels",
+    Conversion.OVER_WHITE: "Transparent pictures were laid over white",
+    Conversion.MONO_COPIED: "Mono was copied to {channels} channels in",
+    Conversion.RESAMPLED: "Resampled to {rate:,} Hz",
+    Conversion.SILENCE_ADDED: f"Silence was added, to reach {_SPAN}, to",
+    Conversion.DECIMAL_COMMAS: "Commas in numbers were read as decimal commas",
+    Conversion.SCALED: (
+        "Each column was read as (value − mean) / std, so eps and damage count in its std"
+    ),
+    Conversion.WINDOW_ORDER: _WINDOW,
+}
+
+
+def sentence(note: Note) -> str:
+    said = SENTENCES[note.kind].format(**dict(note.facts))
+    if note.names:
+        said += f": {', '.join(note.names[:_MOST_NAMED])}"
+    if len(note.names) > _MOST_NAMED:
+        said += f" and {len(note.names) - _MOST_NAMED:,} more"
+    return f"{said}."
