@@ -74,6 +74,12 @@ def seeded():
 
 
 @pytest.fixture
+def undrawn(monkeypatch):
+    """Build each chart, and do not render it. That is most of a small audit's time."""
+    monkeypatch.setattr("alma.drawing.embedded", lambda figure: "")
+
+
+@pytest.fixture
 def vae():
     """The demo's trained β-VAE, as the plain module that a user would have."""
     return alma.load(demo.MODEL).module

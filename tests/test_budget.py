@@ -15,6 +15,8 @@ from benchmarks.work import allowed, counted
 from tests import traps
 from tests.support import Wrapped, damage_of, damages_in
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 EPS = 8 / 255
 MODELS = {
     "smooth": lambda vae: vae,

@@ -12,6 +12,8 @@ from alma.goals import FalseAlarm, Hide
 from alma.report import defence_wording
 from tests.support import Wrapped, summary_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 DRAWS = torch.Generator().manual_seed(0)
 NORMAL = torch.randn(200, 1, generator=DRAWS) + 0.05 * torch.randn(200, 4, generator=DRAWS)
 FAULTS = 0.05 * torch.randn(24, 4, generator=DRAWS) + torch.tensor([1.0, -1, 0, 0])

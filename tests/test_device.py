@@ -12,6 +12,8 @@ import alma
 from alma.goals import FalseAlarm, Quality, Target
 from tests.support import MODELS, ROOT, damage_of, summary_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 @pytest.fixture
 def accelerator(device):

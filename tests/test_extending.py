@@ -17,6 +17,8 @@ from alma.report.note_sentences import SENTENCES
 from tests import models
 from tests.support import ROOT, summary_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 EPS = 8 / 255
 
 

@@ -20,6 +20,8 @@ from tests.adapters.models import diffusers_model
 from tests.support import Wrapped, damage_of, damages_in, save_pictures, summary_of
 from tests.test_long_runs import ONE_THREAD, TWO_WORKERS
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 _IN_OTHER_UNITS = """
 import torch, alma
 from alma import demo

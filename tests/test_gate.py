@@ -13,6 +13,8 @@ from alma import demo
 from alma.auditing.intervals import paired_change
 from tests.support import ROOT, damages_in, shared, summary_of, table_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 MODELS = """
 import torch
 from torch import nn

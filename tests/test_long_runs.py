@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from alma.cli import main
 from tests.support import MODELS, damages_in, summary_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 ALMA = [sys.executable, "-m", "alma"]
 TWO_WORKERS = [

@@ -20,6 +20,8 @@ from alma.model.execution import gains_from_channels_last
 from alma.model.precision import deterministic_kernels
 from tests.support import MODELS, Wrapped, damage_of, notes_of, save_pictures, summary_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 ROWS = torch.rand(6, 4, generator=torch.Generator().manual_seed(0))
 
 

@@ -15,6 +15,8 @@ from alma.model.fingerprints import plain_form
 from tests import models
 from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, table_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 EPS = 8 / 255
 RELEASED = ROOT / "tests/samples/released-1"
 INPUTS = (ROOT / "tests/zoo/samples/format-1", RELEASED / "inputs.npy")

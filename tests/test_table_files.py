@@ -17,6 +17,8 @@ from alma.goals import FalseAlarm
 from tests.support import table_of
 from tests.test_tables import CLEAN, NAMES, VALUES, everything, opened, rows_in
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 FRAME = pd.DataFrame(VALUES, columns=NAMES).assign(time=pd.date_range("2024-01-01", periods=3))
 
 

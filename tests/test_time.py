@@ -16,6 +16,8 @@ from alma.auditing.intervals import highest_share
 from alma.durations import as_option, parse_time
 from tests.support import Wrapped, damage_of, damages_in, summary_of, table_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 EPS = 8 / 255
 
 

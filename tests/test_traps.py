@@ -13,6 +13,8 @@ from tests import traps
 from tests.support import Wrapped, damage_of, damages_in, table_of
 from tests.traps import DIRECTION, EPS, TRAPS, Trap, by_hand, column, reading
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 CROPS = demo.crops(24).take(range(24))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 def printable(text: object) -> str:
     """Show control characters as escapes, so that a name cannot command a terminal or hide."""
+    if str(text).isprintable():
+        return str(text)
     return "".join(
         ascii(c)[1:-1]
         if unicodedata.category(c) in ("Cc", "Cs") or "\u202a" <= c <= "\u202e"

@@ -1,7 +1,7 @@
 """Fill a template. Everything is escaped, and every picture is embedded."""
 
 import re
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,7 +14,8 @@ from alma.report import wording
 from alma.text import number, percent, printable
 
 
-def render(template: str, summary: Findings, **values: Any) -> str:
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("alma.report"),
         autoescape=True,
@@ -30,13 +31,17 @@ def render(template: str, summary: Findings, **values: Any) -> str:
         "unbroken": _unbroken,
         "command": _with_whole_flags,
     }
+    return environment
+
+
+def render(template: str, summary: Findings, **values: Any) -> str:
     shared = {
         "summary": summary,
         "gate_wording": gate_wording,
         "origin": summary.origin,
         "budget": partial(budget, summary),
     }
-    return environment.get_template(template).render(wording=wording, **shared, **values)
+    return _environment().get_template(template).render(wording=wording, **shared, **values)
 
 
 def _unbroken(text: str) -> str:
