@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import alma
-from alma.gradients import steps
+from alma.gradients import surrogates
 from tests import models
 from tests.support import summary_of
 
@@ -110,8 +110,8 @@ OUT_OF_MEMORY = [
 @pytest.mark.parametrize(
     ("table", "name", "middle"),
     [
-        (steps.JUMPS, "round", lambda z: torch.round(4 * z) / 4),
-        (steps.LOGIC, "where", lambda z: torch.where(z > 0, 1.0, -1.0)),
+        (surrogates.JUMPS, "round", lambda z: torch.round(4 * z) / 4),
+        (surrogates.LOGIC, "where", lambda z: torch.where(z > 0, 1.0, -1.0)),
     ],
     ids=["entering", "following"],
 )

@@ -47,7 +47,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class SortedIndices:
     """Indices from sorting `scores` along `dim`, or any slice of them."""
 
     scores: Tensor

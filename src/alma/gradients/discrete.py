@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from alma.errors import tolerating
-from alma.gradients import choices, steps
-from alma.gradients.choices import Choice, Ranking
+from alma.gradients import choices, surrogates
+from alma.gradients.choices import Choice, SortedIndices
 from alma.gradients.pooling import Pooling
 from alma.gradients.twins import Operation, Twins
 from alma.model.nested import map_tensors, tensors_in
@@ -42,27 +42,27 @@ def _soft_result(
             soft = winner.one_hot().reshape(*result.movedim(dim, -1).shape).movedim(-1, dim)
             return "", soft
     if name in ("eq", "isclose") and all(getattr(a, "requires_grad", False) for a in args[:2]):
-        return "cut", steps.level_with(site, *args[:2])
+        return "cut", surrogates.level_with(site, *args[:2])
     if name in ("sin", "cos"):
-        return "misleading", steps.calmed(site, op.func, *args, **kwargs)
-    if name in steps.JUMPS:
-        return "zero", steps.JUMPS[name](site, *args, **kwargs)
+        return "misleading", surrogates.calmed(site, op.func, *args, **kwargs)
+    if name in surrogates.JUMPS:
+        return "zero", surrogates.JUMPS[name](site, *args, **kwargs)
     if name in ("div", "divide") and kwargs.get("rounding_mode"):
-        return "zero", steps.divided(site, *args, **kwargs)
-    if name in steps.TESTS:
-        return "cut", steps.TESTS[name](site, *args, **kwargs)
+        return "zero", surrogates.divided(site, *args, **kwargs)
+    if name in surrogates.TESTS:
+        return "cut", surrogates.TESTS[name](site, *args, **kwargs)
     if name in _CASTS and _is_integer(result) and args[0].is_floating_point():
         # After an explicit rounding the cast changes nothing, and must not be smoothed again.
         moved = site.width(args[0], blocked=lambda _: bool((args[0] != result).any()))
         if moved is None:
             return "cut", args[0]
-        return "cut", steps.truncated(replace(site, known=moved), args[0])
+        return "cut", surrogates.truncated(replace(site, known=moved), args[0])
     if name == "softmax":
         return "saturated", choices.tempered_softmax(site, *args, **kwargs)
     if name in ("bernoulli", "poisson"):
         return "zero", args[0]
     if name == "normal":
-        return "zero", steps.reparameterised(result.detach(), *args, **kwargs)
+        return "zero", surrogates.reparameterised(result.detach(), *args, **kwargs)
     if name == "multinomial" and result.numel() * args[0].shape[-1] == args[0].numel():
         logits = args[0].clamp(min=1e-20).log()
         report = _reporter(op, "cut", twins)
@@ -119,7 +119,7 @@ def note_indices(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twin
         def width(rank: int) -> Tensor | None:
             return op.site.width(-scores if rising else scores, choices.lead_movement(dim, rank))
 
-        twins.put(indices, Ranking(scores, dim, width, _reporter(op, "sparse", twins)))
+        twins.put(indices, SortedIndices(scores, dim, width, _reporter(op, "sparse", twins)))
         if values is not None:
             twins.dense.put(values, scores)
 
@@ -153,14 +153,14 @@ def _rearrange_indices(op: Operation, result: Any, twins: Twins) -> bool:
     if isinstance(twin, Pooling) and op.name in choices.REARRANGING:
         twins.put(result, twin)
         return True
-    if not isinstance(twin, Choice | Ranking):
+    if not isinstance(twin, Choice | SortedIndices):
         return False
     if op.name in _CASTS and _is_integer(result):
         twins.put(result, twin)
         return True
     if op.name not in choices.REARRANGING:
         return False
-    if isinstance(twin, Ranking):
+    if isinstance(twin, SortedIndices):
         if op.name in ("getitem", "detach", "clone", "contiguous") and result.ndim == first.ndim:
             twins.put(result, twin)
             return True
@@ -174,7 +174,7 @@ def _rearrange_indices(op: Operation, result: Any, twins: Twins) -> bool:
     return True
 
 
-def _single(ranking: Ranking, indices: Tensor) -> Choice:
+def _single(ranking: SortedIndices, indices: Tensor) -> Choice:
     if indices.shape[ranking.dim] != 1:
         raise ValueError("several winners are not one choice")
     return ranking.as_choice(indices)
@@ -183,7 +183,7 @@ def _single(ranking: Ranking, indices: Tensor) -> Choice:
 def _soft_reading(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twins) -> Any:
     def as_choice(tensor: Tensor) -> Any:
         twin = twins.get(tensor)
-        twin = _single(twin, tensor) if isinstance(twin, Ranking) else twin
+        twin = _single(twin, tensor) if isinstance(twin, SortedIndices) else twin
         return twin if isinstance(twin, Choice) else tensor
 
     def as_number(tensor: Tensor) -> Tensor:
@@ -202,7 +202,11 @@ def _soft_reading(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twi
             return soft
     if name in ("scatter", "scatter_add"):
         return _scattered(twins, *args, **kwargs)
-    if name == "gather" and isinstance(twins.get(args[2]), Ranking) and args[2].shape[args[1]] > 1:
+    if (
+        name == "gather"
+        and isinstance(twins.get(args[2]), SortedIndices)
+        and args[2].shape[args[1]] > 1
+    ):
         twins.dense.put(result, args[0])
         return None
     if name == "setitem" and isinstance(args[1], Tensor) and args[1].dtype == torch.bool:
@@ -210,7 +214,7 @@ def _soft_reading(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twi
         if torch.as_tensor(value).ndim:  # one value for each chosen row, and none for the others
             return None
         mask = mask.reshape(*mask.shape, *[1] * (target.ndim - mask.ndim))
-        return steps.LOGIC["masked_fill"](target, mask, value)
+        return surrogates.LOGIC["masked_fill"](target, mask, value)
     if name == "eq" and isinstance(choice := as_choice(args[0]), Choice):  # index == arange(K)
         return choice.one_hot().squeeze(-2)[..., args[1].flatten()].reshape(result.shape)
     if name in ("getitem", "embedding"):
@@ -226,10 +230,12 @@ def _soft_reading(op: Operation, args: Any, kwargs: Any, result: Any, twins: Twi
         return numbers[0].to(result.device)
     if name == "where" and args[0].dtype != torch.bool:  # the method form: yes.where(mask, no)
         numbers = (numbers[1], numbers[0], *numbers[2:])
-    if name in steps.LOGIC and (result.dtype == torch.bool or name in ("where", "masked_fill")):
-        return steps.LOGIC[name](*numbers, **options)
-    if name in steps.TESTS:
-        return steps.TESTS[name](op.site, *numbers, **options)
+    if name in surrogates.LOGIC and (
+        result.dtype == torch.bool or name in ("where", "masked_fill")
+    ):
+        return surrogates.LOGIC[name](*numbers, **options)
+    if name in surrogates.TESTS:
+        return surrogates.TESTS[name](op.site, *numbers, **options)
     return op.func(*numbers, **options)
 
 
@@ -237,7 +243,7 @@ def _scattered(
     twins: Twins, base: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None
 ) -> Tensor | None:
     twin, source = twins.get(index), value if src is None else src
-    if isinstance(twin, Ranking):
+    if isinstance(twin, SortedIndices):
         share = twin.membership(index)
     elif isinstance(twin, Choice):
         share = twin.one_hot().transpose(dim % index.ndim, -1).squeeze(-1)
@@ -246,4 +252,4 @@ def _scattered(
     if isinstance(source, Tensor):
         dense = twins.dense.get(source)
         source = source.float().mean(dim, keepdim=True) if dense is None else dense
-    return None if share is None else steps.LOGIC["where"](share, source, base)
+    return None if share is None else surrogates.LOGIC["where"](share, source, base)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from alma.gradients.curves import Curve
-from alma.gradients.notes import Notes
 from alma.gradients.sites import OutsideStep, Site
+from alma.gradients.tensor_notes import TensorNotes
 from alma.gradients.twins import Twins
 
 _LEAST_CORRELATION = 0.5
@@ -31,7 +31,7 @@ class Border:
     def __init__(self, twins: Twins) -> None:
         self._twins = twins
         self._away: list[_Export] = []
-        self._strangers: Notes[int] = Notes()
+        self._strangers: TensorNotes[int] = TensorNotes()
         self._departures = 0
 
     def leave(self, site: Site, tensor: Tensor) -> Tensor:

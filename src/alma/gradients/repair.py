@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from alma.gradients import choices, discrete, places
 from alma.gradients.curves import ELEMENTWISE, Curve
-from alma.gradients.notes import Notes
 from alma.gradients.outside import Border
 from alma.gradients.pooling import pooling_of
 from alma.gradients.sites import Key, Site, Sites
+from alma.gradients.tensor_notes import TensorNotes
 from alma.gradients.twins import Operation, Twins
 from alma.model.nested import map_tensors, tensors_in
 
@@ -59,8 +59,8 @@ class Repair(TorchFunctionMode):
         """While above 0, operations run untouched, as inside a step that the user stands in for."""
         self._sites, self._watcher, self._border = sites, watcher, Border(self.twins)
         self._calls: Counter[tuple[str, Hashable]] = Counter()
-        self._curves: Notes[Curve] = Notes()
-        self._derived: Notes[bool] = Notes()
+        self._curves: TensorNotes[Curve] = TensorNotes()
+        self._derived: TensorNotes[bool] = TensorNotes()
         """The masks and indices that depend on the input, with a twin or without."""
 
     def __torch_function__(

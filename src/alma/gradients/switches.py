@@ -1,4 +1,4 @@
-"""A switch is some units of a gate. Its lead says how near an input is to flipping it."""
+"""A switch is some units of a branch. Its lead says how near an input is to flipping it."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from alma.gradients.gates import Gate, Gates
+from alma.gradients.branches import Branch, Branches
 from alma.gradients.trials import input_gradient
 
 _BLEND = 0.1
@@ -28,9 +28,9 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Switch:
-    gate: Gate
+    branch: Branch
     units: Tensor
-    """Which of the gate's units belong to it."""
+    """Which of the branch's units belong to it."""
     scale: float
     """About how far a legal change can move its margin."""
     exact: bool
@@ -44,20 +44,20 @@ Route = tuple[Switch, ...]
 
 
 def lead_along(
-    gates: Gates, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
+    branches: Branches, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
 ) -> Lead:
     """Return the lead of each row's own route, from one pass. A row that misses it has −∞."""
     parts = []
-    for rows in gates.parts(len(points)):
+    for rows in branches.parts(len(points)):
         own, taken = points[rows].clone().requires_grad_(), routes[rows]
         groups: dict[Route, list[int]] = {}
         for row, route in enumerate(taken):
             groups.setdefault(route, []).append(row)
-        read = gates.margins([s.gate for route in groups for s in route], own, indices[rows])
+        read = branches.margins([s.branch for route in groups for s in route], own, indices[rows])
         value, flipped = own.new_zeros(len(own)), own.new_zeros(len(own))
         climbed = own.new_zeros(())
         for route, some in groups.items():
-            leads = (_lead(switch, read.get(switch.gate.address), own, some) for switch in route)
+            leads = (_lead(switch, read.get(switch.branch.address), own, some) for switch in route)
             values, counts = map(torch.stack, zip(*leads, strict=True))
             value[some], blend = _furthest_behind(values)
             flipped[some], climbed = counts.amin(0), climbed + blend
@@ -74,7 +74,7 @@ def _lead(
     chosen = margins[rows][:, switch.units].to(points.dtype)
     value = chosen / (_SOFTNESS * switch.scale)
     # Of several jumps, one that has flipped has no more to give.
-    if switch.gate.kind == "jump" and chosen[0].numel() > 1:
+    if switch.branch.kind == "jump" and chosen[0].numel() > 1:
         value = logsigmoid(value)
     return _SOFTNESS * value.logsumexp((1, 2)), (chosen > 0).sum((1, 2)).to(value)
 
@@ -85,5 +85,5 @@ def _furthest_behind(leads: Tensor) -> tuple[Tensor, Tensor]:
     missed = values.isinf()
     shares = (-values / _BLEND).where(~missed, -math.inf).softmax(0).nan_to_num()
     least = values.where(~missed, math.inf).amin(0).where(~missed.all(0), -math.inf)
-    # Reaching one more of the gates counts for more than any margin.
+    # Reaching one more of the branches counts for more than any margin.
     return least - 10 * missed.sum(0), (shares * leads.where(~missed, 0)).sum()

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from alma.gradients.choices import Choice, Ranking
+from alma.gradients.choices import Choice, SortedIndices
 from alma.gradients.curves import ELEMENTWISE
-from alma.gradients.notes import Notes
 from alma.gradients.pooling import Pooling
 from alma.gradients.sites import Key, Site, Sites
+from alma.gradients.tensor_notes import TensorNotes
 from alma.model.nested import tensors_in
 
-Twin = Tensor | Choice | Ranking | Pooling
+Twin = Tensor | Choice | SortedIndices | Pooling
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Operation:
     site: Site
 
 
-class Twins(Notes[Twin]):
+class Twins(TensorNotes[Twin]):
     def __init__(self, sites: Sites) -> None:
         super().__init__()
         self.sites = sites
-        self.dense: Notes[Tensor] = Notes()
+        self.dense: TensorNotes[Tensor] = TensorNotes()
         """For values picked by top-k: the whole tensor that they were picked from."""
-        self.winners: Notes[tuple[Choice, int]] = Notes()
+        self.winners: TensorNotes[tuple[Choice, int]] = TensorNotes()
         """For the values of a max or min: who won, and along which dimension."""
 
     def is_live(self, tensor: Tensor) -> bool:

@@ -90,7 +90,7 @@ class Entries:
     def add_far_sides(self, found: Routes) -> None:
         self.unexplored += found.untested
         if not isinstance(self.batch, PerInput):
-            self.reachable = {r[-1].gate.name: 1 for r in found.routes if r[-1].decides}
+            self.reachable = {r[-1].branch.name: 1 for r in found.routes if r[-1].decides}
             return
         if not found.routes:
             return
@@ -138,8 +138,8 @@ class Entries:
         """Return a far side's candidates, each with the repairs that its rows need there."""
         assert isinstance(self.batch, PerInput)
         usual, method = self.diagnosis, self.methods[0]
-        gates = [switch.gate for switch in side.route if switch.exact]
-        decided = {gate.address.key for gate in gates if gate.chooses or gate.units == 1}
+        branches = [switch.branch for switch in side.route if switch.exact]
+        decided = {branch.address.key for branch in branches if branch.chooses or branch.units == 1}
         if usual.own_gradient_runs and usual.repaired <= decided:  # no surrogate is needed there
             method = Method(replace(method.loss, repairs=None))
         candidate = proposers.across(self.batch, self.rows, method, side)

@@ -67,12 +67,12 @@ def from_directions(
 
 
 def needs_plane(route: Route) -> bool:
-    return any(not switch.exact and switch.gate.kind != "kink" for switch in route)
+    return any(not switch.exact and switch.branch.kind != "kink" for switch in route)
 
 
 def across(batch: Batch, rows: Tensor, method: Method, side: FarSide) -> Candidate:
     """Search beyond some switches. `batch` holds the `rows`, of which `side` has some."""
-    name = ACROSS + " and ".join(dict.fromkeys(switch.gate.name for switch in side.route))
+    name = ACROSS + " and ".join(dict.fromkeys(switch.branch.name for switch in side.route))
     plane = None
     if needs_plane(side.route):
         plane = Plane.before(batch.select(side.rows), side.best.delta, side.best.gain, side.normal)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from alma.gradients.gates import Gates
+from alma.gradients.branches import Branches
 from alma.gradients.switches import Route
 from alma.problem.problem import WON
 from alma.rows import marked
@@ -48,7 +48,7 @@ class Candidate:
     def holds_route(self) -> bool:
         # Past a kink there is no edge to fall over, once the climb has left it behind.
         exact = bool(self.route) and all(switch.exact for switch in self.route)
-        return exact and (self.fresh or any(switch.gate.kind == "jump" for switch in self.route))
+        return exact and (self.fresh or any(switch.branch.kind == "jump" for switch in self.route))
 
     def select(self, places: Tensor) -> "Candidate":
         plane = self.plane and self.plane.select(places)
@@ -79,8 +79,8 @@ def rounds_for(budget: float, candidates: int) -> list[Round]:
 class Race:
     """No row's result depends on another row, and no pass has more rows than `batch`."""
 
-    def __init__(self, batch: Batch, leader: Leader, gates: Gates | None = None) -> None:
-        self.batch, self.leader, self.gates = batch, leader, gates
+    def __init__(self, batch: Batch, leader: Leader, branches: Branches | None = None) -> None:
+        self.batch, self.leader, self.branches = batch, leader, branches
         self.running: tuple[Climb, list[Candidate]] | None = None
         """The climb that is under way, and whose rows it has."""
         self._finished: list[Candidate] = []
@@ -143,9 +143,9 @@ class Race:
         if first.plane:
             optimizer = HeldSteps(Plane.joined([c.plane for c in candidates if c.plane]), size)
         elif first.holds_route:
-            assert self.gates is not None and isinstance(part, PerInput)
+            assert self.branches is not None and isinstance(part, PerInput)
             routes = [c.route for c in candidates for _ in range(len(c.rows))]
-            optimizer = HeldSteps(along_routes(self.gates, routes, part), size)
+            optimizer = HeldSteps(along_routes(self.branches, routes, part), size)
             each += self._holding_cost(first)
         relaxed, opening = method.relaxed and first.fresh, method.opening and first.fresh
         steps = max(round((cost - costs.judge) / each), 1)
@@ -154,8 +154,8 @@ class Race:
         )
 
     def _holding_cost(self, candidate: Candidate) -> float:
-        assert self.gates is not None
-        return self.gates.share_to([switch.gate for switch in candidate.route])
+        assert self.branches is not None
+        return self.branches.share_to([switch.branch for switch in candidate.route])
 
     def _leading(self, candidates: list[Candidate], count: int) -> list[Candidate]:
         """Keep each row's best `count`, unless it has crossed its threshold."""

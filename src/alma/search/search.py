@@ -122,8 +122,8 @@ class Search:
         steps = max(budget - self._examining, budget / 2, min(budget, 8))
         with self.execution.applied_to(self.problem.tracer.model.module):
             gain = batch.judge(nothing) if batch.stops else nothing.new_zeros(len(nothing))
-            gates = self._routes.gates if self._routes else None
-            self.race = race = Race(batch, Leader(Best(nothing, gain)), gates)
+            branches = self._routes.branches if self._routes else None
+            self.race = race = Race(batch, Leader(Best(nothing, gain)), branches)
             groups = self._groups(batch, marked(gain < WON), steps)
             record = total(
                 self._raced(race, entries, known or Known(), budget) for entries in groups

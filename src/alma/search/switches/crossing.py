@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from alma.gradients.gates import Gates
+from alma.gradients.branches import Branches
 from alma.gradients.switches import Route, lead_along
 from alma.problem.threats.region import Region
 from alma.rows import generator_for, row_sum, spread
@@ -34,14 +34,14 @@ class Crossing(NamedTuple):
     """The rows that more passes might still have taken over."""
 
 
-def cross(gates: Gates, routes: Sequence[Route], batch: PerInput, passes: int) -> Crossing:
+def cross(branches: Branches, routes: Sequence[Route], batch: PerInput, passes: int) -> Crossing:
     """Climb each row's lead in at most `passes`. Routes may differ if all join exact switches."""
     region, route = batch.region, routes[0]
 
     def lead(rows: Tensor, delta: Tensor) -> tuple[Tensor, ...]:
         indices = [batch.indices[row] for row in rows.tolist()]
         own = [routes[row] for row in rows.tolist()]
-        return lead_along(gates, own, batch.inputs[rows] + delta, indices)
+        return lead_along(branches, own, batch.inputs[rows] + delta, indices)
 
     rows = torch.arange(len(batch.inputs), device=batch.inputs.device)
     # A faint change, since a margin such as a variance may have no gradient at the input itself.
@@ -65,12 +65,12 @@ def cross(gates: Gates, routes: Sequence[Route], batch: PerInput, passes: int) -
         point, last = region.legal(point + step), point
         rows = rows[row_sum(gradient * (point - last))[rows] > 0.01 * reach[rows]]
     # A number's threshold cannot be seen, so any move of it may have passed that.
-    over = value > at_first if route[0].gate.kind == "number" else count > before
+    over = value > at_first if route[0].branch.kind == "number" else count > before
     return Crossing(delta, over, normal, rows[~over[rows]])
 
 
-def along_routes(gates: Gates, routes: Sequence[Route], batch: PerInput) -> Guide:
-    return lambda delta: lead_along(gates, routes, batch.inputs + delta, batch.indices)[:2]
+def along_routes(branches: Branches, routes: Sequence[Route], batch: PerInput) -> Guide:
+    return lambda delta: lead_along(branches, routes, batch.inputs + delta, batch.indices)[:2]
 
 
 @dataclass(frozen=True)

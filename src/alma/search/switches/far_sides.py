@@ -41,10 +41,12 @@ class FarSides:
     """StepCosts each input of `batch` at most `allowed` steps. Every input is charged alike."""
 
     def __init__(self, found: Routes, batch: PerInput, allowed: float) -> None:
-        self._gates, self._batch, self._allowed = found.gates, batch, allowed
+        self._branches, self._batch, self._allowed = found.branches, batch, allowed
         self.cost = 0.0
         self.unexplored = list[str]()
-        share = self._gates.share_to([switch.gate for route in found.routes for switch in route])
+        share = self._branches.share_to(
+            [switch.branch for route in found.routes for switch in route]
+        )
         # Each route is crossed by itself, and then in a combination.
         each = allowed / (2 * len(found.routes)) - batch.costs.judge
         self._passes = min(max(int(each / share), 2), _MOST_PASSES)
@@ -54,7 +56,7 @@ class FarSides:
             if self._affords():
                 self._singly[route] = self._arrival([route] * len(batch.inputs))
             elif route[-1].decides:
-                self.unexplored.append(route[-1].gate.name)
+                self.unexplored.append(route[-1].branch.name)
         self._arrivals = [*self._singly.values(), *self._combined()]
 
     @property
@@ -63,7 +65,7 @@ class FarSides:
         over: dict[str, Tensor] = {}
         for route, arrival in self._singly.items():
             if route[-1].decides:
-                name, crossed = route[-1].gate.name, arrival.best.gain > -math.inf
+                name, crossed = route[-1].branch.name, arrival.best.gain > -math.inf
                 over[name] = over.get(name, crossed) | crossed
         return {name: int(marks.sum()) for name, marks in over.items() if marks.any()}
 
@@ -91,7 +93,7 @@ class FarSides:
                 if route[-1] in side.route:
                     left[side.rows] = False
             if route[-1].decides and left.any():
-                names.append(route[-1].gate.name)
+                names.append(route[-1].branch.name)
         return names
 
     def _affords(self) -> bool:
@@ -108,11 +110,11 @@ class FarSides:
         rows = best.gain.new_tensor([row for row, route in enumerate(routes) if route]).long()
         if len(rows):
             own = [route for route in routes if route]
-            crossing = cross(self._gates, own, batch.select(rows), self._passes)
+            crossing = cross(self._branches, own, batch.select(rows), self._passes)
             best.delta[rows], normal[rows] = crossing.delta, crossing.normal
             rows, last = rows[crossing.over], [own[row][-1] for row in crossing.on_the_way.tolist()]
             if self._passes < _MOST_PASSES:
-                self.unexplored += [switch.gate.name for switch in last if switch.decides][:1]
+                self.unexplored += [switch.branch.name for switch in last if switch.decides][:1]
         if len(rows):
             best.gain[rows] = batch.select(rows).judge(best.delta[rows]).to(best.gain)
         return Arrival(routes, best, normal)
@@ -151,6 +153,6 @@ class FarSides:
 
 def _extended(route: Route, more: Route, reachable: bool) -> Route:
     """Return `route` with the switches that it lacks, or nothing if none can be added."""
-    chosen = {switch.gate.address for switch in route if switch.gate.chooses}
-    new = tuple(s for s in more if s not in route and s.gate.address not in chosen)
+    chosen = {switch.branch.address for switch in route if switch.branch.chooses}
+    new = tuple(s for s in more if s not in route and s.branch.address not in chosen)
     return route + new if new and reachable else ()

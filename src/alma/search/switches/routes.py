@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma.errors import tolerating
 from alma.gradients import Diagnosis
-from alma.gradients.gates import Gates
+from alma.gradients.branches import Branches
 from alma.gradients.switches import Route, Switch
 from alma.model.crops import tiles
 from alma.problem.problem import Problem
@@ -32,7 +32,7 @@ _SHORT_SEARCH = 3
 
 @dataclass(frozen=True)
 class Routes:
-    gates: Gates
+    branches: Branches
     routes: list[Route]
     """The strongest first."""
     untested: list[str]
@@ -82,24 +82,24 @@ def _scouted(
     routes: list[Route] = [(switch,) for switch in switches]
     ways = []
     for switch in switches[: _LOOKED_BEHIND * look_behind]:
-        beyond, way = _crossed(problem, scout.gates, switch, sample, at_once)
+        beyond, way = _crossed(problem, scout.branches, switch, sample, at_once)
         ways.append(way)
         if beyond.indices and switch.exact and scout.affords_a_look_behind(switch):
             further = scout.switches(beyond.inputs, beyond.indices, layers=False)
-            own = switch.gate.address[:2]
-            routes += [(switch, each) for each in further if each.gate.address[:2] != own]
-    return Routes(scout.gates, routes, scout.untested, ways)
+            own = switch.branch.address[:2]
+            routes += [(switch, each) for each in further if each.branch.address[:2] != own]
+    return Routes(scout.branches, routes, scout.untested, ways)
 
 
 def _crossed(
-    problem: Problem, gates: Gates, switch: Switch, sample: Sample, at_once: int
+    problem: Problem, branches: Branches, switch: Switch, sample: Sample, at_once: int
 ) -> tuple[Sample, Tensor]:
     """Return the inputs that can be pushed over a switch, beyond it, and their mean direction."""
     points, indices, normals = [], [], []
     for first in range(0, len(sample.inputs), at_once):
         rows = slice(first, first + at_once)
         batch = Sample(sample.inputs[rows], sample.indices[rows]).batch(problem)
-        delta, over, normal, _ = cross(gates, [(switch,)] * len(batch.inputs), batch, 4)
+        delta, over, normal, _ = cross(branches, [(switch,)] * len(batch.inputs), batch, 4)
         points.append((batch.inputs + delta)[over].contiguous())
         indices += [index for index, o in zip(batch.indices, over.tolist(), strict=True) if o]
         normals.append(batch.region.norm.rescaled(normal))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from alma.gradients import Diagnosis, Relaxation
-from alma.gradients.gates import Address, DataOptions, Gate, Gates
+from alma.gradients.branches import Address, Branch, Branches, MarginRange
 from alma.gradients.repair import Watcher
 from alma.gradients.switches import Switch, lead_along
 from alma.gradients.trials import failures_as_none
@@ -30,7 +30,7 @@ _MOST_FOR_LAYERS = 96
 _TEST = 2.5
 """The most steps that testing one switch costs."""
 _NARROW = 4
-"""A gate with so few units is a decision, and not a layer. Any input may lie at its threshold."""
+"""A branch with so few units is a decision, and not a layer. Any input may lie at its threshold."""
 _MOST_OPTIONS = 32
 """A repaired choice among more options, or at more places, is a code. Surrogates search those."""
 _FEW_POSITIONS = 64
@@ -43,9 +43,9 @@ _OPTIMISM = 1.25
 
 @dataclass(frozen=True)
 class _Candidates:
-    """Possible switches at one gate. Tensors have one entry for each, and the best come first."""
+    """Possible switches at one branch. Tensors have one entry for each, and the best come first."""
 
-    gate: Gate
+    branch: Branch
     units: Tensor
     rows: Tensor
     """The row of the sample to try each on."""
@@ -78,7 +78,9 @@ class Scout:
     ) -> None:
         self._problem, self._diagnosis, self._at_once = problem, diagnosis, at_once
         self._gain, self._whole, self._budget = gain, problem.goal.wanted.output, budget
-        self.gates = Gates(problem.tracer, diagnosis, self._whole, diagnosis.measured.irregular)
+        self.branches = Branches(
+            problem.tracer, diagnosis, self._whole, diagnosis.measured.irregular
+        )
         self.untested: list[str] = []
         """The decisions that the budget did not suffice for."""
         self._taken: set[Address] = set()
@@ -88,24 +90,24 @@ class Scout:
         """Pay for reading a far side, where more switches may lie, if the steps suffice."""
         share, cost = _FOR_DECISIONS if switch.decides else _FOR_LAYERS, 2 * self._at_once
         if self._spent + cost > share * self._budget:
-            self.untested += [f"the far side of {switch.gate.name}"] * switch.decides
+            self.untested += [f"the far side of {switch.branch.name}"] * switch.decides
             return False
         self._spent += cost
         return True
 
     def settle_rows(self, points: Tensor, indices: Sequence[int]) -> None:
-        """Run inputs one at a time, unless every gate keeps the rows of a batch apart."""
-        if self.gates.alone:
+        """Run inputs one at a time, unless every branch keeps the rows of a batch apart."""
+        if self.branches.alone:
             return
-        one = Gates(self._problem.tracer, self._diagnosis, self._whole, False)
+        one = Branches(self._problem.tracer, self._diagnosis, self._whole, False)
         single = one.read(points[:1], indices[:1], False)
-        double = self.gates.read(points[[0, -1]], [indices[0], indices[-1]], False)
+        double = self.branches.read(points[[0, -1]], [indices[0], indices[-1]], False)
         doubled = {at: (*(2 * n for n in r.shape[:1]), *r.shape[1:]) for at, r in single.items()}
         if doubled != {at: tuple(reading.shape) for at, reading in double.items()}:
-            self.gates = Gates(self._problem.tracer, self._diagnosis, self._whole, True)
+            self.branches = Branches(self._problem.tracer, self._diagnosis, self._whole, True)
 
     def switches(self, points: Tensor, indices: Sequence[int], layers: bool = True) -> list[Switch]:
-        """Return the switches that matter, the strongest first, at gates that had none before.
+        """Return the switches that matter, the strongest first, at branches that had none before.
 
         Without `layers`, only decisions count, and not the dead units of a wide layer.
         """
@@ -116,7 +118,9 @@ class Scout:
         noisy = self._read(points + region.at_full_budget(noise), indices, False)
         new = [at for at in clean if at not in self._taken and at in noisy]
         root = math.sqrt(points[0].numel())
-        found = [self._candidates(self.gates.known[at], clean[at], noisy[at], root) for at in new]
+        found = [
+            self._candidates(self.branches.known[at], clean[at], noisy[at], root) for at in new
+        ]
         effects: dict[Switch, float] = {}
         for each in sorted(filter(None, found), key=_Candidates.rank):
             # Behind a repair, any nudge to a channel flips codes, which the surrogates search.
@@ -128,11 +132,11 @@ class Scout:
             )
             effects.update(self._tried(each, count, points, indices))
         switches = self._that_matter(effects)
-        self._taken.update(switch.gate.address for switch in switches)
+        self._taken.update(switch.branch.address for switch in switches)
         return sorted(switches, key=lambda switch: -effects[switch])
 
     def _affordable(self, found: _Candidates, cost: float) -> int:
-        """Return how many of a gate's candidates to test, at `cost` each, and pay for them."""
+        """Return how many of a branch's candidates to test, at `cost` each, and pay for them."""
         allowed = _FOR_DECISIONS * self._budget
         if not found.decides:
             fewest = min(_KINKS_TRIED * cost, allowed / 2)
@@ -140,7 +144,7 @@ class Scout:
         count = min(max(int((allowed - self._spent) / cost), 0), len(found.rows))
         self._spent += count * cost
         if found.decides and count < len(found.rows):
-            self.untested.append(found.gate.name)
+            self.untested.append(found.branch.name)
         return count
 
     def _that_matter(self, effects: dict[Switch, float]) -> list[Switch]:
@@ -155,41 +159,41 @@ class Scout:
 
     def _read(
         self, points: Tensor, indices: Sequence[int], weigh: bool
-    ) -> dict[Address, DataOptions]:
-        """Read the whole sample. A row that misses a gate has NaN there."""
-        whole: dict[Address, DataOptions] = {}
-        for rows in self.gates.parts(len(points), self._at_once):
-            found = failures_as_none(self.gates.read, points[rows], indices[rows], weigh)
+    ) -> dict[Address, MarginRange]:
+        """Read the whole sample. A row that misses a branch has NaN there."""
+        whole: dict[Address, MarginRange] = {}
+        for rows in self.branches.parts(len(points), self._at_once):
+            found = failures_as_none(self.branches.read, points[rows], indices[rows], weigh)
             for at, part in (found or {}).items():
                 if at not in whole:
                     blank = part.top.new_full((3, len(points), part.top.shape[1]), math.nan)
-                    whole[at] = DataOptions(part.shape, part.positions, *blank)
+                    whole[at] = MarginRange(part.shape, part.positions, *blank)
                 own = whole[at]
                 own.top[rows], own.bottom[rows] = part.top, part.bottom
                 own.influence[rows] = part.influence
         return whole
 
     def _candidates(
-        self, gate: Gate, clean: DataOptions, noisy: DataOptions, root: float
+        self, branch: Branch, clean: MarginRange, noisy: MarginRange, root: float
     ) -> _Candidates | None:
-        off = self._off(gate, clean, noisy)
+        off = self._off(branch, clean, noisy)
         if not off.any():
             return None
         top = clean.top.nan_to_num(-math.inf, None, -math.inf)
-        distance = -(clean.bottom if gate.kind == "jump" else top).nan_to_num(-math.inf)
-        if gate.kind == "jump":
+        distance = -(clean.bottom if branch.kind == "jump" else top).nan_to_num(-math.inf)
+        if branch.kind == "jump":
             distance = distance.where(top > 0, -top)
-        if gate.kind == "number":  # from the furthest row, a shift passes any threshold there is
+        if branch.kind == "number":  # from the furthest row, a shift passes any threshold there is
             distance = top
         distance, rows = distance.where(off, math.inf).min(0)
         varies = (clean.top - clean.top.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
         # A step along a margin's gradient moves it at most √n times as far as noise does.
         bound = root * (noisy.top - clean.top).square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
         luck = 2 * varies
-        if gate.kind == "number":
+        if branch.kind == "number":
             distance = torch.maximum(3 * varies, 0.9 * distance.abs())
-        decides = gate.units <= _NARROW or gate.kind != "kink"
-        luck = distance if gate.units <= _NARROW else luck.minimum(distance)
+        decides = branch.units <= _NARROW or branch.kind != "kink"
+        luck = distance if branch.units <= _NARROW else luck.minimum(distance)
         beyond = (1.5 * bound + luck - distance).where(off.any(0) & (bound > 0), 0).clamp(min=0)
         influence = clean.influence.square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
         promise = beyond * (influence + 1e-3 * influence.mean() + 1e-12)
@@ -197,25 +201,25 @@ class Scout:
         if not most:
             return None
         order = promise.argsort(descending=True, stable=True)[:most]
-        units = order[:, None] == torch.arange(gate.units, device=order.device)
-        if gate.kind == "kink" and gate.units > 1 and off.all():  # a whole branch is asleep
+        units = order[:, None] == torch.arange(branch.units, device=order.device)
+        if branch.kind == "kink" and branch.units > 1 and off.all():  # a whole branch is asleep
             order, units = torch.cat([order[:1], order]), torch.cat([off[:1], units])
         best = math.inf if decides or off.all() else float(promise.max())
         parts = rows[order], distance[order], luck[order]
-        return _Candidates(gate, units, *parts, float(bound[order].max()), clean.positions, best)
+        return _Candidates(branch, units, *parts, float(bound[order].max()), clean.positions, best)
 
-    def _off(self, gate: Gate, clean: DataOptions, noisy: DataOptions) -> Tensor:
+    def _off(self, branch: Branch, clean: MarginRange, noisy: MarginRange) -> Tensor:
         """Mark the rows and units whose gradient says nothing of the far side."""
-        seen, asleep = ~clean.top.isnan(), clean.top < -gate.depth
+        seen, asleep = ~clean.top.isnan(), clean.top < -branch.depth
         dormant = asleep & (asleep == seen).all(0)
-        if gate.kind == "number":
+        if branch.kind == "number":
             return seen
-        if gate.levels_off:
-            return asleep & (gate.units * clean.positions <= _NARROW)
-        if gate.kind == "kink":
-            return asleep if gate.units <= _NARROW else dormant
-        repaired = gate.address.key in self._diagnosis.repaired
-        if gate.units > _MOST_OPTIONS:
+        if branch.levels_off:
+            return asleep & (branch.units * clean.positions <= _NARROW)
+        if branch.kind == "kink":
+            return asleep if branch.units <= _NARROW else dormant
+        repaired = branch.address.key in self._diagnosis.repaired
+        if branch.units > _MOST_OPTIONS:
             busy = ((clean.top > 0) != (noisy.top > 0)).any()
             return dormant & (not repaired and not (self._diagnosis.has_repairs and bool(busy)))
         few = clean.positions <= (_MOST_OPTIONS if repaired else _FEW_POSITIONS)
@@ -225,19 +229,19 @@ class Scout:
         self, found: _Candidates, count: int, points: Tensor, indices: Sequence[int]
     ) -> Iterator[tuple[Switch, float]]:
         """Yield those of the first `count` candidates that are within reach, with their effects."""
-        gate = found.gate
-        for part in self.gates.parts(count, self._at_once):
+        branch = found.branch
+        for part in self.branches.parts(count, self._at_once):
             rows, units = found.rows[:count][part], found.units[:count][part]
             own = points[rows], [indices[row] for row in rows.tolist()]
-            trials = [(Switch(gate, each, found.bound, False),) for each in units]
-            gradient = found.bound * lead_along(self.gates, trials, *own).gradient
+            trials = [(Switch(branch, each, found.bound, False),) for each in units]
+            gradient = found.bound * lead_along(self.branches, trials, *own).gradient
             step = self._problem.threat.around(*own).at_full_budget(gradient)
             reach = row_sum(gradient * step)
             shifts = _OPTIMISM * reach + found.luck[:count][part]
             reached = (reach > 0) & (shifts > found.distance[:count][part])
             if not reached.any():
                 continue
-            forcing: Watcher | None = self.gates.forcing(gate, units * shifts[:, None])
+            forcing: Watcher | None = self.branches.forcing(branch, units * shifts[:, None])
             moved = torch.zeros_like(step)
             if found.positions > 1 and not found.decides:
                 # No change wakes a channel everywhere as far as it can at one position.
@@ -246,15 +250,15 @@ class Scout:
             effects = failures_as_none(self._effects, forcing, moved, *own)
             for row in range(0 if effects is None else len(rows)):
                 if reached[row] and effects is not None:
-                    exact = gate.kind != "number" and found.positions * int(units[row].sum()) == 1
-                    switch = Switch(gate, units[row], float(reach[row]), exact, found.decides)
+                    exact = branch.kind != "number" and found.positions * int(units[row].sum()) == 1
+                    switch = Switch(branch, units[row], float(reach[row]), exact, found.decides)
                     yield switch, float(effects[row])
 
     def _effects(
         self, forcing: Watcher | None, delta: Tensor, points: Tensor, indices: list[int]
     ) -> Tensor:
         problem, goal = self._problem, self._problem.goal
-        clean = problem.clean(points, indices, self.gates.seeds(indices), goal.wanted)
+        clean = problem.clean(points, indices, self.branches.seeds(indices), goal.wanted)
         wanted, exact = problem.reading(goal.wanted, clean), Relaxation.even(points)
         live = (points + delta).requires_grad_()
         trace = self._diagnosis.trace(clean.tracer, live, wanted, clean.seeds, exact, forcing)

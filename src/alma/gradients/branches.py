@@ -1,7 +1,8 @@
 """Read, differentiate and force the margins of a model's operations.
 
-A *gate* is one way in which one operation can switch. Its margins are arranged as inputs × units ×
-positions, where a unit is a channel, a feature or an option.
+A *branch* is one way in which one operation can switch, such as a comparison turning true or a ReLU
+waking. Its *margin* is how far a value lies past that point. Margins are arranged as inputs × units
+× positions, where a unit is a channel, a feature or an option.
 """
 
 from collections import Counter
@@ -35,7 +36,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gate:
+class Branch:
     address: Address
     name: str
     """The operation and its place, in words."""
@@ -64,8 +65,8 @@ class Gate:
 
 
 @dataclass
-class DataOptions:
-    """One gate in one pass. Tensors are rows × units."""
+class MarginRange:
+    """One branch in one pass. Tensors are rows × units."""
 
     shape: torch.Size
     positions: int
@@ -77,7 +78,7 @@ class DataOptions:
 
 
 class _Found(BaseException):
-    """Ends a pass at a gate. Not an Exception, so that the model cannot swallow it."""
+    """Ends a pass at a branch. Not an Exception, so that the model cannot swallow it."""
 
 
 @dataclass
@@ -118,13 +119,13 @@ def _multiplications(op: Operation, result: Any) -> int:
     return values * (weights[0].shape[-2] if weights and op.name in ("matmul", "mm", "bmm") else 1)
 
 
-class Gates:
-    """The gates of one model. Where its tensors' rows are not the inputs', each runs `alone`."""
+class Branches:
+    """The branches of one model. Where its tensors' rows are not the inputs', each runs `alone`."""
 
     def __init__(self, tracer: Tracer, diagnosis: Diagnosis, whole: bool, alone: bool) -> None:
-        self.known: dict[Address, Gate] = {}
+        self.known: dict[Address, Branch] = {}
         self.shares: dict[Address, float] = {}
-        """For each gate: how much of a pass's work comes before it."""
+        """For each branch: how much of a pass's work comes before it."""
         self.alone = alone
         self._tracer, self._diagnosis, self._wanted = tracer, diagnosis, Wanted(output=whole)
 
@@ -137,28 +138,28 @@ class Gates:
 
     def read(
         self, points: Tensor, indices: Sequence[int], weigh: bool
-    ) -> dict[Address, DataOptions]:
-        """Read every gate in one pass. With `weigh`, find each unit's influence too."""
-        rows, found = len(points), dict[Address, DataOptions]()
-        waiting: list[tuple[Gate, DataOptions]] = []
+    ) -> dict[Address, MarginRange]:
+        """Read every branch in one pass. With `weigh`, find each unit's influence too."""
+        rows, found = len(points), dict[Address, MarginRange]()
+        waiting: list[tuple[Branch, MarginRange]] = []
         work_before: dict[Address, int] = {}
 
         def visit(address: Address, margin: Margin) -> None:
             values = margin.values.detach()
             apart = rows == 1 or (values.ndim and len(values) % rows == 0 and margin.axis != 0)
             if apart and address not in self.known:
-                self.known[address] = self._gate(address, margin)
+                self.known[address] = self._branch(address, margin)
             arranged = self.known[address].arranged(values, rows) if apart else None
             if arranged is not None:
                 low, top = arranged.aminmax(dim=2)
-                found[address] = DataOptions(values.shape, arranged.shape[2], top, low, 0 * top)
+                found[address] = MarginRange(values.shape, arranged.shape[2], top, low, 0 * top)
                 waiting.append((self.known[address], found[address]))
                 work_before[address] = visitor.work
 
         def on_result(result: Any) -> None:
-            for gate, reading in waiting if weigh and isinstance(result, Tensor) else ():
+            for branch, reading in waiting if weigh and isinstance(result, Tensor) else ():
                 if result.requires_grad and result.shape == reading.shape:
-                    result.register_hook(_weigher(gate, reading))
+                    result.register_hook(_weigher(branch, reading))
             waiting.clear()
 
         points = points.clone().requires_grad_()
@@ -173,10 +174,13 @@ class Gates:
         return found
 
     def margins(
-        self, gates: Collection[Gate], points: Tensor, indices: Sequence[int]
+        self, branches: Collection[Branch], points: Tensor, indices: Sequence[int]
     ) -> dict[Address, Tensor | None]:
-        """Run the model as far as the last of `gates`. Those that these points miss are absent."""
-        wanted, found = {gate.address: gate for gate in gates}, dict[Address, Tensor | None]()
+        """Run the model up to the last of `branches`, and return the margins of those it meets."""
+        wanted, found = (
+            {branch.address: branch for branch in branches},
+            dict[Address, Tensor | None](),
+        )
 
         def visit(address: Address, margin: Margin) -> None:
             # A copy, since the model runs on and may overwrite the operation's argument.
@@ -185,20 +189,22 @@ class Gates:
                 raise _Found
 
         with suppress(_Found):
-            self._run(points, indices, _Visitor(len(points), visit, wanted), self.share_to(gates))
+            self._run(
+                points, indices, _Visitor(len(points), visit, wanted), self.share_to(branches)
+            )
         return found
 
-    def share_to(self, gates: Collection[Gate]) -> float:
+    def share_to(self, branches: Collection[Branch]) -> float:
         """Return the cost of `margins`, in steps for each input."""
-        return max(self.shares[gate.address] for gate in gates)
+        return max(self.shares[branch.address] for branch in branches)
 
-    def forcing(self, gate: Gate, shifts: Tensor) -> Watcher:
+    def forcing(self, branch: Branch, shifts: Tensor) -> Watcher:
         """Return a watcher that raises the margins of each row's units by `shifts`."""
 
         def visit(_: Address, margin: Margin) -> Tensor:
-            return margin.sign * gate.scattered(shifts, margin.values).to(margin.values.dtype)
+            return margin.sign * branch.scattered(shifts, margin.values).to(margin.values.dtype)
 
-        return _Visitor(len(shifts), visit, [gate.address])
+        return _Visitor(len(shifts), visit, [branch.address])
 
     def _run(
         self, points: Tensor, indices: Sequence[int], watcher: Watcher, share: float = 1.0
@@ -207,19 +213,19 @@ class Gates:
         wanted = replace(self._wanted, share=share)
         return self._diagnosis.trace(tracer, points, wanted, self.seeds(indices), exact, watcher)
 
-    def _gate(self, address: Address, margin: Margin) -> Gate:
+    def _branch(self, address: Address, margin: Margin) -> Branch:
         axis = _unit_axis(margin.values, self.alone) if margin.axis is None else margin.axis
         module, source = places.in_words(self._tracer.model.module)
         name = f"{address.key[0]} in {module or 'the model’s forward'}"
         units = 1 if axis is None else margin.values.shape[axis]
         name += f" ({source})" if source else ""
         shape = margin.kind, margin.depth, margin.levels_off
-        return Gate(address, name, *shape, axis, units, chooses=margin.axis is not None)
+        return Branch(address, name, *shape, axis, units, chooses=margin.axis is not None)
 
 
-def _weigher(gate: Gate, reading: DataOptions) -> Callable[[Tensor | None], None]:
+def _weigher(branch: Branch, reading: MarginRange) -> Callable[[Tensor | None], None]:
     def weigh(gradient: Tensor | None) -> None:
-        arranged = None if gradient is None else gate.arranged(gradient, len(reading.top))
+        arranged = None if gradient is None else branch.arranged(gradient, len(reading.top))
         if arranged is not None:
             reading.influence = arranged.norm(dim=2)
 

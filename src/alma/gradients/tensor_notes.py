@@ -7,7 +7,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Notes(Generic[T]):
+class TensorNotes(Generic[T]):
     """A dictionary keyed by a tensor's identity, which leaves the tensor itself untouched."""
 
     def __init__(self) -> None:
