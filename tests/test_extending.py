@@ -2,13 +2,14 @@
 
 import inspect
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import alma
-from alma.gradients import surrogates
+from alma.gradients import rules
 from tests import models
 from tests.support import summary_of
 
@@ -108,24 +109,25 @@ OUT_OF_MEMORY = [
 
 @pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=["cuda", "windows", "posix"])
 @pytest.mark.parametrize(
-    ("table", "name", "middle"),
+    ("part", "name", "middle"),
     [
-        (surrogates.JUMPS, "round", lambda z: torch.round(4 * z) / 4),
-        (surrogates.LOGIC, "where", lambda z: torch.where(z > 0, 1.0, -1.0)),
+        ("surrogate", "round", lambda z: torch.round(4 * z) / 4),
+        ("follow", "where", lambda z: torch.where(z > 0, 1.0, -1.0)),
     ],
     ids=["entering", "following"],
 )
 def test_memory_that_runs_out_in_a_repair_halves_the_batch_or_fails(
-    crops, monkeypatch, error, table, name, middle
+    crops, monkeypatch, error, part, name, middle
 ):
-    stand_in, most = table[name], math.inf
+    rule = rules.rule_for(name)
+    stand_in, most = getattr(rule, part), math.inf
 
     def limited(*args):
         if any(isinstance(arg, torch.Tensor) and len(arg) > most for arg in args):
             raise error
         return stand_in(*args)
 
-    monkeypatch.setitem(table, name, limited)
+    monkeypatch.setitem(rules.BY_NAME, name, replace(rule, **{part: limited}))
     expected = alma.attack(models.Altered(middle), crops[:8], steps=5, batch_size=4).damage
     most = 4
     assert torch.equal(alma.attack(models.Altered(middle), crops[:8], steps=5).damage, expected)

@@ -12,7 +12,7 @@ from alma.data import Samples
 from alma.defence.costs import flattened, squares
 from alma.defence.short_steps import PowerSteps, ShrinkingSteps
 from alma.gradients import Relaxation
-from alma.gradients.choices import PICKS
+from alma.gradients.rules import rule_for
 from alma.model import Trace, Tracer, Wanted
 from alma.problem.goals.goal import Clean
 from alma.problem.problem import Problem
@@ -51,7 +51,7 @@ class Attacker:
 
     @property
     def picks_codes(self) -> bool:
-        return any(blocker.operation in PICKS for blocker in self.search.diagnosis.blockers)
+        return any(rule_for(each.operation).picks for each in self.search.diagnosis.blockers)
 
     def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
         """Return a change for each input. Only rounding may have it break a limit."""

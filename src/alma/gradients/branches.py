@@ -16,17 +16,19 @@ from torch import Tensor
 
 from alma.gradients import places
 from alma.gradients.diagnosis import Diagnosis
-from alma.gradients.margins import Kind, Margin, margins_of
+from alma.gradients.margins import Margin, MarginKind
 from alma.gradients.repair import Watcher
+from alma.gradients.rules.rule import Arguments, Operation
 from alma.gradients.sites import Key, Relaxation
 from alma.gradients.trials import input_gradient
-from alma.gradients.twins import Operation
 from alma.model import Trace, Tracer, Wanted
 from alma.model.nested import tensors_in
 from alma.rows import derive_seed, generator_for
 
 _LEAST_SHARE = 0.1
 """What a pass costs to set up, however early it ends."""
+_FEW_NUMBERS = 4
+"""A rounding is a branch only if it has at most so many values for each input."""
 
 
 class Address(NamedTuple):
@@ -40,7 +42,7 @@ class Branch:
     address: Address
     name: str
     """The operation and its place, in words."""
-    kind: Kind
+    kind: MarginKind
     depth: float
     levels_off: bool
     axis: int | None
@@ -99,7 +101,7 @@ class _Visitor:
         self._visits[key] += 1
         if self.only and all((key, self._visits[key]) != at[:2] for at in self.only):
             return args
-        for way, margin in enumerate(margins_of(op.name, args, kwargs, self.rows)):
+        for way, margin in enumerate(_margins(op, args, kwargs, self.rows)):
             address = Address(key, self._visits[key], way)
             if not self.only or address in self.only:
                 shift = self.visit(address, margin)
@@ -109,6 +111,19 @@ class _Visitor:
     def after(self, op: Operation, result: Any) -> None:
         self.work += _multiplications(op, result)
         self.on_result(result)
+
+
+def _margins(op: Operation, args: Any, kwargs: Any, rows: int) -> list[Margin]:
+    """Return a margin for each way in which an operation can switch. Most have none."""
+    if op.rule.margin is None or not args:
+        return []
+    z = args[0]
+    if not (isinstance(z, Tensor) and z.is_floating_point() and z.numel()):
+        return []
+    margins = op.rule.margin(z, Arguments(args, kwargs))
+    if z.numel() > _FEW_NUMBERS * rows:
+        return [margin for margin in margins if margin.kind != "number"]
+    return margins
 
 
 def _multiplications(op: Operation, result: Any) -> int:

@@ -1,4 +1,4 @@
-"""Smooth stand-ins for picking: nearest codes, look-ups, one-hot masks and top-k."""
+"""Smooth versions of picked indices: one winner among options, or the top few of a sort."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +9,6 @@ import torch
 from torch import Tensor
 
 from alma.gradients.sites import Movement, Site
-
-PICKS = {"argmax": 1, "max": 1, "amax": 1, "argmin": -1, "min": -1, "amin": -1}
-"""Reductions to one winner, and the sign that makes the winner the largest."""
-RANKINGS = frozenset({"topk", "sort", "argsort"})
-REARRANGING = frozenset(
-    """view reshape flatten unflatten squeeze unsqueeze permute transpose t T movedim contiguous
-    expand expand_as repeat view_as reshape_as getitem select slice unbind clone detach
-    data""".split()  # noqa: SIM905
-)
 
 
 @dataclass(frozen=True)
@@ -55,21 +46,24 @@ class SortedIndices:
     width: Callable[[int], Tensor | None]
     """The surrogate's width for the boundary after so many of the highest scores."""
     report: Callable[[Tensor], Tensor]
+    """Tells the site that its surrogate was used. See `Site.reporter`."""
 
     def membership(self, indices: Tensor) -> Tensor | None:
         """Return each score's soft share in being among `indices`."""
-        count, scores = indices.shape[self.dim], self.scores
+        count = indices.shape[self.dim]
+        scores = self.scores
         if count >= scores.shape[self.dim]:
             return None
-        width, end = self.width(count), self._end(indices)
+        width = self.width(count)
         if width is None:
             return None
+        end = self._end(indices)
         ranked = (scores.detach() * end).topk(count + 1, self.dim).values
         edge = ranked.narrow(self.dim, count - 1, 2).mean(self.dim, keepdim=True)
         return self.report(torch.addcmul(-edge / width, scores, end / width).sigmoid_())
 
     def as_choice(self, indices: Tensor) -> Choice:
-        """Read single indices as the winners."""
+        """Treat `indices`, which hold one rank along `dim`, as the winners of an argmax."""
         kept = indices if indices.ndim == self.scores.ndim else indices.unsqueeze(self.dim)
         scores = self.scores * self._end(kept)
         return choice_among(scores, self.dim, indices, lambda: self.width(1), self.report)
@@ -87,6 +81,8 @@ def choice_among(
     width: Callable[[], Tensor | None],
     report: Callable[[Tensor], Tensor],
 ) -> Choice:
+    """Describe `indices` as a softmax of `scores`, at a temperature of `width()`."""
+
     @cache
     def weights() -> Tensor:
         scale = width()
@@ -136,58 +132,3 @@ def join(
         offset += len(choice.weights())
     weights = cache(partial(torch.cat, [choice.weights() for choice in choices]))
     return replace(choices[0], weights=weights, slots=func(slots, *args, **kwargs))
-
-
-def _indexed(table: Tensor, index: Any) -> Tensor | None:
-    parts = index if isinstance(index, tuple) else (index,)
-    place = next((i for i, part in enumerate(parts) if isinstance(part, Choice)), None)
-    if place is None:
-        return None
-    if any(part is Ellipsis for part in parts[:place]):
-        dim = table.ndim - sum(part is not None for part in parts[place:])
-    else:
-        dim = sum(part is not None for part in parts[:place])
-    choice = parts[place]
-    return choice.mixed(table, dim)[(*parts[:place], choice.slots, *parts[place + 1 :])]
-
-
-def _gathered(table: Tensor, dim: int, index: Choice) -> Tensor:
-    dim %= table.ndim
-    slots = index.slots
-    # An index that is merely expanded along the other axes still has one row of weights per pick.
-    for axis in range(slots.ndim):
-        slots = slots.narrow(axis, 0, 1) if slots.stride(axis) == 0 else slots
-    options = table.unsqueeze(-1).transpose(dim, -1).to(index.weights())
-    return torch.einsum("...k,...k->...", index.weights()[slots], options)
-
-
-def _embedded(index: Choice, table: Tensor, *_: Any, **__: Any) -> Tensor:
-    return index.mixed(table, 0)[index.slots]
-
-
-def _selected(table: Tensor, dim: int, index: Choice) -> Tensor:
-    return index.mixed(table, dim).index_select(dim, index.slots)
-
-
-def _one_hot(index: Choice, *_: Any, **__: Any) -> Tensor:
-    return index.one_hot()
-
-
-LOOKUPS: dict[str, Callable[..., Tensor | None]] = {
-    "getitem": _indexed,
-    "embedding": _embedded,
-    "index_select": _selected,
-    "gather": _gathered,
-    "take_along_dim": lambda table, index, dim: _gathered(table, dim, index),
-    "take": lambda table, index: _embedded(index, table.flatten()),
-    "one_hot": _one_hot,
-}
-"""What operations that read a table at a `Choice` become."""
-
-
-def interpolated(table: Tensor, index: Tensor, position: Tensor) -> Tensor:
-    """Read `table` at a rounded `position`, sloping towards the neighbouring entries."""
-    before, after = (index - 1).clamp(min=0), (index + 1).clamp(max=len(table) - 1)
-    offset = (position - index).reshape(*index.shape, *[1] * (table.ndim - 1))
-    here = table[index]
-    return here + offset * torch.where(offset > 0, table[after] - here, here - table[before])

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from alma.errors import AlmaError
-from alma.gradients.decisions import NAMES, NEAREST, REMAINDERS, Decision, decision_of
+from alma.gradients.decisions import NEAREST, Decision
+from alma.gradients.rules import identify, rule_for
+from alma.gradients.rules.rule import Arguments
 from alma.gradients.sites import Key
 from alma.model import Tracer, Wanted
 from alma.model.layout import EncoderFinished
@@ -27,30 +29,41 @@ _MOST_HEADS = 16
 
 
 class _Deciding(TorchFunctionMode):
+    """Calls `visit` after every operation that makes codes, or only after those at `only`."""
+
     def __init__(self, visit: Visit, only: Collection[Key] | None = None) -> None:
         super().__init__()
-        self._visit, self._only, self._calls = visit, only, Counter[str]()
+        self._visit = visit
+        self._only = only
+        self._calls = Counter[str]()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        spelled, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        name = spelled.strip("_")
+        kwargs = kwargs or {}
+        name, _ = identify(func, kwargs)
+        rule = rule_for(name)
         self._calls[name] += 1
         key = name, self._calls[name]
-        if name not in NAMES or not (self._only is None or key in self._only):
+        if rule.code is None or (self._only is not None and key not in self._only):
             return func(*args, **kwargs)
-        # A copy, because the call or the model may overwrite its input.
-        before = (args[0].clone(), *args[1:]) if args and isinstance(args[0], Tensor) else args
+        before = Arguments(args, kwargs)
+        if args and isinstance(args[0], Tensor):  # which the call or the model may overwrite
+            before = Arguments((args[0].clone(), *args[1:]), kwargs)
         result = func(*args, **kwargs)
-        found = decision_of(name, before, kwargs, result)
-        if found and name in REMAINDERS:
-            rounded = (before[0] - result).detach()
+        value = before.given(*rule.code_argument)
+        if not (isinstance(value, Tensor) and value.is_floating_point() and value.ndim):
+            return result
+        code = rule.code(value, before, result)
+        if code is None:
+            return result
+        if rule.leaves_remainder:
+            rounded = (value - result).detach()
             visited = rounded.clone()
-            self._visit(key, *found, visited)
-            result.data += rounded - visited  # nothing, unless the visit has held the code
-        elif found:
-            self._visit(key, *found, list(tensors_in(result))[-1])
+            self._visit(key, code.decision, code.values, visited)
+            result.data += rounded - visited  # zero, unless the visit has overwritten the code
+        else:
+            self._visit(key, code.decision, code.values, list(tensors_in(result))[-1])
         return result
 
 

@@ -8,21 +8,14 @@ a test for saturation and a smoothed derivative, without knowing the function.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-_INVERTING = frozenset({"reciprocal", "rdiv", "rtruediv", "rsqrt"})
-_SATURATING = _INVERTING | frozenset(
-    """tanh sigmoid expit erf erfc ndtr atan arctan softsign clamp clip clamp_min clamp_max hardtanh
-    hardsigmoid relu6 minimum maximum""".split()  # noqa: SIM905
-)
-_OTHER = frozenset(
-    """add radd sub rsub mul rmul div truediv true_divide neg abs pow square sqrt exp expm1 log
-    log1p relu softplus clone contiguous""".split()  # noqa: SIM905
-)
-ELEMENTWISE = _SATURATING | _OTHER
+CurveShape = Literal["plain", "rectifying", "saturating", "inverting"]
+"""Whether an entry-wise operator never levels off, does so below zero like ReLU, does so like tanh
+or a clamp, or falls away from a spike like 1 / z."""
 
 # Midpoints of eight equal shares of a logistic distribution, and that distribution's score there.
 _NODES = torch.logit((torch.arange(8) + 0.5) / 8)
@@ -39,7 +32,9 @@ class Curve:
     may_saturate: bool = False
     inverts: bool = False
 
-    def then(self, name: str, func: Callable[..., Tensor], args: Any, kwargs: Any) -> "Curve":
+    def then(
+        self, shape: CurveShape, func: Callable[..., Tensor], args: Any, kwargs: Any
+    ) -> "Curve":
         """Extend the chain by `func`, whose `args` hold curves of this root and constants."""
         curves = [arg for arg in args if isinstance(arg, Curve)]
 
@@ -47,11 +42,12 @@ class Curve:
             values = [arg.function(root) if isinstance(arg, Curve) else arg for arg in args]
             return func(*values, **kwargs)
 
-        # Two branches of one root can flatten each other, as in z / |z| or relu(z + 1) - relu(z).
-        flattens = name in _SATURATING or len(curves) > 1 or (name == "relu" and self.length > 2)
+        # Two functions of one root can flatten each other, as in z / |z| or relu(z + 1) - relu(z).
+        rectifies = shape == "rectifying" and self.length > 2
+        flattens = shape in ("saturating", "inverting") or len(curves) > 1 or rectifies
         length = 1 + sum(curve.length for curve in curves)
         may_saturate = flattens or any(curve.may_saturate for curve in curves)
-        inverts = name in _INVERTING or (self.inverts and not flattens)
+        inverts = shape == "inverting" or (self.inverts and not flattens)
         return Curve(self.root, function, length, may_saturate, inverts)
 
     def smoothed(self, width: Tensor) -> Tensor:

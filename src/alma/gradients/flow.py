@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from alma.gradients.passes import repaired_trace
+from alma.gradients.rules.rule import Operation
 from alma.gradients.survey import Survey
 from alma.gradients.trials import failures_as_none
-from alma.gradients.twins import Operation
 from alma.model import Tracer, Wanted
 from alma.model.layout import Tap
 from alma.model.returns import first_tensor

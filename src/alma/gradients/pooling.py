@@ -1,7 +1,6 @@
 """A smooth stand-in for unpooling, which puts each window's maximum back where it came from."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,9 @@ class Pooling:
         top = top.scatter_reduce(-1, windows.expand_as(logits), logits.detach(), "amax")
         weights = (logits - top[..., windows]).clamp(min=-30).exp()
         totals = torch.zeros_like(top).index_add(-1, windows, weights)
-        return (weights * (values / totals)[..., windows]).reshape(like.shape)
+        soft = (weights * (values / totals)[..., windows]).reshape(like.shape)
+        self.site.sites.used(self.site.key, "sparse", soft)
+        return soft
 
     def _windows(self) -> Tensor:
         """Give each position one window. Where windows overlap, that is the nearest."""
@@ -41,11 +42,3 @@ class Pooling:
             own = (torch.arange(before, device=windows.device) // stride).clamp(max=after - 1)
             windows = windows[..., None] * after + own
         return windows.flatten()
-
-
-def pooling_of(name: str, source: Any, result: Any, site: Site) -> Pooling | None:
-    """Describe an operation if it is a max-pooling that returns its indices."""
-    _, pools, axes = name.partition("max_pool")
-    if not (pools and isinstance(result, tuple) and axes[:1].isdigit()):
-        return None
-    return Pooling(source, result[1].shape[-int(axes[0]) :], site)

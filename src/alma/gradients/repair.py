@@ -15,30 +15,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from alma.gradients import choices, discrete, places
-from alma.gradients.curves import ELEMENTWISE, Curve
+from alma.gradients.curves import Curve, CurveShape
 from alma.gradients.outside import Border
-from alma.gradients.pooling import pooling_of
+from alma.gradients.rules import identify, rule_for
+from alma.gradients.rules.rule import Operation
 from alma.gradients.sites import Key, Site, Sites
 from alma.gradients.tensor_notes import TensorNotes
-from alma.gradients.twins import Operation, Twins
+from alma.gradients.twins import Twins
 from alma.model.nested import map_tensors, tensors_in
 
-_EXPORTS = frozenset({"numpy", "array", "tolist"})
-_NUMBERS = frozenset({"item", "__float__", "__int__", "__index__"})
-_DECISIONS = frozenset({"truth", "item", "tolist", "nonzero", "argwhere", "masked_select"})
 _ABOUT_THE_GRAPH = frozenset(
     """requires_grad grad grad_fn is_leaf _version _base set register_hook retain_grad backward
     repr format dlpack is_inference""".split()  # noqa: SIM905
 )
 _ABOUT_THE_LAYOUT = frozenset("shape size dim ndim numel len dtype device".split())  # noqa: SIM905
-_IN_PLACE_OPERATORS = frozenset(
-    {"iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
-)
 _LAYERS = frozenset(
     """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear batch_norm
     group_norm layer_norm""".split()  # noqa: SIM905
 )
-"""The commonest operations that no rule knows. They need care only where an input has a twin."""
+"""The commonest operators that have no rule. They need care only where an input has a twin."""
 _LONGEST_CURVE = 24
 
 
@@ -57,7 +52,9 @@ class Repair(TorchFunctionMode):
         self.twins = Twins(sites)
         self.paused = 0
         """While above 0, operations run untouched, as inside a step that the user stands in for."""
-        self._sites, self._watcher, self._border = sites, watcher, Border(self.twins)
+        self._sites = sites
+        self._watcher = watcher
+        self._border = Border(self.twins)
         self._calls: Counter[tuple[str, Hashable]] = Counter()
         self._curves: TensorNotes[Curve] = TensorNotes()
         self._derived: TensorNotes[bool] = TensorNotes()
@@ -67,7 +64,7 @@ class Repair(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name, in_place = _identify(func, kwargs)
+        name, in_place = identify(func, kwargs)
         if self.paused or name in _ABOUT_THE_GRAPH or name in _ABOUT_THE_LAYOUT:
             return func(*args, **kwargs)
         inputs = list(tensors_in((args, kwargs)))
@@ -77,12 +74,13 @@ class Repair(TorchFunctionMode):
         live = any(map(self.twins.is_live, inputs))
         if not (live or any(map(self._derived.get, inputs))):
             return func(*args, **kwargs)
-        site = self._site(name)
-        op = Operation(name, func, args, kwargs, site)
-        if _decides(op):
+        op = Operation(args, kwargs, name, func, self._site(name), rule_for(name))
+        if op.rule.steers and op.rule.steers(op):
             self._sites.decides()
-        plain = name == "truth" or not live
-        result = func(*args, **kwargs) if plain else self._repaired(op, inputs, in_place)
+        if live and name != "truth":
+            result = self._repaired(op, inputs, in_place)
+        else:
+            result = func(*args, **kwargs)
         for tensor in tensors_in(result):
             if not tensor.is_floating_point():
                 self._derived.put(tensor, True)
@@ -94,17 +92,9 @@ class Repair(TorchFunctionMode):
         return recording and all(plain)
 
     def _repaired(self, op: Operation, inputs: list[Tensor], in_place: bool) -> Any:
-        name, func, args, site = op.name, op.func, op.args, op.site
-        if name in _EXPORTS or name == "item":
+        if op.rule.exports or _hands_integers_to_a_library(op, inputs):
             return self._export(op)
-        if (
-            _is_foreign(func)
-            and args
-            and inputs[0] is args[0]
-            and not inputs[0].is_floating_point()
-        ):
-            return self._export(op)
-        tracked = torch.is_grad_enabled() and name not in ("detach", "data")
+        tracked = torch.is_grad_enabled() and not op.rule.detaches
         native = any(tensor.requires_grad for tensor in inputs)
         if tracked and native and not (in_place or torch.is_inference_mode_enabled()):
             return self._run(op, inputs)
@@ -114,8 +104,13 @@ class Repair(TorchFunctionMode):
             result = self._run(op, inputs)
             if native and tracked:
                 return result
-            cut = site.key if name in ("detach", "data") else ("no_grad", site.key[1])
-            return map_tensors(lambda t: self._hide(t, cut if native else None), result)
+            if not native:
+                cut = None
+            elif op.rule.detaches:
+                cut = op.site.key
+            else:
+                cut = ("no_grad", op.site.key[1])
+            return map_tensors(lambda tensor: self._hide(tensor, cut), result)
 
     def _site(self, name: str) -> Site:
         place = places.here()
@@ -139,10 +134,11 @@ class Repair(TorchFunctionMode):
         twins = self.twins
         if any(map(twins.is_discrete, inputs)):
             return discrete.follow(op, twins)
-        if op.name in ("detach", "data"):
+        if op.rule.detaches:
             source = twins.live(op.args[0])
             return source.view_as(source)
-        args, kwargs = op.args, op.kwargs
+        args = op.args
+        kwargs = op.kwargs
         if any(map(twins.is_replaced, inputs)):
             args, kwargs = map_tensors(twins.live, (args, kwargs))
         if self._watcher:
@@ -150,36 +146,48 @@ class Repair(TorchFunctionMode):
         result = op.func(*args, **kwargs)
         if self._watcher:
             self._watcher.after(op, result)
-        if args and (pooling := pooling_of(op.name, args[0], result, op.site)):
-            twins.put(result[1], pooling)
-        if op.name in choices.PICKS or op.name in choices.RANKINGS:
-            discrete.note_indices(op, args, kwargs, result, twins)
+        called = op.with_arguments(args, kwargs)
+        if op.rule.record:
+            op.rule.record(called, result, twins)
         if not isinstance(result, Tensor) or not result.numel():
             return result
-        twins.carry_dense(op, result)
-        repaired = discrete.stand_in(op, args, kwargs, result, twins)
-        if repaired is None and self._sites.wants_curves and op.name in ELEMENTWISE:
-            repaired = self._follow_curve(op, args, kwargs, result)
-        return result if repaired is None else repaired
+        if op.rule.curve:
+            self._carry_dense(op, result)
+        repaired = discrete.with_surrogate(called, result, twins)
+        if repaired is None and op.rule.curve and self._sites.wants_curves:
+            repaired = self._follow_curve(called, op.rule.curve, result)
+        if repaired is None:
+            return result
+        return repaired
 
-    def _follow_curve(self, op: Operation, args: Any, kwargs: Any, result: Tensor) -> Tensor | None:
-        if not result.requires_grad or any(t.requires_grad for t in tensors_in(kwargs)):
+    def _carry_dense(self, op: Operation, result: Tensor) -> None:
+        """Where a function such as ReLU reads top-k values, apply it to all the scores too."""
+        if not op.args:
+            return
+        first, *rest = op.args
+        dense = self.twins.dense.get(self.twins.live(first))
+        if dense is not None and next(tensors_in((rest, op.kwargs)), None) is None:
+            self.twins.dense.put(result, op.func(dense, *rest, **op.kwargs))
+
+    def _follow_curve(self, op: Operation, shape: CurveShape, result: Tensor) -> Tensor | None:
+        """Extend a chain of entry-wise operations, and smooth it if it has saturated."""
+        if not result.requires_grad or any(t.requires_grad for t in tensors_in(op.kwargs)):
             return None
         args = [
             self._curves.get(arg) or Curve(arg)
             if isinstance(arg, Tensor) and arg.requires_grad
             else arg
-            for arg in args
+            for arg in op.args
         ]
         curves = [arg for arg in args if isinstance(arg, Curve)]
         if any(curve.root is not curves[0].root for curve in curves):
             return None
-        curve = curves[0].then(op.name, op.func, args, kwargs)
+        curve = curves[0].then(shape, op.func, args, op.kwargs)
         if curve.root.shape != result.shape or curve.length > _LONGEST_CURVE:
             return None
-        width = (
-            op.site.width(curve.root, blocked=curve.is_saturated) if curve.may_saturate else None
-        )
+        width = None
+        if curve.may_saturate:
+            width = op.site.width(curve.root, blocked=curve.is_saturated)
         if width is None:
             self._curves.put(result, curve)
             return None
@@ -239,31 +247,11 @@ class Repair(TorchFunctionMode):
         return self.twins.hide(result)
 
 
-def _identify(func: Callable[..., Any], kwargs: dict[str, Any]) -> tuple[str, bool]:
-    """Return one name for all spellings of an operation, and whether this one works in place."""
-    name = getattr(func, "__name__", "")
-    if name == "__get__":
-        return getattr(getattr(func, "__self__", None), "__name__", ""), False
-    if name in _NUMBERS or name == "__bool__":  # not to be confused with the casts
-        return "truth" if name == "__bool__" else "item", False
-    name = name.partition(".")[0]  # an overload, as in an exported program
-    bare = name.strip("_").removeprefix("special_")
-    if bare in _IN_PLACE_OPERATORS:
-        return bare[1:], True
-    suffixed = name.endswith("_") and not name.endswith("__")
-    return bare, suffixed or bare == "setitem" or bool(kwargs.get("inplace"))
-
-
-def _decides(op: Operation) -> bool:
-    """Whether an operation lets the data choose a branch or a shape."""
-    if op.name in ("getitem", "index"):
-        return any(index.dtype == torch.bool for index in tensors_in(op.args[1:]))
-    return op.name in _DECISIONS or (op.name == "where" and len(op.args) + len(op.kwargs) == 1)
-
-
-def _is_foreign(func: Callable[..., Any]) -> bool:
-    """Whether `func` is an operator that a library added, such as a JPEG encoder."""
-    packet = getattr(func, "overloadpacket", func)
+def _hands_integers_to_a_library(op: Operation, inputs: list[Tensor]) -> bool:
+    """Whether a library's own operator, such as a JPEG encoder, is called on integers."""
+    if not op.args or inputs[0] is not op.args[0] or inputs[0].is_floating_point():
+        return False
+    packet = getattr(op.func, "overloadpacket", op.func)
     return not getattr(packet, "_qualified_op_name", "aten::").startswith(("aten::", "prim::"))
 
 
@@ -275,4 +263,4 @@ def _plain_form(op: Operation, target: Tensor) -> Operation:
         op.func(copy, *args, **kwargs)
         return copy
 
-    return Operation(op.name, func, (target, *op.args[1:]), op.kwargs, op.site)
+    return Operation((target, *op.args[1:]), op.kwargs, op.name, func, op.site, op.rule)

@@ -114,16 +114,25 @@ class Site:
 
     sites: Sites
     key: Key
-    known: Tensor | None = None
-    """Its width, if a stand-in has asked already. A survey pairs the nth request of the noisy pass
-    with the nth of the clean one, so a second request would be paired with another call."""
 
     def width(
         self, value: Tensor, movement: Movement = plain_movement, blocked: Blocked | None = None
     ) -> Tensor | None:
-        if self.known is not None:
-            return self.known
+        """Return the surrogate's width for `value`, or None if `blocked` says it needs none.
+
+        Ask once in a call. A survey pairs the nth request of the noisy pass with the nth of the
+        clean one, so a second request would be paired with another call.
+        """
         return self.sites.width(self.key, value, movement, blocked)
+
+    def reporter(self, kind: str) -> Callable[[Tensor], Tensor]:
+        """Return a function that passes a surrogate's result on, and notes that it was used."""
+
+        def report(soft: Tensor) -> Tensor:
+            self.sites.used(self.key, kind, soft)
+            return soft
+
+        return report
 
 
 def typical_movement(value: Tensor) -> Tensor:

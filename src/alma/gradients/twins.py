@@ -1,28 +1,20 @@
-"""The twins of one pass: what the gradient follows where the model's own tensors have none."""
+"""Twins: differentiable tensors that stand beside those of the model's own that have no gradient.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A detached tensor's twin is the same tensor with its graph. A mask's is a sigmoid, and that of an
+argmax's indices is a softmax over the options. They last for one pass.
+"""
+
 from typing import Any
 
 from torch import Tensor
 
 from alma.gradients.choices import Choice, SortedIndices
-from alma.gradients.curves import ELEMENTWISE
 from alma.gradients.pooling import Pooling
-from alma.gradients.sites import Key, Site, Sites
+from alma.gradients.sites import Key, Sites
 from alma.gradients.tensor_notes import TensorNotes
-from alma.model.nested import tensors_in
+from alma.model.nested import map_tensors
 
 Twin = Tensor | Choice | SortedIndices | Pooling
-
-
-@dataclass(frozen=True)
-class Operation:
-    name: str
-    func: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-    site: Site
 
 
 class Twins(TensorNotes[Twin]):
@@ -53,11 +45,13 @@ class Twins(TensorNotes[Twin]):
         return tensor.clone() if tensor.is_inference() else tensor
 
     def hide(self, tensor: Tensor) -> Tensor:
+        """Return `tensor` without its graph, and keep the original as the twin."""
         hidden = tensor.detach()
         self.put(hidden, tensor)
         return hidden
 
     def move(self, source: Tensor, target: Tensor) -> None:
+        """Give `target` the twin of `source`, or none if that has none."""
         twin = self.get(source)
         if twin is None:
             self.drop(target)
@@ -79,10 +73,26 @@ class Twins(TensorNotes[Twin]):
         self.put(exact, blended)
         return exact
 
-    def carry_dense(self, op: Operation, result: Tensor) -> None:
-        """Follow picked values through functions such as ReLU, on the whole tensor too."""
-        dense = (
-            self.dense.get(self.live(op.args[0])) if op.name in ELEMENTWISE and op.args else None
-        )
-        if dense is not None and next(tensors_in((op.args[1:], op.kwargs)), None) is None:
-            self.dense.put(result, op.func(dense, *op.args[1:], **op.kwargs))
+    def as_choice(self, tensor: Tensor) -> Choice | Tensor:
+        """Return the `Choice` that made these indices, or else the tensor itself."""
+        twin = self.get(tensor)
+        if isinstance(twin, SortedIndices):
+            if tensor.shape[twin.dim] != 1:
+                raise ValueError("several winners are not one choice")
+            return twin.as_choice(tensor)
+        if isinstance(twin, Choice):
+            return twin
+        return tensor
+
+    def as_numbers(self, nested: Any) -> Any:
+        """Replace each mask or index in `nested` by its smooth value, if it has one."""
+        return map_tensors(self._as_number, nested)
+
+    def _as_number(self, tensor: Tensor) -> Tensor:
+        choice = self.as_choice(tensor)
+        if isinstance(choice, Choice):
+            return choice.as_number()
+        twin = self.get(tensor)
+        if isinstance(twin, Tensor):
+            return twin
+        return tensor
