@@ -26,19 +26,25 @@ from alma.model.nested import tensors_in
 from alma.rows import derive_seed, generator_for
 
 _LEAST_SHARE = 0.1
-"""What a pass costs to set up, however early it ends."""
+"""The least that a pass is taken to cost, as a share of a whole one, however early it ends."""
 _FEW_NUMBERS = 4
 """A rounding is a branch only if it has at most so many values for each input."""
 
 
 class Address(NamedTuple):
+    """Identifies a branch from one pass to the next."""
+
     key: Key
     visit: int
+    """Which call with that key, counted from 1."""
     way: int
+    """Which of that operation's margins."""
 
 
 @dataclass(frozen=True)
 class Branch:
+    """`kind`, `depth` and `levels_off` are those of its `Margin`."""
+
     address: Address
     name: str
     """The operation and its place, in words."""
@@ -46,9 +52,10 @@ class Branch:
     depth: float
     levels_off: bool
     axis: int | None
+    """The axis of its units, or None if it has only one."""
     units: int
     chooses: bool
-    """Whether its units are options, of which one that leads keeps the others out."""
+    """Whether its units compete, as the options of an argmax do."""
 
     def arranged(self, values: Tensor, rows: int) -> Tensor | None:
         """Return the margins as rows × units × positions, if they still have that many units."""
@@ -68,7 +75,7 @@ class Branch:
 
 @dataclass
 class MarginRange:
-    """One branch in one pass. Tensors are rows × units."""
+    """The extremes of one branch's margins in one pass. Tensors are rows × units."""
 
     shape: torch.Size
     positions: int
@@ -135,16 +142,20 @@ def _multiplications(op: Operation, result: Any) -> int:
 
 
 class Branches:
-    """The branches of one model. Where its tensors' rows are not the inputs', each runs `alone`."""
+    """The branches of one model. With `alone`, inputs run one at a time, as a model needs if the
+    rows of its tensors are not its inputs."""
 
     def __init__(self, tracer: Tracer, diagnosis: Diagnosis, whole: bool, alone: bool) -> None:
         self.known: dict[Address, Branch] = {}
         self.shares: dict[Address, float] = {}
         """For each branch: how much of a pass's work comes before it."""
         self.alone = alone
-        self._tracer, self._diagnosis, self._wanted = tracer, diagnosis, Wanted(output=whole)
+        self._tracer = tracer
+        self._diagnosis = diagnosis
+        self._wanted = Wanted(output=whole)
 
     def parts(self, count: int, most: int | None = None) -> Iterator[slice]:
+        """Split `count` inputs into the batches that can run together."""
         size = 1 if self.alone else most or count or 1
         return (slice(first, first + size) for first in range(0, count, size))
 
@@ -248,10 +259,11 @@ def _weigher(branch: Branch, reading: MarginRange) -> Callable[[Tensor | None], 
 
 
 def _unit_axis(values: Tensor, alone: bool) -> int | None:
+    """Guess which axis holds the channels or features."""
     if values.ndim < 2:
         return 0 if values.ndim and alone else None
     if values.ndim != 3 or values.shape[1] == 1:
         return 1
-    # Channels may come before or after time. They have biases of their own, and times do not.
+    # Channels may come before or after time. Each has its own bias, so their means vary more.
     spreads = [values.mean((0, other)).var(correction=0) for other in (2, 1)]
     return 1 if values.shape[2] > 1 and spreads[0] > spreads[1] else 2

@@ -1,4 +1,4 @@
-"""Find a model's discrete codes: the few decisions that, held fixed, hold its output fixed."""
+"""Find a model's discrete codes: the roundings, signs and picks that determine its output."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +24,8 @@ Visit = Callable[[Key, Decision, Tensor, Tensor], None]
 """Takes a decision's place, its kind, the value that decides it, and its result."""
 
 _LOCAL = 0.4
-"""Along an axis of positions, two opposite corners' effects are further `_apart` than this."""
+"""An axis holds positions if disturbing opposite corners of the input moves different parts of it:
+if `_apart` is above this."""
 _MOST_HEADS = 16
 
 
@@ -69,11 +70,13 @@ class _Deciding(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class CodeSite:
+    """One operation that makes codes, and how its values are laid out."""
+
     key: Key
     kind: Decision
     batch_axis: int = 0
     heads: int = 1
-    """How many runs over the same positions the model folded into the inputs' axis."""
+    """How many codebook heads, each over the same positions, the model merged into its batch."""
     within: tuple[int, ...] = ()
     """The axes of `rows` that lie within one position, such as its channels."""
 
@@ -126,7 +129,11 @@ class _Pass:
 
 @torch.no_grad()
 def find_codes(tracer: Tracer, sample: Tensor, at: str | None) -> Codes:
-    """Give another input the decisions of the first, and keep those that its output needs."""
+    """Find the operations whose results determine the output.
+
+    Copy every discrete result from one input's pass into another's, which should then give the
+    first one's output. Then drop each result that is not needed for that.
+    """
     if at is not None and at not in dict(tracer.model.module.named_modules()):
         known = ", ".join([name for name, _ in tracer.model.module.named_modules() if name][:12])
         raise AlmaError(f"The model has no submodule {at!r}. Name one such as: {known}.")
@@ -140,7 +147,8 @@ def find_codes(tracer: Tracer, sample: Tensor, at: str | None) -> Codes:
 
     needed = list(first.results)
     whole, left = moved(()), moved(needed)
-    for key in reversed(list(needed)):  # of two that say the same, the earlier has the margins
+    # Last first: of two operations with the same codes, the earlier reads the unrounded values.
+    for key in reversed(list(needed)):
         if moved(rest := [other for other in needed if other != key]) <= left + 1e-4 * whole:
             needed = rest
     if not (needed and left < 0.5 * whole):
@@ -185,7 +193,11 @@ def _batch_axis(two: _Pass, three: _Pass, key: Key) -> int:
 def _with_positions(
     tracer: Tracer, inputs: Tensor, clean: _Pass, sites: list[CodeSite]
 ) -> Iterator[CodeSite]:
-    """Disturb two opposite corners. Positions answer to one or the other, and channels to both."""
+    """Find which axes of each site hold positions, and which lie within one position.
+
+    Disturb two opposite corners of the input in turn. Each moves only the positions near it, but
+    both move every channel.
+    """
     corner, axes = torch.zeros_like(inputs), range(min(2, inputs.ndim - 1), inputs.ndim)
     part = corner
     for axis in axes:
@@ -209,6 +221,7 @@ def _with_positions(
 
 
 def _with_heads(site: CodeSite, first: Tensor, last: Tensor) -> tuple[CodeSite, Tensor, Tensor]:
+    """Split off the heads, if the model merged them with the positions in its batch axis."""
     length = first.shape[2] if _apart(first, last, 2) > _LOCAL else 1
     for heads in (count for count in range(_MOST_HEADS, 1, -1) if length % count == 0):
         split = [moves[:, 0].unflatten(1, (heads, -1)) for moves in (first, last)]

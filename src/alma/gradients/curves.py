@@ -1,4 +1,4 @@
-"""Saturation, however it is spelled.
+"""Detect and smooth a function that saturates, whichever operators it is written with.
 
 `tanh(200 * z)`, `z / (z.abs() + 1e-6)` and `1 / (1 + exp(-200 * z))` are all one function of each
 entry of one tensor. We record such a chain as it runs, replay it at shifted inputs, and so get both
@@ -73,6 +73,6 @@ class Curve:
         return bool(secant[slope < 0.1 * secant].sum() > 0.4 * secant.sum())
 
 
-@cache  # because each copy from the host would wait for it
+@cache  # since each copy to a GPU would stall it
 def _on(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return _NODES.to(device, dtype), _SCORES.to(device, dtype)

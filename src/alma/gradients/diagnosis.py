@@ -24,7 +24,7 @@ class Diagnosis:
     own_gradient_runs: bool = True
     """False where differentiating the untouched model raises an error."""
     own_gradient_leads: bool = True
-    """Whether the untouched model's gradient is good enough to be the favourite."""
+    """Whether the untouched model's gradient is good enough for the search to prefer it."""
     own_gradient_flows: bool = True
     """Whether it reaches the input at all."""
     has_repairs: bool = False
@@ -79,7 +79,7 @@ def diagnose(
         return repaired_trace(tracer, images, wanted, seeds, survey)
 
     repaired = attempt(surveyed, clean, noisy, reference)
-    # The course of a pass matters only where something may have to be repaired.
+    # Testing whether batches take different paths costs passes, so skip it if nothing is suspect.
     suspect = repaired is None or survey.branches or survey.candidates or survey.closed
     if suspect and is_irregular(tracer, clean, wanted.output):
         survey = Survey(tracer.model.module, irregular=True)
@@ -102,7 +102,7 @@ def diagnose(
         repaired=frozenset(found),
         may_differ=survey.branches or len(survey.candidates) > (0 if leads else len(found)),
     )
-    # What runs outside PyTorch may hide a switch, even where its gradient is not missed.
+    # Report a step outside PyTorch even if the gradient is good without it: it may hide a switch.
     guessed = [b for key, b in survey.candidates.items() if b.kind == "opaque" and key not in found]
     unknown = _unknown(diagnosis, tracer, clean, noisy, wanted, own if sound else repaired)
     random = [Blocker("random", name, "", "", True) for name in tracer.draws]
@@ -118,7 +118,7 @@ def _unknown(
     wanted: Wanted,
     best: Trial | None,
 ) -> list[Blocker]:
-    """Look for a blocker that no operation gave away."""
+    """Look for a blocker that no rule recognised, by testing the gradient at each layer."""
     if diagnosis.measured.irregular:
         tracer = with_steady_layers(tracer, wanted.output, clean, noisy)
 

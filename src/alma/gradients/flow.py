@@ -18,6 +18,8 @@ from alma.model.tracer import tapping
 
 
 class _Counter:
+    """A `Watcher` that counts operations."""
+
     calls = 0
 
     def before(self, op: Operation, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Find a blocker that no operation gave away, by the layers that it affects."""
+"""Locate a blocker that no rule recognised, by testing the gradient at each layer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ _MOST_SUSPECTS = 8
 
 
 class Layers:
-    """`run` is a pass with the best gradient that there is, repaired or not."""
+    """Tests a model's layers. `run` makes a pass, with repairs if the diagnosis found any."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Layers:
         return None
 
     def _examined(self, depths: range) -> tuple[list[int], list[int], list[int]]:
-        """Return those of these layers that noise moves, that have a graph, and no gradient."""
+        """Return three lists of depths: moved by noise, with a graph, and with a zero gradient."""
         reference = self._reference(depths)
         trace = self._run(
             self._noisy.clone().requires_grad_(), replace(self._wanted, depths=depths)

@@ -32,6 +32,7 @@ class Border:
         self._twins = twins
         self._away: list[_Export] = []
         self._strangers: TensorNotes[int] = TensorNotes()
+        """Tensors already compared with what left, and how many had left at that time."""
         self._departures = 0
 
     def leave(self, site: Site, tensor: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ class Border:
         return tensor.detach() if probe is None else probe
 
     def arrive(self, inputs: Sequence[Tensor]) -> None:
-        """Join each new tensor to what left, if it resembles that."""
+        """Give each new tensor the gradient of an exported one, if their values are correlated."""
         for tensor in inputs if self._away else ():
             known = self._twins.is_live(tensor) or self._strangers.get(tensor) == self._departures
             if not (known or isinstance(tensor, nn.Parameter) or tensor.numel() < 3):

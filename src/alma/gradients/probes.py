@@ -24,6 +24,8 @@ _MOST_PASSES = 32
 
 
 class _Probe(Sites):
+    """Hands the step at `key` other values than the model's, and collects its answers."""
+
     def __init__(self, survey: Survey, key: Key, values: Callable[[Tensor], Tensor]) -> None:
         super().__init__(survey.measured, Relaxation(torch.ones(1)), False)
         self._key, self._values = key, values
@@ -38,7 +40,7 @@ class _Probe(Sites):
 
 
 def examine_closed_places(survey: Survey, run: Pass) -> list[Blocker]:
-    """Measure the steps whose result came back, and return the other places that matter."""
+    """Measure each outside step whose result came back, and return the unrepaired blockers."""
     unexplained = []
     for key, blocker in survey.closed.items():
         if key in survey.returned:
@@ -71,7 +73,7 @@ def _measured(survey: Survey, key: Key, run: Pass) -> OutsideStep:
 
 
 def _matters(survey: Survey, key: Key, run: Pass) -> bool:
-    """Whether the output depends on what left. It does not where that is only logged."""
+    """Whether the output depends on the tensor that left PyTorch, which may only be logged."""
     extremes = survey.left[key].min().item(), survey.left[key].max().item()
     others: list[Callable[[Tensor], Tensor]] = [torch.clone, torch.zeros_like]
     others += [partial(torch.full_like, fill_value=end) for end in extremes]

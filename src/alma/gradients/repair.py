@@ -33,7 +33,7 @@ _LAYERS = frozenset(
     """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear batch_norm
     group_norm layer_norm""".split()  # noqa: SIM905
 )
-"""The commonest operators that have no rule. They need care only where an input has a twin."""
+"""The commonest operators that have no rule. They are skipped unless an input has a twin."""
 _LONGEST_CURVE = 24
 
 

@@ -1,6 +1,6 @@
 """See inside TorchScript, by running its graph one operation at a time from Python.
 
-A function mode does not hear of what the TorchScript runtime does. It hears of these calls.
+A `TorchFunctionMode` does not see the operations of the TorchScript runtime, but does see these.
 """
 
 import operator
@@ -81,7 +81,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::Bool": bool,
     "aten::Int": int,
     "aten::Float": float,
-    # These go by the names that the repairs know.
+    # Spelled as in Python, because that is how their rules know them.
     "aten::index": lambda table, parts: table[_index(parts)],
     "aten::index_put_": _put,
     "aten::embedding": lambda table, index, *_: nn.functional.embedding(index, table),
@@ -192,7 +192,7 @@ def _call(script: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def interpreting(model: nn.Module, on_opaque: Callable[[], None]) -> Iterator[None]:
-    """Interpret the TorchScript that this thread calls. `on_opaque` hears of any that we cannot."""
+    """Interpret the TorchScript that this thread calls. Call `on_opaque` where we cannot."""
     can_patch = _can_patch()
     if not can_patch and any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         on_opaque()

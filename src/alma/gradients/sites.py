@@ -57,7 +57,7 @@ class OutsideStep:
 
 @dataclass(frozen=True)
 class Measured:
-    """What a survey learnt."""
+    """What a `Survey` of a clean and a noisy pass found."""
 
     movements: dict[Key, float] = field(default_factory=dict)
     """How far noise moves each place's input."""
@@ -110,7 +110,7 @@ class Sites:
 
 @dataclass(frozen=True)
 class Site:
-    """One call of one operation, as a stand-in sees it."""
+    """One call of one operation, as its surrogate sees it."""
 
     sites: Sites
     key: Key

@@ -1,4 +1,7 @@
-"""A switch is some units of a branch. Its lead says how near an input is to flipping it."""
+"""Measure how near an input is to flipping a switch, which is a set of units of one branch.
+
+A switch's *lead* is a soft maximum of its margins. It is negative until the switch flips.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +16,9 @@ from alma.gradients.branches import Branch, Branches
 from alma.gradients.trials import input_gradient
 
 _BLEND = 0.1
-"""Switches whose leads lie within about this share of their reach are climbed together."""
+"""Switches whose leads differ by less than about this share of their scale are climbed together."""
 _SOFTNESS = 1 / 8
-"""The same for the margins within one switch."""
+"""The temperature of the soft maximum over one switch's margins, as a share of its scale."""
 
 
 class Lead(NamedTuple):
@@ -46,7 +49,7 @@ Route = tuple[Switch, ...]
 def lead_along(
     branches: Branches, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
 ) -> Lead:
-    """Return the lead of each row's own route, from one pass. A row that misses it has −∞."""
+    """Return the lead of each row's own route, from one pass. It is −∞ if never reached."""
     parts = []
     for rows in branches.parts(len(points)):
         own, taken = points[rows].clone().requires_grad_(), routes[rows]
@@ -73,7 +76,7 @@ def _lead(
         return points.new_full((len(rows),), -math.inf), points.new_zeros(len(rows))
     chosen = margins[rows][:, switch.units].to(points.dtype)
     value = chosen / (_SOFTNESS * switch.scale)
-    # Of several jumps, one that has flipped has no more to give.
+    # Pushing a jump further past its threshold changes nothing, so favour those not yet over.
     if switch.branch.kind == "jump" and chosen[0].numel() > 1:
         value = logsigmoid(value)
     return _SOFTNESS * value.logsumexp((1, 2)), (chosen > 0).sum((1, 2)).to(value)

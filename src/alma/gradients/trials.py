@@ -33,7 +33,7 @@ class Trial:
 
     @property
     def serves_every_row(self) -> bool:
-        """The inputs that noise moves most would hide, in the total, those that it fails."""
+        """Whether it is sound for each input, since a few that move a lot dominate the total."""
         return self.predicted > SOUND and not (self.by_row <= SOUND).any()
 
 
