@@ -1,78 +1,34 @@
 """What each defence removes of a fresh attack and of a replayed one, and what it costs.
 
-Name rows to run only those. The small NVAE and DiffAE come from `benchmarks.replication`.
+Name rows to run only those. The row `plant` needs that folder in `ALMA_SHARED`.
 """
 
 import random
 import sys
 import time
-from dataclasses import dataclass, field
-from functools import cache
 
 import torch
-from safetensors.torch import load_file
 
 import alma
-from alma.data import DataOptions, open_samples
-from benchmarks.replication import trained
+from benchmarks import bundled
 from benchmarks.timing import SHARED
 
-SQUARES = 4000
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str
-    data: str = "photos"
-    eps: float = 8 / 255
-    options: dict = field(default_factory=dict)
-    images: int = 32
-    effort: str = "standard"
+EPS = 8 / 255
 
 
 def random_places() -> list[str]:
-    layers = alma.conditioning(model_of("photo_vae"), test_images("photos")).layers
+    layers = alma.conditioning(bundled.model("beta_vae"), bundled.test_inputs("beta_vae")).layers
     return random.Random(0).sample([layer.name for layer in layers if layer.kappa > 1], 4)
 
 
-TUNE = {"method": "tune"}
-SHORT = TUNE | {"steps": 1000}
+SHORT = {"method": "tune", "steps": 1000}
 CASES = {
-    "photo_vae": Case("photo_vae"),
-    "fashion_vae": Case("fashion_vae", "fashion", 18 / 255),
-    **{name: Case(name) for name in ("deep", "codec", "vq", "saturated")},
-    "tune_vq": Case("vq", options=TUNE),
-    **{f"short_{n}": Case(n, options=SHORT) for n in ("photo_vae", "codec", "vq", "saturated")},
-    "all_saturated": Case("saturated", options=SHORT | {"train": "all"}),
-    "paper": Case("photo_vae", options={"method": "paper"}),
-    "hmc": Case("photo_vae", options={"method": "hmc"}, effort="quick"),
-    "random_places": Case("photo_vae", options={"places": random_places}),
-    "nvae": Case("nvae", "resized fashion", 18 / 255, {"steps": 200}, 16, "quick"),
-    "diffae": Case("diffae", "resized fashion", 18 / 255, {"steps": 200}, 16, "quick"),
+    **{name: (name, {}) for name in ("beta_vae", "residual", "rounding")},
+    **{f"tuned_{name}": (name, SHORT) for name in ("beta_vae", "residual", "rounding")},
+    "paper": ("beta_vae", {"method": "paper"}),
+    "hmc": ("beta_vae", {"method": "hmc"}),
+    "random_places": ("beta_vae", {"places": random_places}),
 }
-
-
-def model_of(name: str) -> alma.Autoencoder:
-    return alma.load(
-        trained(name) if name in ("nvae", "diffae") else f"{SHARED}/arena/models.py:{name}"
-    )
-
-
-@cache
-def training_images(data: str) -> torch.Tensor:
-    if data == "fashion":
-        images = open_samples("fashion-mnist", DataOptions()).take(range(SQUARES))
-        return torch.nn.functional.pad(images, (2, 2, 2, 2))  # as the arena's images are
-    if data == "resized fashion":
-        return open_samples("fashion-mnist", DataOptions(size=(32, 32))).take(range(SQUARES))
-    reading = DataOptions(size=(32, 32), crops=SQUARES)
-    return open_samples(SHARED / "photos/train", reading).take(range(SQUARES))
-
-
-def test_images(data: str) -> torch.Tensor:
-    if data == "resized fashion":
-        return open_samples("fashion-mnist:test", DataOptions(size=(32, 32))).take(range(32))
-    return load_file(SHARED / "arena/images.safetensors")[data] / 255
 
 
 @torch.no_grad()
@@ -88,18 +44,19 @@ def measure(
     return float(psnr), float((outputs[1] - outputs[0]).flatten(1).norm(dim=1).mean())
 
 
-def run(name: str, case: Case) -> None:
-    base, data = model_of(case.model), training_images(case.data)
-    images = test_images(case.data)[: case.images]
-    old = alma.attack(base, data[::64], case.eps, universal=True, steps=60).perturbation
-    options = {key: value() if callable(value) else value for key, value in case.options.items()}
+def run(name: str, model: str, given: dict) -> None:
+    base, data = alma.Autoencoder(bundled.model(model)), bundled.training_pictures()
+    images = bundled.test_inputs(model)
+    effort = "quick" if name == "hmc" else "standard"
+    old = alma.attack(base, data[::64], EPS, universal=True, steps=60).perturbation
+    options = {key: value() if callable(value) else value for key, value in given.items()}
     if options.get("method") == "paper":
         options["perturbations"] = old
     start = time.process_time()
-    defended = alma.defend(base, data, case.eps, **options)
+    defended = alma.defend(base, data, EPS, **options)
     minutes = (time.process_time() - start) / 60
-    before = alma.attack(base, images, case.eps, effort=case.effort).mean_damage
-    audit = alma.audit(defended, images, case.eps, effort=case.effort)
+    before = alma.attack(base, images, EPS, effort=effort).mean_damage
+    audit = alma.audit(defended, images, EPS, effort=effort)
     after, failed = (
         audit.results[0].mean_damage,
         [c for c in audit.results[0].checks if not c.passed],
@@ -113,8 +70,8 @@ def run(name: str, case: Case) -> None:
         f"{minutes:.1f} min, failed checks {failed}, {defended.cost}",
         flush=True,
     )
-    if name == "photo_vae":
-        thorough = alma.attack(defended, images, case.eps, effort="thorough").mean_damage
+    if name == "beta_vae":
+        thorough = alma.attack(defended, images, EPS, effort="thorough").mean_damage
         print(f"{'':14} thorough finds {thorough / after - 1:+.1%}", flush=True)
 
 
@@ -160,4 +117,4 @@ def plant() -> None:
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or (*CASES, "plant"):
-        plant() if chosen == "plant" else run(chosen, CASES[chosen])
+        plant() if chosen == "plant" else run(chosen, *CASES[chosen])

@@ -30,7 +30,7 @@ def test_the_stored_figures_are_those_of_the_stored_perturbations(vae, images, t
     summary, row = summary_of(tmp_path / "run"), table_of(tmp_path / "run")[0]
     delta = load_file(tmp_path / "run/perturbations/00-000000000.safetensors")["perturbation"]
     damage = damage_of(vae, images, images + delta)
-    assert summary["format"] == 1 and summary["trusted"] and not summary["warnings"]
+    assert summary["format"] == 2 and summary["trusted"] and not summary["warnings"]
     assert [(r["eps"], r["images"]) for r in summary["results"]] == [(EPS, 4), (2 / 255, 4)]
     assert summary["results"][0]["mean_damage"] == pytest.approx(damage.mean().item(), rel=1e-4)
     before, after = (vae(x)[0].detach().numpy() for x in (images, images + delta))

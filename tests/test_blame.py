@@ -214,7 +214,7 @@ def test_torchscript_has_nothing_to_name_and_the_audit_says_so():
 
 def test_an_older_run_opens_with_no_blame():
     result = Audit(ROOT / "tests/samples/released-1/audit-finished").results[0]
-    assert (result.blame, result.blame_note) == ((), "")
+    assert result.blame == () and "before alma assigned blame" in result.blame_note
 
 
 @pytest.mark.parametrize(("name", "label"), [("vq", "codebook"), ("saturated", "before decoder.0")])

@@ -41,7 +41,7 @@ HIDE = ("--goal", f"hide:{demo.DETECTOR_THRESHOLD}", "--eps", 0.2)
 @pytest.fixture(autouse=True)
 def pixels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("alma.report.write_page", lambda store: None)  # most of a small run's time
+    monkeypatch.setattr("alma.report.pages.write_page", lambda store: None)  # for speed
     (tmp_path / "scaled.py").write_text(MODELS)
     levels = np.random.default_rng(0).integers(20, 236, (6, 1, 8, 8), np.uint8).repeat(3, 1)
     np.save("pixels.npy", levels)

@@ -11,42 +11,44 @@ import filetype
 from alma.errors import AlmaError
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     key: str
     words: str
 
 
 # What this field's files begin with. The library knows those of pictures, sounds and documents.
 _BEGINNINGS = {
-    rb"\x89HDF": Kind("h5", "an HDF5 file, as of Keras or h5py"),
-    rb"CDF[\x01\x02\x05]": Kind("nc", "a NetCDF file"),
-    rb"MATLAB \d": Kind("mat", "a MATLAB file"),
-    rb"....TFL3": Kind("tflite", "a TFLite model"),
-    rb"GGUF": Kind("gguf", "a GGUF model"),
-    rb"\x08[\x03-\x10][\x12\x3a]": Kind("onnx", "an ONNX model"),
-    rb"\x93NUMPY": Kind("npy", "a NumPy array"),
-    rb"PAR1": Kind("parquet", "a Parquet table"),
-    rb"ARROW1": Kind("arrow", "a Feather table"),
-    rb"\x80[\x02-\x05].{0,9}\x8a\nl\xfc\x9cF": Kind("pt", "a PyTorch file"),
-    rb"\x80[\x02-\x05].{16}": Kind("pkl", "a Python pickle, as of scikit-learn, PyOD or joblib"),
-    rb".{4}\0{4}\{": Kind("safetensors", "a safetensors file"),
+    rb"\x89HDF": FileKind("h5", "an HDF5 file, as of Keras or h5py"),
+    rb"CDF[\x01\x02\x05]": FileKind("nc", "a NetCDF file"),
+    rb"MATLAB \d": FileKind("mat", "a MATLAB file"),
+    rb"....TFL3": FileKind("tflite", "a TFLite model"),
+    rb"GGUF": FileKind("gguf", "a GGUF model"),
+    rb"\x08[\x03-\x10][\x12\x3a]": FileKind("onnx", "an ONNX model"),
+    rb"\x93NUMPY": FileKind("npy", "a NumPy array"),
+    rb"PAR1": FileKind("parquet", "a Parquet table"),
+    rb"ARROW1": FileKind("arrow", "a Feather table"),
+    rb"\x80[\x02-\x05].{0,9}\x8a\nl\xfc\x9cF": FileKind("pt", "a PyTorch file"),
+    rb"\x80[\x02-\x05].{16}": FileKind(
+        "pkl", "a Python pickle, as of scikit-learn, PyOD or joblib"
+    ),
+    rb".{4}\0{4}\{": FileKind("safetensors", "a safetensors file"),
 }
 _TEXTS = {
-    rb"\s*<(\?xml|svg|!DOCTYPE|html)": Kind("xml", "an XML, SVG or HTML file"),
-    rb'\s*(\{|\[\s*\{)\s*"': Kind("json", "a JSON file"),
-    rb"%PDF": Kind("pdf", "a PDF file"),
-    rb".": Kind("text", "a text file"),
+    rb"\s*<(\?xml|svg|!DOCTYPE|html)": FileKind("xml", "an XML, SVG or HTML file"),
+    rb'\s*(\{|\[\s*\{)\s*"': FileKind("json", "a JSON file"),
+    rb"%PDF": FileKind("pdf", "a PDF file"),
+    rb".": FileKind("text", "a text file"),
 }
 _BINARY = rb"[\0-\x06\x0e-\x19]"
 """Without such a byte, a header like BMI,PAR1 is not taken for the mark of a format."""
 _ARCHIVES = {
-    r"(^|/)data\.pkl$": Kind("pt", "a PyTorch file"),
-    r"^model\.weights\.h5$": Kind("keras", "a Keras model"),
-    r"\.npy$": Kind("npz", "a NumPy archive"),
+    r"(^|/)data\.pkl$": FileKind("pt", "a PyTorch file"),
+    r"^model\.weights\.h5$": FileKind("keras", "a Keras model"),
+    r"\.npy$": FileKind("npz", "a NumPy archive"),
 }
 
 
-def kind_of(path: Path) -> Kind | None:
+def kind_of(path: Path) -> FileKind | None:
     try:
         with path.open("rb") as file:
             start = file.read(8192)
@@ -62,7 +64,7 @@ def kind_of(path: Path) -> Kind | None:
         if re.match(beginning, start, re.DOTALL):
             return kind
     known = filetype.guess(start) if start else None
-    return known and Kind(known.extension, f"a .{known.extension} file ({known.mime})")
+    return known and FileKind(known.extension, f"a .{known.extension} file ({known.mime})")
 
 
 def require_kind(path: Path, keys: Collection[str], remedy: str) -> None:

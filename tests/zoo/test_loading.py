@@ -69,7 +69,7 @@ def test_absent_file_and_foreign_folders_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade alma"),
+        ({"format": 3}, "Upgrade alma"),
         ({"family": "gan"}, "no family 'gan'"),
         ({"config": {"depth": 3}}, "does not describe a model"),
         ({"config": {"input_shape": [3, 8, 8]}}, "do not fit the model"),

@@ -23,7 +23,7 @@ BRIEF = Recipe("beta-vae", steps=6, batch_size=4)
 
 KILLED_AT_HALF = """
 import os, pathlib, signal, sys, torch
-from alma.zoo import training, training_state
+from alma.paper.zoo import training_state, zoo_training as training
 from tests.zoo.support import pictures
 
 torch.set_num_threads(int(sys.argv[2]))

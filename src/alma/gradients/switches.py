@@ -1,4 +1,7 @@
-"""A switch is some units of a gate. Its lead says how near an input is to flipping it."""
+"""Measure how near an input is to flipping a switch, which is a set of units of one branch.
+
+A switch's *lead* is a soft maximum of its margins. It is negative until the switch flips.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from alma.gradients.gates import Gate, Gates
+from alma.gradients.branches import Branch, Branches
 from alma.gradients.trials import input_gradient
 
 _BLEND = 0.1
-"""Switches whose leads lie within about this share of their reach are climbed together."""
+"""Switches whose leads differ by less than about this share of their scale are climbed together."""
 _SOFTNESS = 1 / 8
-"""The same for the margins within one switch."""
+"""The temperature of the soft maximum over one switch's margins, as a share of its scale."""
 
 
 class Lead(NamedTuple):
@@ -28,9 +31,9 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Switch:
-    gate: Gate
+    branch: Branch
     units: Tensor
-    """Which of the gate's units belong to it."""
+    """Which of the branch's units belong to it."""
     scale: float
     """About how far a legal change can move its margin."""
     exact: bool
@@ -44,20 +47,20 @@ Route = tuple[Switch, ...]
 
 
 def lead_along(
-    gates: Gates, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
+    branches: Branches, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
 ) -> Lead:
-    """Return the lead of each row's own route, from one pass. A row that misses it has −∞."""
+    """Return the lead of each row's own route, from one pass. It is −∞ if never reached."""
     parts = []
-    for rows in gates.parts(len(points)):
+    for rows in branches.parts(len(points)):
         own, taken = points[rows].clone().requires_grad_(), routes[rows]
         groups: dict[Route, list[int]] = {}
         for row, route in enumerate(taken):
             groups.setdefault(route, []).append(row)
-        read = gates.margins([s.gate for route in groups for s in route], own, indices[rows])
+        read = branches.margins([s.branch for route in groups for s in route], own, indices[rows])
         value, flipped = own.new_zeros(len(own)), own.new_zeros(len(own))
         climbed = own.new_zeros(())
         for route, some in groups.items():
-            leads = (_lead(switch, read.get(switch.gate.address), own, some) for switch in route)
+            leads = (_lead(switch, read.get(switch.branch.address), own, some) for switch in route)
             values, counts = map(torch.stack, zip(*leads, strict=True))
             value[some], blend = _furthest_behind(values)
             flipped[some], climbed = counts.amin(0), climbed + blend
@@ -73,8 +76,8 @@ def _lead(
         return points.new_full((len(rows),), -math.inf), points.new_zeros(len(rows))
     chosen = margins[rows][:, switch.units].to(points.dtype)
     value = chosen / (_SOFTNESS * switch.scale)
-    # Of several jumps, one that has flipped has no more to give.
-    if switch.gate.kind == "jump" and chosen[0].numel() > 1:
+    # Pushing a jump further past its threshold changes nothing, so favour those not yet over.
+    if switch.branch.kind == "jump" and chosen[0].numel() > 1:
         value = logsigmoid(value)
     return _SOFTNESS * value.logsumexp((1, 2)), (chosen > 0).sum((1, 2)).to(value)
 
@@ -85,5 +88,5 @@ def _furthest_behind(leads: Tensor) -> tuple[Tensor, Tensor]:
     missed = values.isinf()
     shares = (-values / _BLEND).where(~missed, -math.inf).softmax(0).nan_to_num()
     least = values.where(~missed, math.inf).amin(0).where(~missed.all(0), -math.inf)
-    # Reaching one more of the gates counts for more than any margin.
+    # Reaching one more of the branches counts for more than any margin.
     return least - 10 * missed.sum(0), (shares * leads.where(~missed, 0)).sum()

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.nn.functional import pad
 
-_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128, 3, 5, 6, 7, 10, 12, 14, 20, 24, 28, 48, 56, 96, 256)
+_USUAL_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
+_MULTIPLES = (*_USUAL_MULTIPLES, *(n for n in range(33) if n.bit_count() > 1), 48, 56, 96, 256)
 _SMALLEST_TRIAL = 32
 
 

@@ -1,7 +1,8 @@
 """Read, differentiate and force the margins of a model's operations.
 
-A *gate* is one way in which one operation can switch. Its margins are arranged as inputs × units ×
-positions, where a unit is a channel, a feature or an option.
+A *branch* is one way in which one operation can switch, such as a comparison turning true or a ReLU
+waking. Its *margin* is how far a value lies past that point. Margins are arranged as inputs × units
+× positions, where a unit is a channel, a feature or an option.
 """
 
 from collections import Counter
@@ -15,37 +16,46 @@ from torch import Tensor
 
 from alma.gradients import places
 from alma.gradients.diagnosis import Diagnosis
-from alma.gradients.margins import Kind, Margin, margins_of
+from alma.gradients.margins import Margin, MarginKind
 from alma.gradients.repair import Watcher
+from alma.gradients.rules.rule import Arguments, Operation
 from alma.gradients.sites import Key, Relaxation
 from alma.gradients.trials import input_gradient
-from alma.gradients.twins import Operation
 from alma.model import Trace, Tracer, Wanted
 from alma.model.nested import tensors_in
 from alma.rows import derive_seed, generator_for
 
 _LEAST_SHARE = 0.1
-"""What a pass costs to set up, however early it ends."""
+"""The least that a pass is taken to cost, as a share of a whole one, however early it ends."""
+_FEW_NUMBERS = 4
+"""A rounding is a branch only if it has at most so many values for each input."""
 
 
 class Address(NamedTuple):
+    """Identifies a branch from one pass to the next."""
+
     key: Key
     visit: int
+    """Which call with that key, counted from 1."""
     way: int
+    """Which of that operation's margins."""
 
 
 @dataclass(frozen=True)
-class Gate:
+class Branch:
+    """`kind`, `depth` and `levels_off` are those of its `Margin`."""
+
     address: Address
     name: str
     """The operation and its place, in words."""
-    kind: Kind
+    kind: MarginKind
     depth: float
     levels_off: bool
     axis: int | None
+    """The axis of its units, or None if it has only one."""
     units: int
     chooses: bool
-    """Whether its units are options, of which one that leads keeps the others out."""
+    """Whether its units compete, as the options of an argmax do."""
 
     def arranged(self, values: Tensor, rows: int) -> Tensor | None:
         """Return the margins as rows × units × positions, if they still have that many units."""
@@ -64,8 +74,8 @@ class Gate:
 
 
 @dataclass
-class DataOptions:
-    """One gate in one pass. Tensors are rows × units."""
+class MarginRange:
+    """The extremes of one branch's margins in one pass. Tensors are rows × units."""
 
     shape: torch.Size
     positions: int
@@ -77,7 +87,7 @@ class DataOptions:
 
 
 class _Found(BaseException):
-    """Ends a pass at a gate. Not an Exception, so that the model cannot swallow it."""
+    """Ends a pass at a branch. Not an Exception, so that the model cannot swallow it."""
 
 
 @dataclass
@@ -98,7 +108,7 @@ class _Visitor:
         self._visits[key] += 1
         if self.only and all((key, self._visits[key]) != at[:2] for at in self.only):
             return args
-        for way, margin in enumerate(margins_of(op.name, args, kwargs, self.rows)):
+        for way, margin in enumerate(_margins(op, args, kwargs, self.rows)):
             address = Address(key, self._visits[key], way)
             if not self.only or address in self.only:
                 shift = self.visit(address, margin)
@@ -110,6 +120,19 @@ class _Visitor:
         self.on_result(result)
 
 
+def _margins(op: Operation, args: Any, kwargs: Any, rows: int) -> list[Margin]:
+    """Return a margin for each way in which an operation can switch. Most have none."""
+    if op.rule.margin is None or not args:
+        return []
+    z = args[0]
+    if not (isinstance(z, Tensor) and z.is_floating_point() and z.numel()):
+        return []
+    margins = op.rule.margin(z, Arguments(args, kwargs))
+    if z.numel() > _FEW_NUMBERS * rows:
+        return [margin for margin in margins if margin.kind != "number"]
+    return margins
+
+
 def _multiplications(op: Operation, result: Any) -> int:
     values = sum(tensor.numel() for tensor in tensors_in(result))
     weights = [tensor for tensor in tensors_in(op.args[1:]) if tensor.ndim > 1 and tensor.numel()]
@@ -118,17 +141,21 @@ def _multiplications(op: Operation, result: Any) -> int:
     return values * (weights[0].shape[-2] if weights and op.name in ("matmul", "mm", "bmm") else 1)
 
 
-class Gates:
-    """The gates of one model. Where its tensors' rows are not the inputs', each runs `alone`."""
+class Branches:
+    """The branches of one model. With `alone`, inputs run one at a time, as a model needs if the
+    rows of its tensors are not its inputs."""
 
     def __init__(self, tracer: Tracer, diagnosis: Diagnosis, whole: bool, alone: bool) -> None:
-        self.known: dict[Address, Gate] = {}
+        self.known: dict[Address, Branch] = {}
         self.shares: dict[Address, float] = {}
-        """For each gate: how much of a pass's work comes before it."""
+        """For each branch: how much of a pass's work comes before it."""
         self.alone = alone
-        self._tracer, self._diagnosis, self._wanted = tracer, diagnosis, Wanted(output=whole)
+        self._tracer = tracer
+        self._diagnosis = diagnosis
+        self._wanted = Wanted(output=whole)
 
     def parts(self, count: int, most: int | None = None) -> Iterator[slice]:
+        """Split `count` inputs into the batches that can run together."""
         size = 1 if self.alone else most or count or 1
         return (slice(first, first + size) for first in range(0, count, size))
 
@@ -137,28 +164,28 @@ class Gates:
 
     def read(
         self, points: Tensor, indices: Sequence[int], weigh: bool
-    ) -> dict[Address, DataOptions]:
-        """Read every gate in one pass. With `weigh`, find each unit's influence too."""
-        rows, found = len(points), dict[Address, DataOptions]()
-        waiting: list[tuple[Gate, DataOptions]] = []
+    ) -> dict[Address, MarginRange]:
+        """Read every branch in one pass. With `weigh`, find each unit's influence too."""
+        rows, found = len(points), dict[Address, MarginRange]()
+        waiting: list[tuple[Branch, MarginRange]] = []
         work_before: dict[Address, int] = {}
 
         def visit(address: Address, margin: Margin) -> None:
             values = margin.values.detach()
             apart = rows == 1 or (values.ndim and len(values) % rows == 0 and margin.axis != 0)
             if apart and address not in self.known:
-                self.known[address] = self._gate(address, margin)
+                self.known[address] = self._branch(address, margin)
             arranged = self.known[address].arranged(values, rows) if apart else None
             if arranged is not None:
                 low, top = arranged.aminmax(dim=2)
-                found[address] = DataOptions(values.shape, arranged.shape[2], top, low, 0 * top)
+                found[address] = MarginRange(values.shape, arranged.shape[2], top, low, 0 * top)
                 waiting.append((self.known[address], found[address]))
                 work_before[address] = visitor.work
 
         def on_result(result: Any) -> None:
-            for gate, reading in waiting if weigh and isinstance(result, Tensor) else ():
+            for branch, reading in waiting if weigh and isinstance(result, Tensor) else ():
                 if result.requires_grad and result.shape == reading.shape:
-                    result.register_hook(_weigher(gate, reading))
+                    result.register_hook(_weigher(branch, reading))
             waiting.clear()
 
         points = points.clone().requires_grad_()
@@ -173,10 +200,13 @@ class Gates:
         return found
 
     def margins(
-        self, gates: Collection[Gate], points: Tensor, indices: Sequence[int]
+        self, branches: Collection[Branch], points: Tensor, indices: Sequence[int]
     ) -> dict[Address, Tensor | None]:
-        """Run the model as far as the last of `gates`. Those that these points miss are absent."""
-        wanted, found = {gate.address: gate for gate in gates}, dict[Address, Tensor | None]()
+        """Run the model up to the last of `branches`, and return the margins of those it meets."""
+        wanted, found = (
+            {branch.address: branch for branch in branches},
+            dict[Address, Tensor | None](),
+        )
 
         def visit(address: Address, margin: Margin) -> None:
             # A copy, since the model runs on and may overwrite the operation's argument.
@@ -185,20 +215,22 @@ class Gates:
                 raise _Found
 
         with suppress(_Found):
-            self._run(points, indices, _Visitor(len(points), visit, wanted), self.share_to(gates))
+            self._run(
+                points, indices, _Visitor(len(points), visit, wanted), self.share_to(branches)
+            )
         return found
 
-    def share_to(self, gates: Collection[Gate]) -> float:
+    def share_to(self, branches: Collection[Branch]) -> float:
         """Return the cost of `margins`, in steps for each input."""
-        return max(self.shares[gate.address] for gate in gates)
+        return max(self.shares[branch.address] for branch in branches)
 
-    def forcing(self, gate: Gate, shifts: Tensor) -> Watcher:
+    def forcing(self, branch: Branch, shifts: Tensor) -> Watcher:
         """Return a watcher that raises the margins of each row's units by `shifts`."""
 
         def visit(_: Address, margin: Margin) -> Tensor:
-            return margin.sign * gate.scattered(shifts, margin.values).to(margin.values.dtype)
+            return margin.sign * branch.scattered(shifts, margin.values).to(margin.values.dtype)
 
-        return _Visitor(len(shifts), visit, [gate.address])
+        return _Visitor(len(shifts), visit, [branch.address])
 
     def _run(
         self, points: Tensor, indices: Sequence[int], watcher: Watcher, share: float = 1.0
@@ -207,19 +239,19 @@ class Gates:
         wanted = replace(self._wanted, share=share)
         return self._diagnosis.trace(tracer, points, wanted, self.seeds(indices), exact, watcher)
 
-    def _gate(self, address: Address, margin: Margin) -> Gate:
+    def _branch(self, address: Address, margin: Margin) -> Branch:
         axis = _unit_axis(margin.values, self.alone) if margin.axis is None else margin.axis
         module, source = places.in_words(self._tracer.model.module)
         name = f"{address.key[0]} in {module or 'the model’s forward'}"
         units = 1 if axis is None else margin.values.shape[axis]
         name += f" ({source})" if source else ""
         shape = margin.kind, margin.depth, margin.levels_off
-        return Gate(address, name, *shape, axis, units, chooses=margin.axis is not None)
+        return Branch(address, name, *shape, axis, units, chooses=margin.axis is not None)
 
 
-def _weigher(gate: Gate, reading: DataOptions) -> Callable[[Tensor | None], None]:
+def _weigher(branch: Branch, reading: MarginRange) -> Callable[[Tensor | None], None]:
     def weigh(gradient: Tensor | None) -> None:
-        arranged = None if gradient is None else gate.arranged(gradient, len(reading.top))
+        arranged = None if gradient is None else branch.arranged(gradient, len(reading.top))
         if arranged is not None:
             reading.influence = arranged.norm(dim=2)
 
@@ -227,10 +259,11 @@ def _weigher(gate: Gate, reading: DataOptions) -> Callable[[Tensor | None], None
 
 
 def _unit_axis(values: Tensor, alone: bool) -> int | None:
+    """Guess which axis holds the channels or features."""
     if values.ndim < 2:
         return 0 if values.ndim and alone else None
     if values.ndim != 3 or values.shape[1] == 1:
         return 1
-    # Channels may come before or after time. They have biases of their own, and times do not.
+    # Channels may come before or after time. Each has its own bias, so their means vary more.
     spreads = [values.mean((0, other)).var(correction=0) for other in (2, 1)]
     return 1 if values.shape[2] > 1 and spreads[0] > spreads[1] else 2
