@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint installed-demo benchmarks long-benchmarks gpu-check demo-model
+.PHONY: demo quick test lint installed-demo benchmarks long-benchmarks gpu-check demo-model
 
 demo: .venv/.core
 	$(BIN)/alma demo
+
+quick: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal

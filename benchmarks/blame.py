@@ -13,7 +13,9 @@ from alma.model import traced
 from benchmarks import bundled
 
 PLACES = {
-    "beta_vae": "encoder.0 encoder.1 encoder.3 encoder.4 fc3 decoder.1 decoder.2 decoder.3 decoder.5",
+    "beta_vae": (
+        "encoder.0 encoder.1 encoder.3 encoder.4 fc3 decoder.1 decoder.2 decoder.3 decoder.5"
+    ),
     "residual": "encoder.0 encoder.2 encoder.3.first decoder.0 decoder.3",
     "transformer": "embed narrow widen pixels",
     "detector": "encoder.0 encoder.2 decoder.0 decoder.2",

@@ -13,7 +13,7 @@ from torch import nn
 
 import alma
 from alma.gradients import rules
-from alma.notes import Conversion, Loss
+from alma.notes import Caution, Conversion
 from alma.report.note_sentences import SENTENCES
 from tests import models
 from tests.support import ROOT, summary_of
@@ -165,4 +165,4 @@ def test_mypy_rejects_a_misspelt_keyword(tmp_path):
 
 
 def test_every_kind_of_note_has_a_sentence():
-    assert set(SENTENCES) == {*Loss, *Conversion}
+    assert set(SENTENCES) == {*Caution, *Conversion}

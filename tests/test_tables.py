@@ -252,7 +252,8 @@ def test_written_values_are_whole_steps_within_their_bounds_and_text_stays_text(
     assert second[:2] == ["0", "0"] and second[3:] == ['x,"y', "'+A1"]
     assert 2.1234567 <= float(second[2]) <= 2.123456789
     back = everything(opened(out, columns=columns))
-    assert torch.equal(back, samples.table.as_saved([0, 1], attacked))
+    written = samples.table._as_inputs(samples.table.in_file_units([0, 1], attacked))
+    assert torch.equal(back, written)
     torch.testing.assert_close(back, attacked, rtol=0, atol=3e-7)
 
 

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from alma.errors import AlmaError
 
 
-class Loss(Enum):
+class Caution(Enum):
     """Something was left out or guessed. A terminal says so, and Python warns."""
 
     UNREADABLE_FILES = auto()
@@ -56,18 +56,18 @@ class Conversion(Enum):
 
 @dataclass(frozen=True)
 class Note:
-    kind: Loss | Conversion
+    kind: Caution | Conversion
     facts: tuple[tuple[str, object], ...] = ()
     names: tuple[str, ...] = ()
     """The files or items that it is about."""
 
     @classmethod
-    def of(cls, kind: Loss | Conversion, **facts: object) -> "Note":
+    def of(cls, kind: Caution | Conversion, **facts: object) -> "Note":
         return cls(kind, tuple(facts.items()))
 
     @property
-    def is_loss(self) -> bool:
-        return isinstance(self.kind, Loss)
+    def is_caution(self) -> bool:
+        return isinstance(self.kind, Caution)
 
     def about(self, names: Iterable[str]) -> list["Note"]:
         """Return this note about some things, or no note if there are none."""
@@ -93,7 +93,7 @@ class NotesByName:
         except AlmaError:
             if not allowed:
                 raise
-            self.add(name, [Note(Loss.UNREADABLE_FILES)])
+            self.add(name, [Note(Caution.UNREADABLE_FILES)])
 
     def notes(self) -> tuple[Note, ...]:
         return tuple(replace(note, names=tuple(names)) for note, names in self._names.items())

@@ -99,7 +99,7 @@ class Job:
 
     @property
     def losses(self) -> tuple[str, ...]:
-        return tuple(self.reporter.sentence(note) for note in self.samples.notes if note.is_loss)
+        return tuple(self.reporter.sentence(note) for note in self.samples.notes if note.is_caution)
 
     @property
     def budgets(self) -> list[float]:

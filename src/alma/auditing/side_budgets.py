@@ -8,7 +8,7 @@ from alma.search import rivals
 from alma.search.attack import SCORING, Attack
 
 _CHECKS, _BLAME, _KAPPA = 0.08, 0.12, 0.1
-"""SideBudgets of the search's work."""
+"""Shares of the search's work."""
 _FREE = 2**24
 """So many values of layers take a CPU about a second. Without a `time`, that much is free."""
 _BLAMING, _JACOBIANS = 15, 256

@@ -1,6 +1,5 @@
 """An audit's findings, as `summary.json` stores them."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,12 +108,6 @@ class BudgetResult:
     def point(self) -> Point:
         scores = self.mean_score, self.mean_noise_score
         return Point(self.eps, self.mean_damage, self.mean_noise_damage, *scores)
-
-    @property
-    def times_noise(self) -> float:
-        if not self.mean_noise_damage:
-            return math.inf if self.mean_damage else math.nan
-        return self.mean_damage / self.mean_noise_damage
 
 
 @dataclass(frozen=True)

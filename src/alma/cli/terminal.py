@@ -39,7 +39,7 @@ def complain(text: str, label: str = "Error: ") -> None:
 
 def show_losses(notes: Iterable[Note]) -> None:
     for note in notes:
-        if note.is_loss:
+        if note.is_caution:
             complain(sentence(note), "Note: ")
 
 

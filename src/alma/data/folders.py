@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from alma.notes import Loss, Note, NotesByName
+from alma.notes import Caution, Note, NotesByName
 
 # No HEIC is read, but skipping a phone's pictures would be worse than an error.
 PICTURES = frozenset(
@@ -29,16 +29,16 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Note]]:
     return sorted(found, key=lambda path: path.parts), list(remarks.notes())
 
 
-def _passed_over(folder: Path, visited: set[Path]) -> Loss | None:
+def _passed_over(folder: Path, visited: set[Path]) -> Caution | None:
     if folder.name.startswith((".", "__MACOSX")):
-        return Loss.HIDDEN_FOLDERS
+        return Caution.HIDDEN_FOLDERS
     if folder.resolve() in visited:
-        return Loss.LINKED_FOLDERS
+        return Caution.LINKED_FOLDERS
     if not os.access(folder, os.R_OK | os.X_OK):
-        return Loss.FORBIDDEN_FOLDERS
+        return Caution.FORBIDDEN_FOLDERS
     run_file = folder / "run.json"
     if run_file.is_file() and b'"identity"' in run_file.read_bytes():
-        return Loss.RUN_FOLDERS
+        return Caution.RUN_FOLDERS
     return None
 
 

@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 from alma.data.image.decoded import Decoded
 from alma.data.table.table import Table
 from alma.errors import AlmaError
-from alma.notes import Conversion, Loss, Note
+from alma.notes import Caution, Conversion, Note
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 
@@ -165,7 +165,7 @@ class Samples:
             return self
         if channels not in (1, 3):
             raise AlmaError(f"--channels is {channels}, which pictures cannot have. Choose 1 or 3.")
-        note = Note(Loss.COLOUR if channels == 1 else Conversion.GREY_COPIED)
+        note = Note(Caution.COLOUR if channels == 1 else Conversion.GREY_COPIED)
         return replace(
             self,
             shape=(channels, *self.shape[1:]),
@@ -214,4 +214,4 @@ def fit(images: Tensor, size: tuple[int, int]) -> Tensor:
 def fitting_note(size: tuple[int, int], sizes: Iterable[Sequence[int]]) -> Note:
     """Say what `fit` does to pictures of these `sizes`."""
     is_whole = all(height * size[1] == width * size[0] for height, width in sizes)
-    return Note.of(Conversion.RESIZED if is_whole else Loss.EDGES, height=size[0], width=size[1])
+    return Note.of(Conversion.RESIZED if is_whole else Caution.EDGES, height=size[0], width=size[1])

@@ -19,7 +19,7 @@ from alma.data.sound import clips
 from alma.data.table.scan import open_table
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 from alma.progress import Progress, silent
 from alma.text import listed
 
@@ -93,5 +93,7 @@ def _open_folder(folder: Path, reading: DataOptions, progress: Progress) -> Samp
         samples = clips.open_sounds(heard, folder, reading, progress)
     else:
         samples = pictures.open_pictures(seen, folder, reading, progress)
-    others = Note(Loss.OTHER_FILES).about(count_by_suffix(sorted(set(files) - set(samples.files))))
+    others = Note(Caution.OTHER_FILES).about(
+        count_by_suffix(sorted(set(files) - set(samples.files)))
+    )
     return replace(samples, notes=(*samples.notes, *others, *passed_over))

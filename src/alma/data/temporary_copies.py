@@ -18,7 +18,7 @@ def scratch_file(owner: object) -> IO[bytes]:
 
 
 class StoredArrays:
-    """StoredArrays of any shapes, all in the first one's type."""
+    """Arrays of any shapes, all in the first one's type."""
 
     def __init__(self) -> None:
         self.shapes: list[tuple[int, ...]] = []

@@ -17,7 +17,7 @@ from alma.loading.fit_model import accepts, fitted
 from alma.model import Autoencoder, traced
 from alma.model.feeding import has_rows
 from alma.model.tracer import Wanted
-from alma.notes import Conversion, Loss, Note
+from alma.notes import Caution, Conversion, Note
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
 from alma.text import listed
@@ -103,7 +103,7 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
     note = Note.of(Conversion.WINDOW_ORDER, order=order)
     if len(errors) == 2:
         other = {"other_error": errors[1 - axis], "other_layout": WINDOW_LAYOUTS[axis]}
-        note = Note.of(Loss.OTHER_WINDOW_ORDER, order=order, error=errors[axis], **other)
+        note = Note.of(Caution.OTHER_WINDOW_ORDER, order=order, error=errors[axis], **other)
     return replace(with_column_axis(samples, axis), notes=(*samples.notes, note))
 
 

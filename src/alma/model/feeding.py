@@ -93,7 +93,7 @@ def arguments_for(
 def in_batches(
     run: Callable[[list[int]], tuple[Tensor, Any]], count: int, size: int
 ) -> tuple[Tensor, Any]:
-    """ModuleCall `run` with exactly `size` row numbers at a time, and join what it returns."""
+    """Call `run` with exactly `size` row numbers at a time, and join what it returns."""
     starts = range(0, count, size)
     parts = [run([min(first + i, count - 1) for i in range(size)]) for first in starts]
     columns = zip(*map(tensors_in, parts), strict=True)

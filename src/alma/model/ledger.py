@@ -32,7 +32,7 @@ class Ledger:
         return inputs.numel() / self._values_each
 
     def charge(self, inputs: Tensor, share: float = 1.0) -> None:
-        """ModuleCall this before a pass through `share` of the model."""
+        """Call this before a pass through `share` of the model."""
         if time.monotonic() > self._deadline:
             raise OutOfTime
         self._progress(_short_of_one((self.spent - self._begun) / self._expected))

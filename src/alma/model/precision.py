@@ -17,23 +17,23 @@ from torch import backends
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off TF32 and its like, and restore the settings afterwards.
 
-    PyTorch has two sets of switches, and reading an old one raises where a new one contradicts
+    PyTorch has two sets of flags, and reading an old one raises where a new one contradicts
     it. Models do read them, through `cudnn.flags` for one, so both sets are kept in agreement.
     """
     cuda = device.type == "cuda"
     with ExitStack() as undo:
-        switches = _new_switches(cuda)
-        for switch in switches:
-            undo.callback(_restore, switch, switch.fp32_precision)
+        flags = _new_flags(cuda)
+        for flag in flags:
+            undo.callback(_restore, flag, flag.fp32_precision)
         if (products := _read(torch.get_float32_matmul_precision)) not in (None, "highest"):
             undo.callback(torch.set_float32_matmul_precision, products)
             torch.set_float32_matmul_precision("highest")
         if cuda and _read(partial(getattr, backends.cudnn, "allow_tf32")):
             undo.callback(setattr, backends.cudnn, "allow_tf32", True)
             backends.cudnn.allow_tf32 = False
-        for switch in switches:
-            if switch.fp32_precision not in ("none", "ieee"):
-                switch.fp32_precision = "ieee"
+        for flag in flags:
+            if flag.fp32_precision not in ("none", "ieee"):
+                flag.fp32_precision = "ieee"
         yield
 
 
@@ -52,8 +52,8 @@ def deterministic_kernels(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _new_switches(cuda: bool) -> list[Any]:
-    """Return the switches that PyTorch has had since 2.9, one for each kind of operation."""
+def _new_flags(cuda: bool) -> list[Any]:
+    """Return the flags that PyTorch has had since 2.9, one for each kind of operation."""
     if not hasattr(backends, "fp32_precision"):
         return []
     cpu: Any = backends.mkldnn
@@ -62,15 +62,15 @@ def _new_switches(cuda: bool) -> list[Any]:
     return [cpu.matmul, cpu.conv, cpu.rnn, backends.cuda.matmul, *convolutions]
 
 
-def _read(old_switch: Callable[[], Any]) -> Any:
+def _read(old_flag: Callable[[], Any]) -> Any:
     try:
-        return old_switch()
-    except RuntimeError:  # the program uses the new switches
+        return old_flag()
+    except RuntimeError:  # the program uses the new flags
         return None
 
 
-def _restore(switch: Any, precision: str) -> None:
-    # A switch at "none" shows its parent's value, and should go on following that.
+def _restore(flag: Any, precision: str) -> None:
+    # A flag at "none" shows its parent's value, and should go on following that.
     for value in ("none", precision):
-        if switch.fp32_precision != precision:
-            switch.fp32_precision = value
+        if flag.fp32_precision != precision:
+            flag.fp32_precision = value

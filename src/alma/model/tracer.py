@@ -288,7 +288,7 @@ class Tracer:
 def tapping(
     taps: Sequence[Tap], visit: Callable[[Tap, Any], Any], before: bool = False
 ) -> Iterator[None]:
-    """ModuleCall `visit` with what each tapped call returns, or `before` it with (args, kwargs).
+    """Call `visit` with what each tapped call returns, or `before` it with (args, kwargs).
 
     What `visit` returns takes the place of that.
     """

@@ -92,7 +92,7 @@ class Splitting:
         kept = boxes.clipped(found.line, room)
         cut = ((kept.low > boxes.low) | (kept.high < boxes.high)).any(1)
         self._set_aside(rows[cut], enough[cut])
-        # Between two levels of a switch there is nothing, so its whole effect is looseness.
+        # Between two levels of an on/off column there is nothing, so its whole effect is looseness.
         width = kept.high - kept.low
         blame = found.blame * width / (high - low) + boxes.increment * found.line.abs().nan_to_num()
         axis = blame.where(width > 0, -1).argmax(1).where((boxes.high > boxes.low).any(1), -1)

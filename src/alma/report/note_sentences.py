@@ -1,40 +1,42 @@
 """A sentence for each kind of note on the user's data."""
 
-from alma.notes import Conversion, Loss, Note
+from alma.notes import Caution, Conversion, Note
 
 _MOST_NAMED = 20
 _RESIZED = "resized to {width}×{height} (bilinear, antialiased)"
 _SPAN = "{length:,} samples ({seconds:.3g} s; --size sets this)"
 _WINDOW = "Each window was given as {order}"
 
-SENTENCES: dict[Loss | Conversion, str] = {
-    Loss.UNREADABLE_FILES: "Unreadable, and left out",
-    Loss.OTHER_FILES: "Files of other kinds were left out",
-    Loss.HIDDEN_FOLDERS: "Hidden folders were left out",
-    Loss.LINKED_FOLDERS: "Links to folders that were read already were left out",
-    Loss.FORBIDDEN_FOLDERS: "Folders that you may not read were left out",
-    Loss.RUN_FOLDERS: "Folders that hold a run of alma were left out",
-    Loss.FURTHER_ARRAYS: "The file goes on after its first array. Any further arrays were left out",
-    Loss.OTHER_ARRAYS: "The {word} {key} was read. The other {word}s were left out",
-    Loss.FRAMES: "All {frames} {which} were left out of",
-    Loss.EXTRA_SAMPLES: "Extra samples (channels beyond the colours) were left out of",
-    Loss.EDGES: f"Images were centre-cropped and {_RESIZED}, so their edges were left out",
-    Loss.COLOUR: "The pictures were turned to grey, so their colour was left out",
-    Loss.PEAKS: "Peaks beyond ±1 were left out, by clipping, of",
-    Loss.CHANNELS: "Channels were mixed into one, so their differences were left out of",
-    Loss.END_OF_SOUND: f"All after the first {_SPAN} was left out of",
-    Loss.TITLE: "Text above the header of {file} was left out: {text!r}",
-    Loss.BLANK_LINES: "Blank lines in {file} were left out: {count:,}",
-    Loss.WORKSHEETS: "The worksheet {chosen} was read. The others were left out",
-    Loss.UNKNOWN_HEADINGS: "Of {file}, {headings} was left out",
-    Loss.BLANK_SCALING: "The {heading} of {columns} was left out, so it is {default}",
-    Loss.NO_COLUMNS: (
+SENTENCES: dict[Caution | Conversion, str] = {
+    Caution.UNREADABLE_FILES: "Unreadable, and left out",
+    Caution.OTHER_FILES: "Files of other kinds were left out",
+    Caution.HIDDEN_FOLDERS: "Hidden folders were left out",
+    Caution.LINKED_FOLDERS: "Links to folders that were read already were left out",
+    Caution.FORBIDDEN_FOLDERS: "Folders that you may not read were left out",
+    Caution.RUN_FOLDERS: "Folders that hold a run of alma were left out",
+    Caution.FURTHER_ARRAYS: (
+        "The file goes on after its first array. Any further arrays were left out"
+    ),
+    Caution.OTHER_ARRAYS: "The {word} {key} was read. The other {word}s were left out",
+    Caution.FRAMES: "All {frames} {which} were left out of",
+    Caution.EXTRA_SAMPLES: "Extra samples (channels beyond the colours) were left out of",
+    Caution.EDGES: f"Images were centre-cropped and {_RESIZED}, so their edges were left out",
+    Caution.COLOUR: "The pictures were turned to grey, so their colour was left out",
+    Caution.PEAKS: "Peaks beyond ±1 were left out, by clipping, of",
+    Caution.CHANNELS: "Channels were mixed into one, so their differences were left out of",
+    Caution.END_OF_SOUND: f"All after the first {_SPAN} was left out of",
+    Caution.TITLE: "Text above the header of {file} was left out: {text!r}",
+    Caution.BLANK_LINES: "Blank lines in {file} were left out: {count:,}",
+    Caution.WORKSHEETS: "The worksheet {chosen} was read. The others were left out",
+    Caution.UNKNOWN_HEADINGS: "Of {file}, {headings} was left out",
+    Caution.BLANK_SCALING: "The {heading} of {columns} was left out, so it is {default}",
+    Caution.NO_COLUMNS: (
         "As --columns was left out, the model got the {count} numeric columns, unscaled and in "
         "the table's order: {columns}"
     ),
-    Loss.UNREADABLE_ROWS: "Unreadable rows were left out: {count:,}. The first: {fault}",
-    Loss.LEFTOVER_ROWS: "Rows that fill no window of {window} were left out: {count:,}",
-    Loss.OTHER_WINDOW_ORDER: (
+    Caution.UNREADABLE_ROWS: "Unreadable rows were left out: {count:,}. The first: {fault}",
+    Caution.LEFTOVER_ROWS: "Rows that fill no window of {window} were left out: {count:,}",
+    Caution.OTHER_WINDOW_ORDER: (
         f"{_WINDOW}. The model takes both orders. The other was left out, as its squared error is "
         "{other_error:.3g} against {error:.3g}; --layout {other_layout} chooses it"
     ),

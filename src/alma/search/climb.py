@@ -53,7 +53,7 @@ def stepped(
     Whole increments are ignored for half of a run. Then switches are rounded and held, so that the
     other values can make up for that.
     """
-    rounds = region.switches is not None and done >= 0.5
+    rounds = region.coarse is not None and done >= 0.5
     point = region.legal(delta) if rounds else delta
     gradient = region.followed(gradient_at(point).nan_to_num(0, 0, 0))
     moved = optimizer.step(region, delta, gradient, done)

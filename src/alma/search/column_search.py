@@ -19,7 +19,7 @@ _TRIAL_STEPS = 16
 _MOST_ROUNDS = 5
 """Each round costs trials, so a large number of columns is picked several at a time."""
 _HALVINGS = 6
-"""ColumnSearch are dropped in stages, since the worth of each changes as others go."""
+"""Columns are dropped in stages, since the worth of each changes as others go."""
 
 
 @dataclass

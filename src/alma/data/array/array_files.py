@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from alma.errors import AlmaError, first_line
 from alma.file_kinds import require_kind
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 
 MOST_UNPACKED_BYTES = 64 * 2**30
 
@@ -85,7 +85,7 @@ def _npy(file: IO[bytes], notes: list[Note]) -> Mapped:
 
 def _note_rest(file: IO[bytes], notes: list[Note]) -> None:
     if file.read(1):  # as when numpy.save is called twice on one open file
-        notes.append(Note(Loss.FURTHER_ARRAYS))
+        notes.append(Note(Caution.FURTHER_ARRAYS))
 
 
 def _chosen(
@@ -99,7 +99,7 @@ def _chosen(
             f"Name the one to read, as in {path.name}:{next(iter(names), 'images')}."
         )
     others = [name for name in names if name != key]
-    notes += Note.of(Loss.OTHER_ARRAYS, word=word, key=key).about(others)
+    notes += Note.of(Caution.OTHER_ARRAYS, word=word, key=key).about(others)
     return key
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from alma.errors import AlmaError
-from alma.notes import Conversion, Loss, Note
+from alma.notes import Caution, Conversion, Note
 
 MOST_PIXELS = 178_956_970
 """Pillow's own limit."""
@@ -36,7 +36,7 @@ class Decoded:
 
 
 def further(frames: str, which: str = "after the first") -> Note:
-    return Note.of(Loss.FRAMES, frames=frames, which=which)
+    return Note.of(Caution.FRAMES, frames=frames, which=which)
 
 
 def too_large(what: str) -> AlmaError:

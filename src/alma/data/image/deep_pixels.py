@@ -13,7 +13,7 @@ import tifffile
 import torch
 
 from alma.data.image.decoded import MOST_PIXELS, Decoded, Range, further, scaled, too_large
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 
 _MIN_IS_WHITE, _GREY, _RGB, _CMYK = 0, 1, 2, 5
 """Values of TIFF's photometric interpretation."""
@@ -87,7 +87,7 @@ def _decoded(
     photometric, alpha = spec.get("tiff:PhotometricInterpretation"), spec.alpha_channel
     count = 1 if photometric in (_MIN_IS_WHITE, _GREY) or spec.nchannels < 3 else 3
     if spec.nchannels > count + (alpha >= count):
-        remarks.append(Note(Loss.EXTRA_SAMPLES))
+        remarks.append(Note(Caution.EXTRA_SAMPLES))
     deep = values.dtype != np.uint8
     full = _full_scale(values.dtype)
     if given and values.dtype == np.uint16 and photometric is not None:

@@ -13,7 +13,7 @@ from alma.data.samples import Samples, check_size
 from alma.data.sound.sound_files import count_frames, opened, unreadable
 from alma.data.temporary_copies import StoredArrays
 from alma.errors import AlmaError
-from alma.notes import Conversion, Loss, Note, NotesByName
+from alma.notes import Caution, Conversion, Note, NotesByName
 from alma.progress import Progress
 
 HIGHEST_RATE = 768_000
@@ -99,18 +99,18 @@ def _converted(clip: _Clip, rate: int, channels: int, length: int) -> tuple[np.n
     if not peak <= _LOUDEST:
         raise unreadable(clip.path, f"has a sample of {peak:g}, and sounds must lie in [-1, 1]")
     if peak > 1:
-        remarks.append(Note(Loss.PEAKS))
+        remarks.append(Note(Caution.PEAKS))
     if clip.channels != channels:
         values = values.mean(0, keepdims=True)
         copied = Note.of(Conversion.MONO_COPIED, channels=channels)
-        remarks.append(Note(Loss.CHANNELS) if clip.channels > 1 else copied)
+        remarks.append(Note(Caution.CHANNELS) if clip.channels > 1 else copied)
     if clip.rate != rate:
         from scipy.signal import resample_poly  # slow to import
 
         values = resample_poly(values, rate, clip.rate, axis=1)
         remarks.append(Note.of(Conversion.RESAMPLED, rate=rate))
     if clip.length_at(rate) > length:
-        remarks.append(Note.of(Loss.END_OF_SOUND, length=length, seconds=length / rate))
+        remarks.append(Note.of(Caution.END_OF_SOUND, length=length, seconds=length / rate))
     if values.shape[1] < length:
         remarks.append(Note.of(Conversion.SILENCE_ADDED, length=length, seconds=length / rate))
     result = np.zeros((channels, length), np.float32)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from alma.atomic import writing
 from alma.data import Samples, Table
-from alma.data.table.cells import SWITCHES
+from alma.data.table.cells import BOOLEAN_WORDS
 from alma.text import FORMULA, HARMLESS, printable
 
 Batches = Iterable[tuple[Sequence[int], Tensor]]
@@ -63,9 +63,9 @@ def _rows(table: Table, block: Any, clean: np.ndarray, values: np.ndarray) -> li
     cells, read = block.values, ~np.isnan(clean[:, 0])
     places = block.offsets.to_numpy()[:-1][read, None] + np.array(table.places)
     limits = table.columns
-    stays_a_switch = (limits.increment == 1) & (limits.low >= 0) & (limits.high <= 1)
+    stays_boolean = (limits.increment == 1) & (limits.low >= 0) & (limits.high <= 1)
     # A column of words that may take other values is written in numbers throughout.
-    in_words = np.array(table.worded) & (stays_a_switch | (limits.tolerance == 0))
+    in_words = np.array(table.worded) & (stays_boolean | (limits.tolerance == 0))
     in_numbers = np.array(table.worded) & ~in_words
 
     def by_cell(of_inputs: np.ndarray) -> np.ndarray:
@@ -85,7 +85,7 @@ def _rows(table: Table, block: Any, clean: np.ndarray, values: np.ndarray) -> li
 def _worded(digits: Any, before: Any) -> Any:
     """Write 0 and 1 in the words, and the case, of the cells that they replace."""
     texts, lower = digits, pc.utf8_lower(pc.utf8_trim_whitespace(before))
-    for words in SWITCHES:
+    for words in BOOLEAN_WORDS:
         had_words = pc.is_in(lower, pa.array(words))
         for digit, word in zip("01", words, strict=True):
             cased = pc.if_else(pc.utf8_is_title(before), word.title(), word)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from alma.errors import AlmaError
 
 MARKS = (".", ",")
-SWITCHES = (("false", "true"), ("off", "on"), ("no", "yes"))
+BOOLEAN_WORDS = (("false", "true"), ("off", "on"), ("no", "yes"))
 """The words for 0 and for 1."""
 _SPACES = "'’ \u2009\u00a0\u202f"
 _AMBIGUOUS = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
@@ -51,9 +51,9 @@ def are_numbers(cells: Any) -> np.ndarray:
     return pc.match_substring_regex(_tidied(cells), _EITHER.pattern).to_numpy(False)
 
 
-def switches(cells: Any) -> np.ndarray:
-    """Return 0 or 1 for each cell that holds a word of `SWITCHES`, and NaN for the others."""
-    words = pa.array([word for pair in SWITCHES for word in pair])
+def booleans(cells: Any) -> np.ndarray:
+    """Return 0 or 1 for each cell that holds a word of `BOOLEAN_WORDS`, and NaN for the others."""
+    words = pa.array([word for pair in BOOLEAN_WORDS for word in pair])
     return pc.index_in(_tidied(cells), words).to_numpy(False).astype(np.float64) % 2
 
 

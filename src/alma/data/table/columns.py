@@ -14,7 +14,7 @@ from alma.data.table.cells import complaint, decimal_mark, is_number, numbers
 from alma.data.table.sheets import Sheet, key_of
 from alma.data.table.table_sources import is_table, open_sheet
 from alma.errors import AlmaError
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 from alma.text import listed
 
 _DEFAULTS = {"mean": 0, "std": 1, "low": -np.inf, "high": np.inf, "increment": 0, "tolerance": 1}
@@ -128,14 +128,14 @@ def _described(sheet: Sheet, decimal: str | None) -> Columns:
         )
     if unknown:
         sheet.notes.append(
-            Note.of(Loss.UNKNOWN_HEADINGS, file=sheet.what, headings=listed(unknown))
+            Note.of(Caution.UNKNOWN_HEADINGS, file=sheet.what, headings=listed(unknown))
         )
     texts = {key: cells[key] for key in _DEFAULTS if key in cells}
     for key in ("mean", "std"):  # which, unlike a limit, people give for all columns or for none
         blank = [name for name, cell in zip(names, texts.get(key, ()), strict=False) if not cell]
         if blank:
             facts = {"heading": key, "columns": listed(blank), "default": _DEFAULTS[key]}
-            sheet.notes.append(Note.of(Loss.BLANK_SCALING, **facts))
+            sheet.notes.append(Note.of(Caution.BLANK_SCALING, **facts))
     every = pa.array([cell for column in texts.values() for cell in column], pa.string())
     mark = decimal_mark(sheet.what, [every], separator, decimal)
     given = {key: _values(sheet.what, key, names, texts[key], mark) for key in texts}

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from alma.data.data_options import WINDOW_LAYOUTS, DataOptions
 from alma.data.samples import Samples, check_size
-from alma.data.table.cells import are_numbers, complaint, decimal_mark, numbers, switches
+from alma.data.table.cells import are_numbers, booleans, complaint, decimal_mark, numbers
 from alma.data.table.columns import Columns, read_columns
 from alma.data.table.sheets import Block, Sheet
 from alma.data.table.table import Table
 from alma.data.table.table_sources import open_sheet
 from alma.data.temporary_copies import Spool
 from alma.errors import AlmaError
-from alma.notes import Conversion, Loss, Note
+from alma.notes import Caution, Conversion, Note
 from alma.text import listed
 
 
@@ -60,7 +60,7 @@ def _mostly(cells: Any, marks: np.ndarray, width: int) -> np.ndarray:
 def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
     """Name the columns whose first cells are mostly numbers. Their stray text is then an error."""
     width, cells = len(sheet.header), _whole_rows(sheet, rows)
-    numeric = _mostly(cells, are_numbers(cells) | ~np.isnan(switches(cells)), width)
+    numeric = _mostly(cells, are_numbers(cells) | ~np.isnan(booleans(cells)), width)
     names = [
         name
         for name, mostly in zip(sheet.header, numeric, strict=True)
@@ -72,7 +72,7 @@ def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
             f"and a row is {listed(cells[:width].to_pylist(), 8)}. Put commas, semicolons or tabs "
             "between the cells, and no units in them."
         )
-    note = Note.of(Loss.NO_COLUMNS, count=len(names), columns=listed(names))
+    note = Note.of(Caution.NO_COLUMNS, count=len(names), columns=listed(names))
     return Columns.named(names or sheet.header, [note])
 
 
@@ -94,8 +94,8 @@ class _Scan:
         self.spool = Spool(len(self.places))
         self.mark = self._decimal_mark()
         cells = _whole_rows(sheet, first.cells)
-        self.worded = _mostly(cells, ~np.isnan(switches(cells)), len(sheet.header))[self.places]
-        """The columns of switches. In any other, "off" is a sensor that gave no reading."""
+        self.worded = _mostly(cells, ~np.isnan(booleans(cells)), len(sheet.header))[self.places]
+        """The Boolean columns. In any other, "off" is a sensor that gave no reading."""
         self.starts: list[np.ndarray] = []
         self.count, self.skipped, self.last_bad, self.first_fault = 0, 0, -1, ""
 
@@ -149,7 +149,7 @@ class _Scan:
         values, is_text, texts = self._inputs(block)
         found = numbers(texts, self.mark).copy()
         worded = np.isnan(found) & np.broadcast_to(self.worded, is_text.shape)[is_text]
-        found[worded] = switches(texts.filter(worded))
+        found[worded] = booleans(texts.filter(worded))
         values[is_text] = found
         return values
 
@@ -196,9 +196,11 @@ class _Scan:
         if (self.columns.std != 1).any():
             notes.append(Note(Conversion.SCALED))
         if self.skipped:
-            notes.append(Note.of(Loss.UNREADABLE_ROWS, count=self.skipped, fault=self.first_fault))
+            notes.append(
+                Note.of(Caution.UNREADABLE_ROWS, count=self.skipped, fault=self.first_fault)
+            )
         limited = self.count == self.reading.limit
         seen = int(table.starts[-1]) + self.window if limited else len(self.spool)
         if leftover := seen - self.skipped - self.count * self.window:
-            notes.append(Note.of(Loss.LEFTOVER_ROWS, window=self.window, count=leftover))
+            notes.append(Note.of(Caution.LEFTOVER_ROWS, window=self.window, count=leftover))
         return notes

@@ -16,7 +16,7 @@ import pyarrow as pa
 from alma.data.table.cells import is_number
 from alma.errors import AlmaError, first_line
 from alma.file_kinds import require_kind
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 from alma.text import printable
 
 CELLS_A_BLOCK = 2**17
@@ -103,7 +103,7 @@ def sheet_of_rows(
         )
     sheet = Sheet(str(path), head[top], files=[path])
     if title := [" ".join(row) for row in head[:top] if row]:
-        sheet.notes.append(Note.of(Loss.TITLE, file=path.name, text=title[0][:60]))
+        sheet.notes.append(Note.of(Caution.TITLE, file=path.name, text=title[0][:60]))
 
     def blocks() -> Iterator[Block]:
         width = len(sheet.header)
@@ -159,7 +159,7 @@ def _filled(rows: Iterable[Row], sheet: Sheet) -> Iterator[Row]:
         else:
             blank += 1
     if between:
-        sheet.notes.append(Note.of(Loss.BLANK_LINES, file=sheet.files[0].name, count=between))
+        sheet.notes.append(Note.of(Caution.BLANK_LINES, file=sheet.files[0].name, count=between))
 
 
 def _without_empty_end(row: list[Any], least: int = 0) -> list[Any]:

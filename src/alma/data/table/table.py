@@ -93,10 +93,6 @@ class Table:
     def subset(self, indices: Sequence[int]) -> "Table":
         return replace(self, starts=self.starts[np.asarray(indices, np.int64)])
 
-    def as_saved(self, indices: Sequence[int], attacked: Tensor) -> Tensor:
-        """Return the inputs that a file of `in_file_units` gives when it is read back."""
-        return self._as_inputs(self.in_file_units(indices, attacked)).to(attacked)
-
     def in_file_units(self, indices: Sequence[int], attacked: Tensor) -> np.ndarray:
         """Return the plainest numbers that scale to `attacked`, as inputs × time × columns."""
         columns, clean = self.columns, self.spool.values(self.rows_of(indices))

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from alma.data.table.sheets import HEAD, Block, Row, Sheet, explained, key_of, sheet_of_rows
 from alma.errors import AlmaError
-from alma.notes import Loss, Note
+from alma.notes import Caution, Note
 from alma.text import listed
 
 ARROW_FORMATS = (".parquet", ".pq", ".feather", ".arrow")
@@ -111,7 +111,7 @@ def open_workbook(path: Path, name: str | None, expected: Collection[str]) -> Sh
 
     sheet = sheet_of_rows(path, rows, expected, _stored_numbers)
     others = [other for other in book.sheet_names if other != best[0] and name is None]
-    sheet.notes += Note.of(Loss.WORKSHEETS, chosen=best[0]).about(others)
+    sheet.notes += Note.of(Caution.WORKSHEETS, chosen=best[0]).about(others)
     return sheet
 
 

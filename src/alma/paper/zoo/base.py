@@ -59,9 +59,9 @@ class ZooModel(nn.Module):
             setattr(self, name, value)
 
     def check_option(self, name: str, value: object) -> None:
-        """Refuse a value that does not suit the option, which by default is a switch."""
+        """Refuse a value that does not suit the option, which by default is True or False."""
         if not isinstance(value, bool):
-            raise AlmaError(f"The option {name} is a switch, not {value!r}. Give True or False.")
+            raise AlmaError(f"The option {name} is on or off, not {value!r}. Give True or False.")
 
     def check_images(self, images: Tensor) -> None:
         """Refuse a batch of another shape than the weights were made for."""

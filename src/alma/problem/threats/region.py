@@ -49,7 +49,7 @@ class Region:
         return (self.box[1] - self.box[0]) / 2
 
     @cached_property
-    def switches(self) -> Tensor | None:
+    def coarse(self) -> Tensor | None:
         """Which values have so few levels that rounding one moves it far."""
         if self.increment is None:
             return None
@@ -57,10 +57,10 @@ class Region:
 
     @cached_property
     def free_once_rounded(self) -> Tensor:
-        """Which values go on moving after switches are rounded. In a row of only switches, all."""
-        assert self.switches is not None
-        others = row_max(~self.switches & (self.high > self.low))
-        return ~(self.switches & spread(others, self.switches))
+        """Which values go on moving once the coarse ones are rounded. If all are coarse, all."""
+        assert self.coarse is not None
+        others = row_max(~self.coarse & (self.high > self.low))
+        return ~(self.coarse & spread(others, self.coarse))
 
     def followed(self, gradient: Tensor) -> Tensor:
         """Return the gradient that a step may follow, with each value in units of its reach."""

@@ -38,7 +38,7 @@ class FarSide:
 
 
 class FarSides:
-    """StepCosts each input of `batch` at most `allowed` steps. Every input is charged alike."""
+    """Costs each input of `batch` at most `allowed` steps. Every input is charged alike."""
 
     def __init__(self, found: Routes, batch: PerInput, allowed: float) -> None:
         self._branches, self._batch, self._allowed = found.branches, batch, allowed

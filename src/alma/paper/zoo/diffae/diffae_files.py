@@ -1,4 +1,4 @@
-"""DataOptions the Lightning checkpoints that DiffAE's own training program writes."""
+"""Read the Lightning checkpoints that DiffAE's own training program writes."""
 
 from collections.abc import Mapping
 from itertools import count, takewhile
