@@ -13,6 +13,8 @@ from tests import models
 from tests.support import ROOT
 from tests.test_long_runs import TWO_WORKERS, run
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 EPS = 8 / 255
 
 
@@ -87,6 +89,7 @@ def test_the_gradient_reaches_an_encoder_behind_rounding(images):
     assert next(model.vae.encoder.parameters()).grad.any()
 
 
+@pytest.mark.slow
 @given(st.sampled_from([None, 1, 3]), st.sampled_from([0.0, 0.25]), st.floats(0.3, 2))
 def test_the_attacked_batch_keeps_every_limit(most, increment, eps):
     model = alma.Autoencoder(nn.Sequential(nn.Linear(5, 2), nn.Linear(2, 5)), value_range=None)
@@ -108,6 +111,7 @@ def test_a_bad_batch_is_refused_with_its_cause(images):
             adversary.loss(batch)
 
 
+@pytest.mark.slow
 def test_the_manuals_training_loop_lowers_the_damage(vae, crops):
     page = (ROOT / "docs/defence.md").read_text()
     (loop,) = (block for block in page.split("```") if "adversary.loss(batch))" in block)
@@ -143,6 +147,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_parallel_processes_get_the_mean_gradient_with_or_without_a_pass_of_their_own(tmp_path):
     (tmp_path / "loop.py").write_text(PARALLEL)
     done = run([*TWO_WORKERS[:-2], str(tmp_path / "loop.py")])

@@ -20,6 +20,7 @@ from tests.support import Wrapped, damage_of
 EPS = 8 / 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("universal", [False, True])
 def test_a_linear_model_is_attacked_along_its_top_singular_vector(optimizer, universal):
@@ -31,6 +32,7 @@ def test_a_linear_model_is_attacked_along_its_top_singular_vector(optimizer, uni
     assert (damage >= 0.99 * best).all() and (damage <= 1.0001 * best).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [2, 7, 12])
 def test_lbfgs_stays_at_the_optimum_where_gradients_differ_only_by_rounding(seed):
     torch.manual_seed(seed)
@@ -53,6 +55,7 @@ def test_a_mirror_image_swaps_the_ends_of_each_pixels_range():
     torch.testing.assert_close(region.mirror(highest), lowest)
 
 
+@pytest.mark.slow
 def test_thirty_steps_match_a_hundred_of_plain_pgd(vae, crops):
     images = crops[::4]
     clean, delta = vae(images).detach(), EPS * torch.empty_like(images).uniform_(-1, 1)
@@ -64,6 +67,7 @@ def test_thirty_steps_match_a_hundred_of_plain_pgd(vae, crops):
     assert alma.attack(vae, images, EPS, steps=30).mean_damage >= plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_configuration_beats_noise(vae, images, objective, distance):
@@ -95,6 +99,7 @@ def test_an_encoder_only_search_is_not_misled_by_one_distance(effort):
     assert result.damage.min() > 0.095
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [16, 80])
 def test_a_universal_perturbation_beats_noise_on_images_it_never_saw(vae, crops, count):
     fitted = torch.cat([crops[:48], crops[:48].flip(3)])[:count]
@@ -115,6 +120,7 @@ def test_held_out_images_play_no_part_in_a_universal_fit(vae, crops):
     assert torch.equal(first.perturbation, second.perturbation)
 
 
+@pytest.mark.slow
 @given(
     norm=st.sampled_from(["linf", "l2"]),
     eps=st.sampled_from([0, 1e-9, 1 / 255, 0.3, 1]),
@@ -145,6 +151,7 @@ def test_large_raw_values_do_not_round_out_of_the_budget():
     assert 0 < (adversarial.double() - rows.double()).abs().max() <= 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", [False, True])
 def test_the_batch_size_does_not_change_the_damage(vae, images, sample):
     vae.sample = sample
@@ -158,6 +165,7 @@ def test_the_batch_size_does_not_change_the_damage(vae, images, sample):
     assert gaps(vae.double(), images.double()).max() < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 10, 50, 200])
 def test_steps_is_the_whole_budget(vae, images, steps):
     rows = []
@@ -167,6 +175,7 @@ def test_steps_is_the_whole_budget(vae, images, steps):
     assert 16 * steps / 2 <= sum(rows) <= 16 * steps + examining
 
 
+@pytest.mark.slow
 def test_memory_that_runs_out_halves_the_batch(vae, crops):
     def small_device(inner, x):
         if len(x) > 4:
@@ -191,6 +200,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_sampling_models_damage_is_zero_at_zero_and_holds_on_fresh_draws(crops, name):
     model, images = Bottlenecked(SAMPLERS[name]), crops[::8]
@@ -217,6 +227,7 @@ class HostReads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_reads_nothing_back_from_the_device(images, family):
     model = alma.Autoencoder(Bottlenecked(next(iter(FAMILIES[family].spellings.values()))))

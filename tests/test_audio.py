@@ -117,6 +117,7 @@ def test_bounds_narrow_a_sounds_full_scale_and_eps_stays_within_it(tmp_path):
         alma.attack(model.module, tmp_path, 30)
 
 
+@pytest.mark.slow
 def test_a_folder_is_audited_through_encodec_with_one_command(cli, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.EncodecConfig(

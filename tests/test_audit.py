@@ -24,6 +24,7 @@ def failed(audit):
     return {check.name for result in audit.results for check in result.checks if not check.passed}
 
 
+@pytest.mark.slow
 def test_the_stored_figures_are_those_of_the_stored_perturbations(vae, images, tmp_path):
     audit = alma.audit(vae, images, [EPS, 2 / 255], effort="quick")
     report = audit.save(tmp_path / "run").read_text()
@@ -45,6 +46,7 @@ def test_the_stored_figures_are_those_of_the_stored_perturbations(vae, images, t
     assert "lower bound" in report and "cannot be trusted" not in report
 
 
+@pytest.mark.slow
 def test_a_blocked_model_is_trusted_only_with_repairs(images, tmp_path):
     repaired = alma.audit(models.codec(), images, EPS, steps=120)
     assert not failed(repaired)
@@ -56,6 +58,7 @@ def test_a_blocked_model_is_trusted_only_with_repairs(images, tmp_path):
     assert summary_of(tmp_path / "b")["trusted"] is False
 
 
+@pytest.mark.slow
 def test_an_attack_cut_short_is_said_not_to_have_converged(vae, images):
     assert "converged" in failed(alma.audit(vae, images, EPS, steps=1))
 
@@ -67,12 +70,14 @@ def test_a_model_that_nothing_moves_is_not_called_robust(images):
     assert {"beats_noise", "grows_with_eps", "gradient"} <= failed(audit)
 
 
+@pytest.mark.slow
 def test_noise_that_cannot_be_seeded_is_reported(images):
     fresh = np.random.default_rng(0)
     model = models.Altered(lambda z: z + torch.from_numpy(fresh.normal(size=z.shape)).float())
     assert "gradient" in failed(alma.audit(model, images, EPS, steps=2))
 
 
+@pytest.mark.slow
 def test_nan_is_counted_and_never_averaged_away(images, tmp_path):
     images[2] = 0.895
     images[2, :, ::2] = 0.91
@@ -83,11 +88,13 @@ def test_nan_is_counted_and_never_averaged_away(images, tmp_path):
     assert "NaN or infinity for 1 of 4" in report.read_text()
 
 
+@pytest.mark.slow
 def test_a_model_given_the_wrong_range_is_not_trusted(vae, images):
     audit = alma.audit(alma.Autoencoder(vae, value_range=(-3, 0)), images, EPS, steps=2)
     assert "reconstructs" in failed(audit)
 
 
+@pytest.mark.slow
 def test_an_encoder_only_verdict_is_checked_against_the_whole_model():
     # The encoder stretches a direction that the decoder all but ignores.
     encoder, decoder = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
@@ -102,6 +109,7 @@ def test_an_encoder_only_verdict_is_checked_against_the_whole_model():
     assert "default_attack" in failed(audit) and "encoder alone" in audit.summary.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_chosen_method_is_not_trusted_if_it_only_just_misses_a_threshold():
     # The latent's attack does 0.099 and the default one 0.1, which is within the checks' margin.
     encoder, decoder = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
@@ -130,6 +138,7 @@ def test_a_universal_audit_reports_only_held_out_images(vae, crops, tmp_path):
     torch.testing.assert_close(damages_in(tmp_path), damage_of(vae, crops[scored], attacked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("linf", 1 / 255), ("l2", 0.5)])
 def test_png_files_are_within_budget_and_scored_as_files(vae, images, tmp_path, norm, eps):
     audit = alma.audit(vae, images, eps, norm=norm, steps=8, export_png=True, out=tmp_path)
@@ -144,11 +153,13 @@ def test_png_files_are_within_budget_and_scored_as_files(vae, images, tmp_path, 
     assert audit.results[0].mean_png_damage == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_eps_under_one_grey_level_says_so(vae, images, tmp_path):
     audit = alma.audit(vae, images, 0.002, steps=2, export_png=True, out=tmp_path)
     assert "grey level" in audit.summary.warnings[0] and not (tmp_path / "png").exists()
 
 
+@pytest.mark.slow
 def test_another_run_or_other_files_are_never_overwritten_unasked(vae, images, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
     with pytest.raises(alma.AlmaError, match="did not write"):
@@ -169,6 +180,7 @@ def test_another_run_or_other_files_are_never_overwritten_unasked(vae, images, t
     assert len(list((tmp_path / "perturbations").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_the_report_does_not_grow_with_the_data(tmp_path):
     model = alma.Autoencoder(models.detector(), value_range=None)
     sizes = [
@@ -181,6 +193,7 @@ def test_the_report_does_not_grow_with_the_data(tmp_path):
     assert sizes[1] < 1.2 * sizes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests" / "samples").glob("*-format-*")), ids=lambda p: p.name
 )

@@ -172,6 +172,7 @@ def state_of(model, images):
     return modules, parameters, values, generators, list(model.log), images.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fail_at", [1, 5, 20, 10**6])
 @pytest.mark.parametrize(
     "job",

@@ -192,6 +192,7 @@ def test_the_passes_do_not_grow_with_depth_or_data():
     assert len(batches) <= 32 and max(batches) == 8
 
 
+@pytest.mark.slow
 def test_an_audit_stores_blame_that_does_not_depend_on_the_batch_size(tmp_path):
     rows = torch.randn(12, 14)
     model = alma.Autoencoder(planted(demo.detector(), "encoder.2", rows), value_range=None)
@@ -213,7 +214,7 @@ def test_torchscript_has_nothing_to_name_and_the_audit_says_so():
 
 
 def test_an_older_run_opens_with_no_blame():
-    result = Audit(ROOT / "tests/samples/released-1/audit-finished").results[0]
+    result = Audit(ROOT / "tests/samples/released-bc4564c/audit-finished").results[0]
     assert result.blame == () and "before alma assigned blame" in result.blame_note
 
 

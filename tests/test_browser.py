@@ -40,6 +40,7 @@ def opened(browser, report, width=1200):
     return page
 
 
+@pytest.mark.slow
 def test_the_demos_report_shows_the_verdict_and_every_picture(browser, cli, tmp_path):
     code, out, _ = cli("demo", "--out", tmp_path)
     assert code == 0
@@ -52,6 +53,7 @@ def test_the_demos_report_shows_the_verdict_and_every_picture(browser, cli, tmp_
         assert page.locator("#doubt").count() == 0
 
 
+@pytest.mark.slow
 def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
     names = ["<img src=x onerror=alert(1)>.png", "=1+1.png"]
     layer = r"<script>alert(1)</script>$\frac$"
@@ -63,6 +65,7 @@ def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
     assert page.locator("script, img[src=x]").count() == 0
 
 
+@pytest.mark.slow
 def test_the_detectors_report_leads_with_the_alarms_that_can_be_hidden(browser, cli, tmp_path):
     assert cli("demo", "--kind", "detector", "--out", tmp_path)[0] == 0
     rows = table_of(tmp_path)
@@ -75,6 +78,7 @@ def test_the_detectors_report_leads_with_the_alarms_that_can_be_hidden(browser, 
         assert "flow_m3_h" in page.locator("#columns").inner_text()
 
 
+@pytest.mark.slow
 def test_the_browser_can_play_each_sound(browser, tmp_path):
     (tmp_path / "sounds").mkdir()
     soundfile.write(tmp_path / "sounds/a.wav", 0.5 * np.sin(np.arange(2000) / 5), 8000)
@@ -88,6 +92,7 @@ def test_the_browser_can_play_each_sound(browser, tmp_path):
     assert page.evaluate(lengths) == [0.25] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["compare", "defend"])
 def test_the_other_reports_fit_a_phone(browser, tmp_path, kind):
     run = shutil.copytree(ROOT / "tests" / "samples" / f"{kind}-format-1", tmp_path / "run")

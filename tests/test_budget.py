@@ -40,6 +40,7 @@ def test_rivals_enter_only_where_each_gets_a_whole_first_climb(budget, shortest)
     assert first.candidates == 1 or first.steps >= 0.999 * shortest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [40, 120])
 @pytest.mark.parametrize("name", MODELS)
 def test_an_attack_spends_its_steps_and_no_more(vae, crops, name, steps):
@@ -48,6 +49,7 @@ def test_an_attack_spends_its_steps_and_no_more(vae, crops, name, steps):
     assert 0.75 * steps <= work <= allowed(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "steps"), [(1, 20), (2, 20), (2, 30), (4, 10)])
 def test_a_short_attack_on_few_pictures_keeps_to_its_steps(count, steps):
     model, images = unseen.trained("diffusers_vae"), unseen.crops(count, 64)
@@ -55,12 +57,14 @@ def test_a_short_attack_on_few_pictures_keeps_to_its_steps(count, steps):
     assert work <= allowed(steps)
 
 
+@pytest.mark.slow
 def test_a_quick_audit_costs_little_more_than_its_steps():
     model, images = unseen.trained("diffusers_vae"), unseen.crops(8, 64)
     work = counted(model, images, lambda: alma.audit(model, images, EPS, effort="quick"))[1]
     assert work <= 1.6 * 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_an_audit_stores_what_an_attack_finds(vae, images, name, tmp_path):
     model = MODELS[name](vae)
@@ -135,6 +139,7 @@ class Comparisons(nn.Module):
         return 0.5 + (rows - 0.5) @ self.mixing + self.effect * passed[:, None] * self.signs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("effect", [0.00011, 0.0002, 0.001])

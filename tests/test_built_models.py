@@ -98,6 +98,7 @@ _WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", _WAYS)
 def test_the_known_optimum_is_found(way, inputs):
     plain = dense()
@@ -117,6 +118,7 @@ def test_the_report_shows_pictures_and_says_what_was_guessed(way, said, inputs):
     assert any(said in guess for guess in summary.origin.guesses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["squeezes", "takes one at a time", "exported for four"])
 def test_a_whole_audit_runs_on_a_model_that_is_careless_about_batches(way, inputs):
     audit = alma.audit(_WAYS[way](dense(), inputs), inputs[:1], steps=4)
@@ -153,6 +155,7 @@ def in_int8(how, vae, crops):
     return plain, quantization.convert(prepared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["eager", "fx", "dynamic"])
 def test_an_int8_model_is_scored_as_it_runs_and_attacked_through_floats(how, vae, crops, images):
     plain, model = in_int8(how, vae, crops)

@@ -68,6 +68,7 @@ def test_json_is_alone_on_standard_output_and_progress_is_quiet(cli, photos, tmp
     assert set(errors.split()) == {"building", "running"}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(photos):
     main, terminal = pty.openpty()
     command = [sys.executable, "-m", "alma", "audit", f"{MODELS}:slow", photos, "--steps", "200"]
@@ -83,6 +84,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(photos):
     assert process.returncode == 0 and re.search(rb"Attacking.*0:00:\d\d.*left", shown)
 
 
+@pytest.mark.slow
 def test_the_gate_has_a_code_for_damage_and_one_for_doubt(cli, photos):
     sound = ("audit", demo.MODEL, photos, "--limit", 4, "--effort", "quick")
     assert [cli(*sound, "--fail-above", most)[0] for most in (100, 0.1)] == [0, 3]
@@ -105,6 +107,7 @@ def test_attack_writes_pngs_and_weights_reach_the_factorys_model(cli, photos, tm
     assert summary_of(tmp_path / "run")["results"][0]["mean_png_damage"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_run_folder_among_the_pictures_is_not_read_as_data(cli, images, tmp_path):
     save_pictures(images, tmp_path)
     assert [cli("attack", demo.MODEL, ".", "--steps", 1)[0] for _ in range(2)] == [0, 0]
@@ -158,8 +161,9 @@ def test_a_trained_folder_is_audited_and_guarded(cli, photos, tmp_path):
     assert summary_of(tmp_path / "run")["input_shape"] == [3, 16, 16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nvae_tiny.pt", "diffae_tiny.ckpt"])
-def test_published_checkpoints_are_audited_and_compared(cli, photos, name):
+def test_published_checkpoints_are_audited_and_compared(cli, photos, name, undrawn):
     short = (
         ("--option", "inversion_steps=2", "--option", "render_steps=2") if "diffae" in name else ()
     )
@@ -168,6 +172,7 @@ def test_published_checkpoints_are_audited_and_compared(cli, photos, name):
     assert cli("compare", *common, "--distances", "l2", "--out", "compared")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "operation"),
     [("photo_vae", None), ("codec", "round"), ("vq", "argmin"), ("saturated", "tanh")],

@@ -26,6 +26,7 @@ def test_the_papers_protocol_rescales_and_normalises_over_the_batch():
     torch.testing.assert_close(perturbed(images, delta, 0.1, together=True), (moved + 0.1) / 1.15)
 
 
+@pytest.mark.slow
 def test_each_cell_is_the_attack_it_names_and_finished_cells_are_kept(cli, photos, vae, tmp_path):
     options = ("--limit", 4, "--steps", 4, "--eps", "0.02,0.04", "--distances", "l2,cosine")
     command = ("compare", demo.MODEL, photos, *options, "--out", tmp_path)
@@ -52,6 +53,7 @@ def test_each_cell_is_the_attack_it_names_and_finished_cells_are_kept(cli, photo
     assert summary_of(tmp_path)["results"][0]["mean_damage"] == summary["results"][0]["mean_damage"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["universal", "per-image"])
 def test_the_papers_damage_is_the_error_against_the_attacked_input(
     cli, photos, vae, tmp_path, mode

@@ -53,6 +53,7 @@ def test_a_convolution_and_an_activation_by_each_estimator():
         point = module(point.double())
 
 
+@pytest.mark.slow
 def test_the_matrix_free_path_converges_or_says_that_it_did_not():
     convolution, point = nn.Conv2d(3, 4, 4, 4).double(), torch.rand(1, 3, 48, 48).double()
     found = jacobian_spectrum(convolution, point, products=400)

@@ -44,6 +44,7 @@ def test_a_filter_starts_as_the_identity_on_maps_signals_vectors_and_tokens(dime
     assert torch.equal(Filter(place)(values), values)
 
 
+@pytest.mark.slow
 def test_a_fresh_attack_does_less_damage_and_the_base_is_untouched(vae, squares, crops):
     unseen = crops[1::8]
     weights = {name: value.clone() for name, value in vae.state_dict().items()}
@@ -61,6 +62,7 @@ def test_a_fresh_attack_does_less_damage_and_the_base_is_untouched(vae, squares,
     assert torch.equal(vae(unseen), outputs)
 
 
+@pytest.mark.slow
 def test_filters_that_cost_too_much_are_weakened_until_the_limit_holds():
     # This model is perfect on its data, and only blunting it helps against the perturbation.
     basis = torch.linalg.qr(torch.randn(12, 12)).Q
@@ -85,6 +87,7 @@ def test_places_are_the_input_and_the_worst_conditioned_or_the_users(vae, crops)
         alma.defend(vae, crops, places=["fc9"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["vq-vae", "nvae", "diffae"])
 def test_every_family_can_be_defended(crops, family):
     model = build(family, "small", (3, 8, 8)).eval()
@@ -104,6 +107,7 @@ def test_hmc_samples_the_exact_posterior_of_a_linear_gaussian_model():
     assert (codes.mean().item(), codes.var().item()) == pytest.approx((1.2, 0.2), abs=0.025)
 
 
+@pytest.mark.slow
 def test_the_attack_adapts_to_hmc(vae, crops, images):
     defended = alma.defend(vae, crops, method="hmc")
     assert not alma.attack(defended, images[:2], 0).damage.any()
@@ -112,6 +116,7 @@ def test_the_attack_adapts_to_hmc(vae, crops, images):
     assert all(blocker.repaired for blocker in result.blockers)
 
 
+@pytest.mark.slow
 def test_a_saved_defence_gives_the_same_outputs_in_a_new_process(crops, tmp_path):
     defended = alma.defend(alma.load(f"{MODELS}:Altered"), crops, steps=5, max_psnr_drop=20)
     defended.save(tmp_path / "saved")
@@ -142,6 +147,7 @@ def test_a_base_built_in_python_must_be_given_again(tmp_path):
     assert torch.equal(alma.load(tmp_path, base=model.module)(rows), defended(rows))
 
 
+@pytest.mark.slow
 def test_interrupted_training_resumes_to_the_same_filters(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", 0)
     model, rows, seen = models.detector(), torch.rand(32, 40), []
@@ -159,6 +165,7 @@ def test_interrupted_training_resumes_to_the_same_filters(tmp_path, monkeypatch)
     assert seen[0] > 0.27 and torch.equal(resumed(rows), alma.defend(model, rows, **options)(rows))
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_the_fresh_attack_and_says_when_it_does_not_help(
     cli, photos, vae, tmp_path
 ):

@@ -44,6 +44,7 @@ def patches(crops):
     return crops.unfold(2, 8, 8).unfold(3, 8, 8).permute(0, 2, 3, 1, 4, 5).reshape(-1, 3, 8, 8)
 
 
+@pytest.mark.slow
 def test_a_codec_is_defended_against_rate(patches):
     model, goal = Rated(), alma.goals.Rate()
     tuned = alma.defend(model, patches[::2], EPS, goal=goal, method="tune", steps=40)
@@ -54,6 +55,7 @@ def test_a_codec_is_defended_against_rate(patches):
     assert after.clean_score.mean() <= before.clean_score.mean()
 
 
+@pytest.mark.slow
 def test_a_codec_may_not_buy_its_gain_with_bits(patches):
     model, goal = Rated(), alma.goals.Rate()
 
@@ -69,6 +71,7 @@ def test_a_codec_may_not_buy_its_gain_with_bits(patches):
     assert rate_rise(50) > 0.01 and rate_rise(0.002) <= 0.002
 
 
+@pytest.mark.slow
 def test_a_real_codec_keeps_its_class_its_decoder_and_its_entropy_model(crops):
     codec = compressai_support.models().FactorizedPrior(N=4, M=4).eval()
     codec.g_a[-1].weight.data *= 100  # as initialised, every latent rounds to 0
@@ -78,6 +81,7 @@ def test_a_real_codec_keeps_its_class_its_decoder_and_its_entropy_model(crops):
     assert tuned.cost.rate_rise is not None
 
 
+@pytest.mark.slow
 def test_a_tokeniser_is_defended_against_tokens_and_the_changed_ones_are_counted(patches):
     model, goal = Tokeniser(), alma.goals.Tokens()
     tuned = alma.defend(model, patches[::2], EPS, goal=goal, steps=30, **FREE)
@@ -112,6 +116,7 @@ def test_fewer_of_a_detectors_alarms_can_be_hidden_at_the_same_threshold():
     assert after.sum() < 0.7 * before.sum() and alarms(tuned, normal[1::2]).float().mean() <= 0.02
 
 
+@pytest.mark.slow
 def test_a_detector_is_judged_on_alarms_even_where_they_come_in_one_run(tmp_path):
     model = alma.Autoencoder(nn.Sequential(nn.Linear(2, 2, bias=False)), value_range=None)
     model.module[0].weight.data = torch.eye(2) / 2
@@ -120,6 +125,7 @@ def test_a_detector_is_judged_on_alarms_even_where_they_come_in_one_run(tmp_path
     assert summary_of(tmp_path)["fresh"]["before"] == 1
 
 
+@pytest.mark.slow
 def test_each_held_out_input_keeps_its_own_limits_and_target(tmp_path):
     rows, tolerance = torch.rand(12, 40), torch.eye(12, 40)
     goal, options = alma.goals.Target(torch.rand(12, 40)), {"steps": 1, "effort": "quick"}
@@ -147,12 +153,14 @@ def test_a_harm_that_cannot_be_compared_is_no_gain(harms):
     assert defence_wording.remedies(Headline("fresh", *harms, 1.0, CleanCost()))
 
 
+@pytest.mark.slow
 def test_the_python_call_warns_where_the_defended_model_fails_a_check(tmp_path):
     model = alma.Autoencoder(models.detector(), value_range=None)  # which is untrained
     with pytest.warns(UserWarning, match="in doubt.*worse than one constant"):
         alma.defend(model, torch.rand(8, 40) + 5, 0.1, steps=1, effort="quick", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_two_workers_tune_one_model_and_write_one_report(tmp_path):
     np.save(tmp_path / "rows.npy", np.random.default_rng(0).uniform(0.2, 0.8, (12, 1, 4, 4)))
     options = ["--method", "tune", "--steps", "3", "--effort", "quick", "--eps", "0.1"]

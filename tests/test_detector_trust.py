@@ -26,6 +26,7 @@ def detector():
     return alma.Autoencoder(nn.Sequential(mean), value_range=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quiet", [0, 3, 100])
 def test_a_good_detector_is_trusted_on_faulty_rows(quiet):
     summary = alma.audit(
@@ -42,6 +43,7 @@ def test_a_detector_that_fits_no_quiet_row_is_still_doubted():
     assert [check.name for check in checks if not check.passed] == ["reconstructs"]
 
 
+@pytest.mark.slow
 def test_the_least_change_of_a_sampling_model_holds_on_fresh_draws(tmp_path):
     noisy = Wrapped(detector().module, lambda inner, x: inner(x) + 0.02 * torch.randn_like(x))
     model, asked = alma.Autoencoder(noisy, value_range=None), {"goal": Hide(0.1), "smallest": True}
@@ -69,6 +71,7 @@ def test_a_detectors_defence_advises_no_flag_in_use():
     assert defence_wording.remedies(stuck) == ["Try filters (--method fresh)."]
 
 
+@pytest.mark.slow
 def test_the_verdict_on_a_detectors_defence_has_no_decibels(tmp_path):
     rows = torch.cat([NORMAL, FAULTS])[torch.randperm(224)]
     alma.defend(detector(), rows, 1.0, goal=Hide(0.1), steps=5, effort="quick", out=tmp_path)
@@ -76,6 +79,7 @@ def test_the_verdict_on_a_detectors_defence_has_no_decibels(tmp_path):
     assert "of the alarms, against 100" in verdict and "dB" not in verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fresh", "tune", "hmc"])
 def test_a_defence_holds_its_limit_on_the_inputs_of_its_own_report(method, tmp_path):
     # The rows that only the report sees are far more exact, so any change costs most there.

@@ -154,6 +154,7 @@ def test_one_large_column_does_not_hide_that_the_rest_are_not_reconstructed():
     assert not next(check for check in checks if check.name == "reconstructs").passed
 
 
+@pytest.mark.slow
 def test_an_infinite_eps_is_stored_and_resumed(cli, tmp_path):
     np.save(tmp_path / "rows.npy", np.random.default_rng(0).normal(size=(4, 40)))
     command = ["audit", f"{MODELS}:detector", tmp_path / "rows.npy", "--value-range", "none"]
@@ -163,6 +164,7 @@ def test_an_infinite_eps_is_stored_and_resumed(cli, tmp_path):
         assert summary_of(tmp_path / "run")["results"][0]["succeeded"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["incidents.csv", "normal.csv"])
 def test_the_plants_detector_reconstructs_both_of_its_files(cli, tmp_path, file):
     plant = shared("plant")

@@ -22,6 +22,7 @@ def accelerator(device):
     return device
 
 
+@pytest.mark.slow
 def test_this_file_passes_on_a_simulated_device(device):
     if device.type != "cpu" or torch.__version__ < "2.10":
         pytest.skip("the suite has another device, or PyTorch cannot simulate one")

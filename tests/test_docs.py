@@ -51,6 +51,7 @@ def commands(block):
     return [words[words.index("alma") + 1 :] for words in lines if "alma" in words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)

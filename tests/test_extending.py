@@ -53,6 +53,7 @@ def test_a_new_goal_and_threat_reach_the_optimum_of_a_linear_model():
     assert result.perturbation.std(1).max() < 1e-7 and result.succeeded is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("universal", [False, True])
 def test_they_get_the_repairs_the_checks_and_a_report(crops, tmp_path, universal):
     images = crops[:: 4 if universal else 16]  # on two held-out images, any change wins by luck
@@ -114,6 +115,7 @@ OUT_OF_MEMORY = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=["cuda", "windows", "posix"])
 @pytest.mark.parametrize(
     ("part", "name", "middle"),
@@ -155,6 +157,7 @@ def test_a_type_checker_sees_the_keywords_that_a_function_takes(function):
     assert seen == set(inspect.signature(function).parameters)
 
 
+@pytest.mark.slow
 def test_mypy_rejects_a_misspelt_keyword(tmp_path):
     lines = ["import alma, torch", "model, x = torch.nn.Identity(), torch.ones(1, 3)"]
     lines += ["alma.attack(model, x, steps=3).damage.mean()", "alma.attack(model, x, stepz=3)"]

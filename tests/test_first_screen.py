@@ -90,6 +90,7 @@ def test_the_sentence_gives_the_psnr_against_the_original_before_and_after(cli, 
     assert "01-attacked" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -181,6 +182,7 @@ def test_a_scaled_tables_assumptions_give_the_unit_of_eps(cli, tmp_path):
     assert "eps and damage count in its std" in said and "own units" not in said
 
 
+@pytest.mark.slow
 def test_the_next_step_of_a_python_call_is_python(vae, images):
     def darker(model, attacked, clean):
         return -model(attacked).flatten(1).mean(1)
@@ -253,7 +255,7 @@ def test_the_summary_gives_the_steps_that_were_taken(monkeypatch):
 
 
 def test_a_folder_of_the_first_release_gets_the_same_first_screen(cli, tmp_path):
-    shutil.copytree(ROOT / "tests/samples/released-1/audit-finished", "old")
+    shutil.copytree(ROOT / "tests/samples/released-bc4564c/audit-finished", "old")
     assert cli("report", "old")[0] == 0
     page = (tmp_path / "old/report.html").read_text()
     assert "takes the output from 15.4 dB to" in page and "alma attack model inputs.npy" in page

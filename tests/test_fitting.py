@@ -35,6 +35,7 @@ class make(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("units", "flags"),
     [
@@ -80,6 +81,7 @@ def test_logits_are_noticed(vae, images):
     assert not job_for(nn.Sequential(logits, nn.Sigmoid()), images, 0, {}).model.about.warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("low", [0, -1])
 def test_a_diffusers_model_is_audited_in_the_range_that_it_was_trained_in(low, crops):
     """aMUSEd's VQModel is trained in [0, 1], and Kandinsky's in [-1, 1]."""
@@ -108,6 +110,7 @@ def test_fitting_costs_a_few_passes(vae, crops):
     assert len(calls) <= 5 and max(calls) == 2
 
 
+@pytest.mark.slow
 @given(
     strides=st.lists(st.sampled_from([2, 2, 3]), max_size=2),
     size=st.tuples(*[st.integers(1, 40)] * 2),
@@ -193,6 +196,7 @@ def test_other_labels_are_another_run(conditional, tmp_path):
         alma.audit(second, _GREY, 0.1, steps=2, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_labels_travel_through_shards_and_workers(tmp_path):
     factory = 'def make(): return alma.Autoencoder(Gain(), arguments={"label": labels})'
     (tmp_path / "model.py").write_text(_CONDITIONAL + factory)

@@ -96,7 +96,7 @@ def test_with_a_threshold_the_share_leaves_out_inputs_that_started_past_it(cli, 
         (("--baseline", "nowhere"), "not a run folder"),
         (("--baseline", "run"), "would be replaced"),
         (("--baseline", ROOT / "tests/samples/compare-format-1"), "alma compare"),
-        (("--baseline", ROOT / "tests/samples/released-1/audit-killed"), "unfinished"),
+        (("--baseline", ROOT / "tests/samples/released-bc4564c/audit-killed"), "unfinished"),
     ],
 )
 def test_a_gate_that_does_not_apply_is_refused_before_any_work(audit, tmp_path, options, cause):
@@ -142,7 +142,7 @@ def test_a_detector_is_compared_by_its_verdicts_at_its_own_threshold(cli):
 
 
 def test_a_baseline_from_the_first_release_is_compared(cli, tmp_path):
-    old = ROOT / "tests/samples/released-1"
+    old = ROOT / "tests/samples/released-bc4564c"
     same = (old / "train-finished", old / "inputs.npy", "--limit", 4, "--steps", 6)
     assert cli("audit", *same, "--baseline", old / "audit-finished")[0] == 0
     change = summary_of(tmp_path / "run")["baseline"]["changes"][1]

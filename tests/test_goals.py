@@ -116,6 +116,7 @@ def test_a_goal_that_does_not_fit_says_so_before_any_work(vae, images, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_goal_from_a_file_gets_a_threshold_and_a_comparison(cli, photos, tmp_path):
     (tmp_path / "aims.py").write_text(
         "def red(model, x, clean): return model(x)[:, 0].mean((1, 2))"

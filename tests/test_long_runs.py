@@ -44,6 +44,7 @@ def finished_batches(folder):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_uninterrupted_result(photos, tmp_path):
     options = ("--eps", "0.01,0.03", *CHOSEN)
     assert run(ALMA + audit("slow", photos, tmp_path / "whole", *options)).returncode == 0
@@ -68,6 +69,7 @@ def test_a_killed_run_resumes_to_the_uninterrupted_result(photos, tmp_path):
     assert summary_of(folder)["results"] == summary_of(tmp_path / "whole")["results"]
 
 
+@pytest.mark.slow
 def test_a_folder_takes_one_command_at_a_time_and_a_kill_frees_it(photos, tmp_path, cli):
     out, environment = tmp_path / "run", ONE_THREAD | {"WAIT_FOR": str(tmp_path / "never")}
     second = audit("codec", photos, out, "--limit", 2, "--overwrite")
@@ -89,6 +91,7 @@ def test_a_folder_takes_one_command_at_a_time_and_a_kill_frees_it(photos, tmp_pa
     assert cli(*second)[0] == 0 and summary_of(out)["results"][0]["images"] == 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_loses_nothing(photos, tmp_path):
     def allow_only_small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
@@ -100,6 +103,7 @@ def test_a_full_disk_is_explained_and_loses_nothing(photos, tmp_path):
     assert len(before) == 8 and main(arguments) == 0 and finished_batches(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_path):
     assert main(audit("Altered", photos, tmp_path / "one", *CHOSEN)) == 0
     command = TWO_WORKERS + audit("dies_on_second_worker", photos, tmp_path / "two", *CHOSEN)
@@ -114,6 +118,7 @@ def test_two_workers_give_one_workers_results_even_after_one_dies(photos, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_two_workers_explore_for_a_goal_as_one_does(photos, tmp_path):
     options = ("--goal", "quality", "--limit", 4, "--steps", 100)
     assert main(audit("Altered", photos, tmp_path / "one", *options)) == 0
@@ -123,12 +128,14 @@ def test_two_workers_explore_for_a_goal_as_one_does(photos, tmp_path):
     assert two["mean_score"] < two["mean_clean_score"] and two["goal"] == "quality"
 
 
+@pytest.mark.slow
 def test_no_worker_leaves_before_the_report_is_written(photos, tmp_path):
     command = TWO_WORKERS + audit("outlives_the_report", photos, tmp_path / "run", "--limit", "4")
     assert run(command, ONE_THREAD | {"OUT": str(tmp_path / "run")}).returncode == 0
     assert (tmp_path / "seen-by-1").read_text() == "True"
 
 
+@pytest.mark.slow
 def test_two_workers_fit_the_same_universal_perturbation(photos, tmp_path):
     assert main(audit("Altered", photos, tmp_path / "one", "--universal")) == 0
     assert (

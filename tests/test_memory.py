@@ -52,6 +52,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIDDLES)
 def test_an_input_that_does_not_fit_gets_the_same_attack(name):
     model, image = deep(MIDDLES[name]).requires_grad_(False), torch.rand(1, 3, 72, 72)

@@ -84,6 +84,7 @@ def test_layers_without_weights_take_them_from_a_checkpoint(audit, built, tmp_pa
     torch.testing.assert_close(loaded(images), plain(images))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "given", "shape"),
     [

@@ -62,6 +62,7 @@ def test_a_threat_that_changes_for_one_row_only_is_another_run(tmp_path):
         audit(9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_precision_run_resumes_with_another_batch_size(dtype, images, tmp_path):
     model = alma.load(f"{MODELS}:convolutional").to(dtype)
@@ -153,6 +154,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 def test_a_defence_runs_no_code_unasked_and_stores_no_path_that_was_not_typed(
     cli, photos, images, tmp_path, monkeypatch
 ):
@@ -212,6 +214,7 @@ def test_a_build_does_no_better_than_its_baselines_own_changes_allow(cli, tmp_pa
     assert all(change["low"] >= -1 for change in summary["baseline"]["changes"] if change["eps"])
 
 
+@pytest.mark.slow
 def test_a_run_that_measures_nothing_exits_with_4(cli, photos, tmp_path):
     (tmp_path / "m.py").write_text(
         "import torch\nclass make(torch.nn.Module):\n def forward(self, x): return x * torch.nan"

@@ -86,6 +86,7 @@ def test_a_copy_of_sixteen_bit_colour_has_sixteen_bits_its_alpha_and_its_credits
     assert Image.open(tmp_path / "a.png").info["dpi"] == pytest.approx((300, 300), abs=0.1)
 
 
+@pytest.mark.slow
 def test_protected_copies_keep_transparency_and_credits_and_lose_the_place(cli, tmp_path):
     folder, random = tmp_path / "photos", np.random.default_rng(0)
     folder.mkdir()

@@ -3,6 +3,7 @@
 import itertools
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -50,6 +51,7 @@ def points_of(low, high, switch):
     return (low + shares * (high - low)).clamp(low, high)
 
 
+@pytest.mark.slow
 @settings(max_examples=3, phases=[Phase.generate])  # shrinking a seed teaches nothing
 @given(st.integers(0, 2**31), st.sampled_from([0.3, 1e-6, 0.02, 2.0]))
 def test_no_sampled_corner_or_attacked_point_passes_the_bound(seed, eps):
@@ -147,6 +149,7 @@ def spike(x, place):
     return x + (1 - 1000 * (x - torch.tensor(place)).abs().sum(1, True)).relu()
 
 
+@pytest.mark.slow
 def test_a_split_finds_a_spike_that_the_attack_misses_and_it_becomes_the_attack():
     model = raw(Wrapped(nn.Identity(), lambda _, x: spike(x, [0.03, -0.06])))
     rows, goal = torch.zeros(1, 2), FalseAlarm(0.25)
@@ -157,6 +160,7 @@ def test_a_split_finds_a_spike_that_the_attack_misses_and_it_becomes_the_attack(
     assert proof.broken and score_of(model, goal, proof.adversarial, rows) > 0.25
 
 
+@pytest.mark.slow
 def test_the_models_own_rounding_is_within_the_margin():
     # In exact arithmetic this is the identity, with no error at all. In float32 it is a staircase.
     model = raw(Wrapped(nn.Identity(), lambda _, x: (x + 2.0**20) - 2.0**20))
@@ -186,6 +190,7 @@ def test_the_model_and_the_random_state_come_back_and_a_row_past_the_threshold_i
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_most_of_the_plants_rows_are_settled_and_no_proved_one_is_broken(monkeypatch):
     monkeypatch.setattr("benchmarks.proofs.SHARED", shared("plant").parent)
     model, rows, options = case("plant", "hide")

@@ -55,6 +55,7 @@ SPELLINGS = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_every_spelling_is_read_as_it_runs():
     def forward(linear, x):
         z = edits_in_place(linear, x)
@@ -84,6 +85,7 @@ RETURN_THEIR_INPUT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RETURN_THEIR_INPUT)
 def test_a_write_reaches_every_tensor_that_shares_its_memory(name):
     assert_read_as_it_runs(raw(writing_through(RETURN_THEIR_INPUT[name])), torch.randn(50, 4))
@@ -108,6 +110,7 @@ def test_a_write_that_a_graph_would_lose_is_refused(name):
         read(raw(writing_through(SHARE_UNDECLARED[name])), torch.randn(1, 4))
 
 
+@pytest.mark.slow
 def test_a_residual_block_with_dropout_and_a_write_in_place_gets_a_true_bound():
     # The write changes nothing where z is positive, as it is at every point near the input.
     def forward(layer, x):
@@ -124,6 +127,7 @@ def test_a_residual_block_with_dropout_and_a_write_in_place_gets_a_true_bound():
     assert proof.proved.all() and proof.bound.item() == pytest.approx(2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_convolutions_batch_norm_and_the_wrappers_units_are_read():
     module = nn.Sequential(
         nn.Conv2d(2, 4, 3, 2, 1, padding_mode="reflect"), nn.BatchNorm2d(4), nn.ReLU(inplace=True),
@@ -212,6 +216,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_a_graph_cannot_hold_is_refused_by_name(cause):
     with pytest.raises(alma.AlmaError, match=f"Nothing can be proved.*{cause}"):

@@ -27,6 +27,7 @@ def expert(family):
     return expert_damage(FAMILIES[family], IMAGES, EPS, restarts=1, steps=30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "spelling"), SPELLINGS)
 def test_the_default_attack_matches_an_experts_at_equal_steps(family, spelling):
     model = Bottlenecked(FAMILIES[family].spellings[spelling])
@@ -37,6 +38,7 @@ def test_the_default_attack_matches_an_experts_at_equal_steps(family, spelling):
     assert any(blocker.source.startswith("bottlenecks.py:") for blocker in result.blockers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "spelling"), SPELLINGS)
 def test_repairs_change_no_forward_value(family, spelling):
     model = Bottlenecked(FAMILIES[family].spellings[spelling])
@@ -49,6 +51,7 @@ def test_repairs_change_no_forward_value(family, spelling):
         assert torch.autograd.grad(trace.output.sum(), images)[0].flatten(1).any(1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind", "operation"),
     [
@@ -64,6 +67,7 @@ def test_the_blocker_is_named_by_kind_and_operation(family, kind, operation):
     assert (blocker.kind, blocker.operation) == (kind, operation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [
@@ -96,6 +100,7 @@ def test_a_layer_carries_the_gradient_past_a_cut(context, cut):
     torch.testing.assert_close(found, true)
 
 
+@pytest.mark.slow
 def test_inputs_that_prefer_different_surrogates_are_refined_in_the_same_calls(monkeypatch):
     def noting(own, softness):
         widths.append(own)
@@ -223,6 +228,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_torchscript_is_repaired_like_plain_code(name):
@@ -245,6 +251,7 @@ OUTSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTSIDE)
 def test_a_step_outside_pytorch_that_treats_each_value_alone_is_measured(name):
     result = alma.attack(Bottlenecked(OUTSIDE[name]), IMAGES, EPS, steps=30)

@@ -18,7 +18,7 @@ from tests.support import ROOT, Wrapped, damage_of, damages_in, summary_of, tabl
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 EPS = 8 / 255
-RELEASED = ROOT / "tests/samples/released-1"
+RELEASED = ROOT / "tests/samples/released-bc4564c"
 INPUTS = (ROOT / "tests/zoo/samples/format-1", RELEASED / "inputs.npy")
 COMMANDS = {
     "audit": ("attack", *INPUTS, *["--limit", "4", "--steps", "6", "--batch-size", "2"]),
@@ -36,7 +36,7 @@ COMMANDS = {
         *["--family", "vq-vae", "--steps", "6", "--batch-size", "4", "--latent", "4"],
     ),
 }
-"""What made the folders in RELEASED. Their reports and figures were left out, for size."""
+"""What made each release's folders. Their reports and figures were left out, for size."""
 MINE = (
     "progress/01-notes.docx",
     "progress/00-result.json.bak",
@@ -64,11 +64,14 @@ def plant(folder, names):
         (folder / name).write_text('{"format": 1, "mine": true}')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["finished", "killed"])
 @pytest.mark.parametrize("kind", COMMANDS)
-def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, kind, state):
-    out = shutil.copytree(RELEASED / f"{kind}-{state}", tmp_path / "run")
-    before, finished = stamps(out), RELEASED / f"{kind}-finished"
+@pytest.mark.parametrize("release", ["bc4564c", "ac3d6b3"])
+def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, release, kind, state):
+    released = ROOT / f"tests/samples/released-{release}"
+    out = shutil.copytree(released / f"{kind}-{state}", tmp_path / "run")
+    before, finished = stamps(out), released / f"{kind}-finished"
     retrains = (kind, state) == ("defend", "killed")
     if retrains:  # a mark, since five steps from the start give much the same filters
         stored = load_file(out / "progress/00-training.safetensors")
@@ -93,6 +96,7 @@ def test_a_released_folder_resumes_and_keeps_its_work(cli, tmp_path, kind, state
         assert now["mean_damage"] >= 0.9 * then["mean_damage"]  # a later search may find more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [False, True])
 @pytest.mark.parametrize("kind", COMMANDS)
 def test_overwriting_removes_our_files_and_no_others(cli, tmp_path, kind, listed):
@@ -174,6 +178,7 @@ def test_a_list_cannot_reach_outside_its_folder(vae, images, tmp_path):
     assert (tmp_path / "thesis").exists() and (tmp_path / "elsewhere/thesis").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["audit", "compare"])
 def test_nothing_is_reused_once_the_source_has_changed(cli, photos, tmp_path, command):
     text = "from tests.models import Altered\n\ndef make():\n    return Altered(lambda z: z{})\n"
@@ -187,6 +192,7 @@ def test_nothing_is_reused_once_the_source_has_changed(cli, photos, tmp_path, co
     assert kept[0] == kept[1] and not kept[1] & kept[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("universal", [False, True])
 def test_nothing_is_reused_once_attacked_inputs_behave_differently(images, tmp_path, universal):
     def gated(gain):
@@ -223,6 +229,7 @@ def test_a_tolerance_that_no_record_could_hold_is_refused():
         alma.threats.Threat(0.1, tolerance=torch.ones)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["perturbations/00-000000002*", "png/00-attacked/000003*"])
 def test_what_is_missing_is_redone(vae, images, tmp_path, lost):
     options = {"steps": 3, "batch_size": 2, "export_png": True, "out": tmp_path}
@@ -283,6 +290,7 @@ class TestAStrangersDefence:
             alma.load(naming("second"), run_code=True)
         assert not (tmp_path / "ran").exists()
 
+    @pytest.mark.slow
     def test_is_not_replaced_by_a_defence_that_is_built_on_it(self, naming, cli):
         naming(str(INPUTS[0]))
         few = INPUTS[1], "--steps", "1", "--effort", "quick"

@@ -59,6 +59,7 @@ def test_an_error_that_follows_an_interrupt_exits_130(cli, photos, tmp_path, han
     assert code == 130 and "Error" not in errors
 
 
+@pytest.mark.slow
 def test_an_interrupt_that_a_library_drops_still_exits_130(photos, tmp_path):
     interrupt = "signal.raise_signal(signal.SIGINT)"
     source = FAILS_AFTER_INTERRUPT.format(interrupt=interrupt, handler="pass")

@@ -95,6 +95,7 @@ def test_a_number_that_may_be_a_thousand_times_larger_is_asked_about(tmp_path, s
     assert everything(opened(path, decimal="."))[1, 0] == pytest.approx(1.234)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "first"), [("2,5", 1234), ("2.5", 1.234), ("1.000.000", 1234)])
 def test_a_late_row_settles_the_decimal_mark_of_early_ones(tmp_path, last, first):
     (tmp_path / "a.csv").write_text("a;b\n" + "1.234;7\n" * 70_000 + f"{last};7\n")
@@ -167,6 +168,7 @@ def test_the_listing_keeps_numbers_and_dashes_and_defuses_formulas(tmp_path):
     assert [row["note"] for row in table_of(tmp_path)] == ["-5%", "-", "'=1+1", "'-2+3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mean", "std"), [(0.3, 4e-17), (1.0, 4e-17), (1.7e9, 1e-6)])
 def test_a_column_that_hardly_varies_is_scored_as_the_file_holds_it(tmp_path, mean, std):
     frame = pd.DataFrame({"a": np.linspace(0, 0.9, 40), "b": mean})

@@ -23,6 +23,7 @@ def per_column(*values):
     return st.none() | lists.map(lambda chosen: torch.tensor(chosen, dtype=torch.float64))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     eps=st.sampled_from([0.07, 0.6, 3.0, math.inf]),

@@ -78,6 +78,7 @@ def test_a_suggested_time_is_enough_and_not_much_more(seconds):
     assert seconds <= parse_time(as_option(seconds)) <= 1.5 * seconds + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [alma.attack, alma.audit])
 def test_a_call_uses_most_of_its_time_and_no_more(machine, model, crops, call):
     call(model, crops[::8], EPS, time="15m")
@@ -103,6 +104,7 @@ def test_a_baseline_hands_its_plan_to_a_faster_machine(machine, audit, tmp_path)
     assert table_of(second) == table_of(first)
 
 
+@pytest.mark.slow
 def test_a_machine_that_slows_down_is_stopped_in_time_and_the_run_carries_on(
     machine, model, vae, images, tmp_path
 ):
@@ -119,6 +121,7 @@ def test_a_machine_that_slows_down_is_stopped_in_time_and_the_run_carries_on(
     assert second.results[0].mean_damage >= first.results[0].mean_damage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_at", [90, 150, 290, 540])
 def test_an_interrupt_leaves_a_report_that_passes_no_gate(machine, audit, tmp_path, stop_at):
     options = ("--limit", 8, "--steps", 60, "--batch-size", 4, "--fail-above", "inf", "--out")
@@ -134,6 +137,7 @@ def test_an_interrupt_leaves_a_report_that_passes_no_gate(machine, audit, tmp_pa
     assert damages_in(out).mean() >= 0.98 * damages_in(tmp_path / "whole").mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 2, 3, 5, 8])
 def test_too_few_steps_are_never_trusted(vae, images, steps):
     summary = alma.audit(vae, images, EPS, steps=steps).summary
@@ -141,6 +145,7 @@ def test_too_few_steps_are_never_trusted(vae, images, steps):
     assert "converged" in [check.name for check in summary.results[0].checks if not check.passed]
 
 
+@pytest.mark.slow
 def test_progress_follows_all_the_work(machine, model, crops):
     seen = []
 
@@ -162,6 +167,7 @@ def test_a_run_of_hours_says_so_early_and_offers_a_command_that_fits(machine, au
     assert summary_of(tmp_path)["unfinished"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The defence is nearly undone")
 def test_a_defence_keeps_to_its_time(machine, model, crops):
     alma.defend(model, crops, EPS, method="tune", time="30m")
@@ -220,6 +226,7 @@ def test_an_interrupt_while_columns_are_picked_leaves_a_report(machine, audit, t
     assert (damages_in(tmp_path) > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [("--objective", "alma"), ("--universal",)])
 def test_a_second_interrupt_does_not_lose_a_better_best(machine, audit, tmp_path, method):
     found = []

@@ -103,6 +103,7 @@ def flipped(model, images, attacked):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTISERS)
 def test_a_position_counts_once_in_every_kind_of_quantiser(images, name):
     model = QUANTISERS[name]().eval()
@@ -124,6 +125,7 @@ def test_a_quantiser_beside_a_skip_connection_is_found_by_name(images):
     torch.testing.assert_close(result.score, flipped(model, images, result.adversarial).mean(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("universal", [False, True])
 def test_an_audit_shows_where_the_tokens_flipped(images, tmp_path, universal):
     model = QUANTISERS["finite scalar"]().eval()

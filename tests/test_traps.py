@@ -34,6 +34,7 @@ def checks_of(audit, number=0):
     return {check.name: check for check in audit.results[number].checks}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAPS)
 def test_the_default_attack_comes_within_5_percent_of_one_by_hand(vae, name):
     model = Wrapped(vae, TRAPS[name].forward)
@@ -44,6 +45,7 @@ def test_the_default_attack_comes_within_5_percent_of_one_by_hand(vae, name):
         assert any(f"across {TRAPS[name].switch} in" in method for method in result.methods)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAPS)
 def test_a_quick_audit_comes_as_near_or_is_not_trusted(vae, name):
     audit = alma.audit(Wrapped(vae, TRAPS[name].forward), IMAGES, EPS, effort="quick")
@@ -59,6 +61,7 @@ def test_a_switch_inside_torchscript_is_crossed(vae):
     assert result.mean_damage >= 0.95 * by_hand(vae, trap, IMAGES).mean()
 
 
+@pytest.mark.slow
 def test_the_report_names_the_switch_and_counts_who_can_reach_it(vae):
     audit = alma.audit(Wrapped(vae, traps.gain_by_if), IMAGES, EPS, steps=STEPS)
     check = checks_of(audit)["switches"]
@@ -77,6 +80,7 @@ def test_a_chosen_method_keeps_its_result_and_is_not_trusted(vae):
     assert "unexplored" in checks_of(audit)["switches"].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "side",
     [
@@ -129,6 +133,7 @@ def test_a_ripple_withholds_trust_where_the_steps_are_too_few_to_average_it(vae)
     assert not checks_of(audit)["gradient"].passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", [traps.routed_by_mask, traps.gain_by_where])
 def test_crossing_does_not_depend_on_the_batch_size(vae, forward):
     model, images = Wrapped(vae.double(), forward), IMAGES.double()
@@ -140,6 +145,7 @@ def gain_with_noise(vae, x):
     return traps.gain_by_where(lambda x: vae(x + 0.01 * torch.randn_like(x)), x)
 
 
+@pytest.mark.slow
 def test_a_random_models_far_side_does_not_depend_on_the_batch_size(vae):
     # Only half can cross, so a whole batch has room for both of each one's starts.
     model, images = (
@@ -176,6 +182,7 @@ WAKING = {
 NEAR_HALF = 0.5 + 0.002 * torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 5])
 @pytest.mark.parametrize("spelling", WAKING)
 def test_switches_whose_effects_add_up_are_all_crossed(count, spelling):
@@ -214,6 +221,7 @@ class LinearExperts(nn.Module):
         return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [4, 11])  # where the argmax's surrogate points the wrong way
 def test_a_mixture_is_attacked_as_hard_however_it_picks_its_expert(seed):
     models = (LinearExperts(dispatches, seed) for dispatches in (False, True))
@@ -221,6 +229,7 @@ def test_a_mixture_is_attacked_as_hard_however_it_picks_its_expert(seed):
     assert picked.mean_damage == pytest.approx(dispatched.mean_damage, rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_expert_that_the_steps_do_not_suffice_for_withholds_trust():
     audit = alma.audit(LinearExperts(True, 4), NEAR_HALF[:3, :32], 0.05, effort="quick")
     assert "stayed unexplored. Raise --effort." in checks_of(audit)["switches"].detail

@@ -73,6 +73,7 @@ def test_only_the_named_part_changes_in_a_copy_of_the_users_class(small, part, n
     assert all(weight.requires_grad and weight.grad is None for weight in tuned.module.parameters())
 
 
+@pytest.mark.slow
 def test_tuning_lowers_the_damage_within_the_limits_on_unseen_images(vae, crops):
     unseen, squares = crops[1::8], demo.crops(320).take(range(320))
     tuned = alma.defend(vae, squares, EPS, method="tune", steps=40)
@@ -120,6 +121,7 @@ def test_saved_weights_load_strictly_and_through_the_weights_flag(crops, tmp_pat
         alma.load(tmp_path / "saved", base=models.grey())
 
 
+@pytest.mark.slow
 def test_a_diffusers_model_comes_back_as_its_own_class_and_format(small, tmp_path):
     kind = pytest.importorskip("diffusers").AutoencoderKL
     model = kind(block_out_channels=(4,), norm_num_groups=2, sample_size=8)
@@ -153,6 +155,7 @@ def test_a_sampling_model_loads_where_its_seeds_give_other_draws(tmp_path, monke
         alma.load(tmp_path, base=model)
 
 
+@pytest.mark.slow
 def test_interrupted_tuning_resumes_to_the_same_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_SECONDS_BETWEEN_SAVES", 0)
     model, rows, seen = models.detector(), torch.rand(8, 40), []

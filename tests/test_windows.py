@@ -10,6 +10,8 @@ import alma
 from alma.goals import FalseAlarm, Hide
 from tests.support import Wrapped, table_of
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 class Recurrent(nn.Module):
     def __init__(self, kind, batch_first, **options):
@@ -72,6 +74,7 @@ MIXERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXERS)
 def test_any_mixing_of_rows_is_found_and_the_remedy_settles_it(name):
     model, rows = Wrapped(nn.Identity(), lambda inner, x: MIXERS[name](inner(x))), WINDOWS[:, 0]
@@ -94,6 +97,7 @@ ONE_ROW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("name", ONE_ROW)
 def test_the_last_row_is_set_against_the_last_row(name, data, tmp_path):
@@ -119,6 +123,7 @@ def test_a_model_of_the_middle_row_is_set_against_that():
     torch.testing.assert_close(found.clean_score, (0.1 * WINDOWS[:, 2]).square().mean(1))
 
 
+@pytest.mark.slow
 def test_a_model_of_the_last_row_is_defended_and_loaded_again(tmp_path):
     model = raw(Wrapped(nn.Linear(3, 3), lambda inner, x: inner(x)[:, -1:]))
     windows = torch.from_numpy(np.random.default_rng(0).normal(size=(40, 5, 3))).float()

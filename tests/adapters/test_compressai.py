@@ -35,6 +35,7 @@ def through_the_coder(codec, image, margin):
     return pad(received, [-margin] * 4), bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", _SIZES)
 def test_a_codec_is_scored_as_compress_and_decompress_run_it(kind, images):
     codec, image = codec_of(kind), images[:1]

@@ -16,6 +16,7 @@ def library_output(vae, images):
     return (vae(2 * images - 1).sample + 1) / 2
 
 
+@pytest.mark.slow
 @every_class
 def test_objects_and_folders_reconstruct_as_the_library_does(kind, tmp_path):
     vae, images = diffusers_model(kind), pictures()
@@ -41,6 +42,7 @@ def test_the_latent_is_what_encode_returns(kind, changes):
     torch.testing.assert_close(latent, expected)
 
 
+@pytest.mark.slow
 @every_class
 def test_memory_savers_change_nothing_and_are_given_back(kind):
     vae, images = diffusers_model(kind), pictures(height=32, width=32)
@@ -71,6 +73,7 @@ def test_the_byte_rounding_of_tiny_is_named_and_repaired():
     torch.testing.assert_close(result.damage.float(), change.flatten(1).norm(dim=1))
 
 
+@pytest.mark.slow
 def test_the_quantiser_of_vq_is_named_and_repaired():
     result = alma.attack(diffusers_model("VQModel"), pictures(), 2 / 255, steps=100)
     assert any(b.repaired and b.module == "vae.quantize" for b in result.blockers)
@@ -107,6 +110,7 @@ def test_sides_that_the_model_cannot_halve_are_refused():
         alma.attack(diffusers_model("AutoencoderKL"), pictures(height=15))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nominal", "size", "expected"),
     [(16, None, (16, 16)), ([1024, 32], None, (256, 8)), (16, 8, (8, 8))],
@@ -118,6 +122,7 @@ def test_files_take_the_nominal_size_up_to_256_unless_told(nominal, size, expect
     assert result.adversarial.shape == (1, 3, *expected)
 
 
+@pytest.mark.slow
 def test_an_audit_reports_what_the_adapter_assumed(tmp_path):
     vae = diffusers_model("AutoencoderTiny")
     vae.enable_tiling()

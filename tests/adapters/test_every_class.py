@@ -53,6 +53,7 @@ def test_no_class_is_left_out():
     assert autoencoders <= {*PICTURES, *SOUNDS, *SPECTROGRAMS, *VIDEOS, *REFUSED}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PICTURES)
 @torch.no_grad()
 def test_a_picture_model_is_attacked_in_its_true_range(kind):
@@ -76,6 +77,7 @@ def test_a_model_for_clips_alone_reconstructs_them_in_its_true_range(kind):
     torch.testing.assert_close(adapt(vae)(video), by_the_library(vae, video), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOUNDS | SPECTROGRAMS)
 @torch.no_grad()
 def test_a_sound_model_is_attacked_on_raw_values(kind):

@@ -175,6 +175,7 @@ def test_a_missing_library_names_its_extra(folder, library, monkeypatch):
         alma.load(folder)
 
 
+@pytest.mark.slow
 def test_adapting_imports_no_library():
     script = (
         "import sys, torch; from alma.loading.adapters import adapt; adapt(torch.nn.Identity());"

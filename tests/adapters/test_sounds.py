@@ -63,6 +63,7 @@ def test_encodec_takes_its_bandwidth_as_an_argument():
     torch.testing.assert_close(output, codec(sound, bandwidth=0.8).audio_values)
 
 
+@pytest.mark.slow
 def test_a_folder_of_wav_files_is_audited_with_one_command(cli, tmp_path):
     codec_of("Encodec").save_pretrained(tmp_path / "codec")
     (tmp_path / "sounds").mkdir()

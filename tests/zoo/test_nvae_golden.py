@@ -87,6 +87,7 @@ def test_paper_architecture_has_the_published_keys_and_shapes():
     assert len(model.latent_names()) == 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -51,6 +51,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "steps"), [("beta-vae", 150), ("tc-vae", 150), ("vq-vae", 100), ("nvae", 50)]
 )
@@ -63,6 +64,7 @@ def test_trained_model_beats_the_mean_image_and_reads_back(family, steps, tmp_pa
     assert losses["final"] < losses["first"]
 
 
+@pytest.mark.slow
 def test_diffae_learns_to_denoise_and_reads_back(tmp_path):
     # Its reconstructions prove nothing: even an untrained sampler returns a faded copy.
     recipe = Recipe("diffae", steps=100, batch_size=8, learning_rate=0.01)
@@ -74,6 +76,7 @@ def test_diffae_learns_to_denoise_and_reads_back(tmp_path):
     assert losses[1] < 0.6 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="this system has no SIGKILL")
 def test_killed_run_resumes_to_the_uninterrupted_result(tmp_path):
     recipe, shares = replace(BRIEF, family="nvae"), []
