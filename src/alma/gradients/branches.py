@@ -1,8 +1,8 @@
 """Read, differentiate and force the margins of a model's operations.
 
-A *branch* is one way in which one operation can switch, such as a comparison turning true or a ReLU
-waking. Its *margin* is how far a value lies past that point. Margins are arranged as inputs × units
-× positions, where a unit is a channel, a feature or an option.
+A *branch* is one way in which one operation can switch, such as a comparison turning true or a
+ReLU's input turning positive. Its *margin* is how far a value lies past that point. Margins are
+arranged as inputs × units × positions, where a unit is a channel, a feature or an option.
 """
 
 from collections import Counter
@@ -43,7 +43,10 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Branch:
-    """`kind`, `depth` and `levels_off` are those of its `Margin`."""
+    """One way in which one operation can switch, and how its margins are laid out.
+
+    `kind`, `depth` and `levels_off` are copied from its `Margin`.
+    """
 
     address: Address
     name: str

@@ -46,10 +46,10 @@ class SortedIndices:
     width: Callable[[int], Tensor | None]
     """The surrogate's width for the boundary after so many of the highest scores."""
     report: Callable[[Tensor], Tensor]
-    """Tells the site that its surrogate was used. See `Site.reporter`."""
+    """Passes a soft result through, and notes that this surrogate was used. See `Site.reporter`."""
 
     def membership(self, indices: Tensor) -> Tensor | None:
-        """Return each score's soft share in being among `indices`."""
+        """Return a smooth mask: for each score, from 0 to 1, whether it is among `indices`."""
         count = indices.shape[self.dim]
         scores = self.scores
         if count >= scores.shape[self.dim]:
@@ -99,7 +99,8 @@ def soft_winner(logits: Tensor, dim: int) -> Tensor:
 
 
 def lead_movement(dim: int, rank: int = 1) -> Movement:
-    """Measure scores by the change in the lead of the `rank`-th highest over the next."""
+    """Return a `Movement` that measures how noise changes the gap between the `rank`-th highest
+    score and the next, since that gap decides the pick."""
 
     def movement(clean: Tensor, noisy: Tensor) -> Tensor:
         rivals = clean.topk(rank + 1, dim).indices.narrow(dim, rank - 1, 2)
@@ -111,7 +112,7 @@ def lead_movement(dim: int, rank: int = 1) -> Movement:
 def tempered_softmax(
     site: Site, logits: Tensor, dim: int = -1, *_: Any, **__: Any
 ) -> Tensor | None:
-    """Warm a softmax that is so cold that it acts as an argmax."""
+    """Raise the temperature of a softmax that is so peaked that it acts as an argmax."""
     if dim is None or logits.shape[dim] < 2:
         return None
 

@@ -24,8 +24,8 @@ Visit = Callable[[Key, Decision, Tensor, Tensor], None]
 """Takes a decision's place, its kind, the value that decides it, and its result."""
 
 _LOCAL = 0.4
-"""An axis holds positions if disturbing opposite corners of the input moves different parts of it:
-if `_apart` is above this."""
+"""The value of `_apart` above which an axis of the codes counts as spatial: noise in opposite
+corners of the input then moves different parts of that axis."""
 _MOST_HEADS = 16
 
 
@@ -221,7 +221,7 @@ def _with_positions(
 
 
 def _with_heads(site: CodeSite, first: Tensor, last: Tensor) -> tuple[CodeSite, Tensor, Tensor]:
-    """Split off the heads, if the model merged them with the positions in its batch axis."""
+    """Give codebook heads their own axis, if the model folded them into its batch axis."""
     length = first.shape[2] if _apart(first, last, 2) > _LOCAL else 1
     for heads in (count for count in range(_MOST_HEADS, 1, -1) if length % count == 0):
         split = [moves[:, 0].unflatten(1, (heads, -1)) for moves in (first, last)]

@@ -68,7 +68,9 @@ class Curve:
         if not here.requires_grad or not sides.max() <= 1.5 * here.abs().max():
             return False  # it explodes instead of levelling off
         if self.inverts and (here.abs() > 2 * sides).any():
-            return False  # a spike such as 1 / |z| is a scale: what it multiplies may level off
+            # A spike such as 1 / |z| is a scale factor. Only its product with something may
+            # saturate.
+            return False
         slope = torch.autograd.grad(here.sum(), root)[0].nan_to_num(0, 0, 0).abs()
         return bool(secant[slope < 0.1 * secant].sum() > 0.4 * secant.sum())
 

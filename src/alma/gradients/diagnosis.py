@@ -26,7 +26,7 @@ class Diagnosis:
     own_gradient_leads: bool = True
     """Whether the untouched model's gradient is good enough for the search to prefer it."""
     own_gradient_flows: bool = True
-    """Whether it reaches the input at all."""
+    """Whether the untouched model's gradient is nonzero at the input."""
     has_repairs: bool = False
     measured: Measured = field(default_factory=Measured)
     repaired: frozenset[Key] = frozenset()

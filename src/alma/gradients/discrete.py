@@ -28,7 +28,10 @@ def with_surrogate(op: Operation, result: Tensor, twins: Twins) -> Tensor | None
 
 
 def follow(op: Operation, twins: Twins) -> Any:
-    """Run an operation that reads a mask or an index which has a twin."""
+    """Run an operation that reads a mask or an index with a differentiable stand-in (a twin).
+
+    The result keeps its exact values, and gets the derivative of the same operation on the twins.
+    """
     live = op.with_arguments(*map_tensors(twins.live, (op.args, op.kwargs)))
     result = op.func(*live.args, **live.kwargs)
     if any(mark in op.name for mark in _SHAPE_ONLY):

@@ -43,7 +43,8 @@ def is_irregular(tracer: Tracer, sample: Tensor, whole: bool) -> bool:
 
 
 def with_steady_layers(tracer: Tracer, whole: bool, *batches: Tensor) -> Tracer:
-    """Return a tracer that taps only the layers which all these batches pass through whole."""
+    """Return a tracer that records only the layers which see every row of each of `batches`, and
+    return the same shape for all of them."""
     layout, shapes = tracer.layout, list[dict[str, torch.Size]]()
 
     def note(tap: Tap, returned: Any) -> None:

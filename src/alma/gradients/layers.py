@@ -34,7 +34,7 @@ class Layers:
         self._kept: dict[int, Tensor] = {}
 
     def first_blind(self) -> str:
-        """Name the first layer whose change the gradient does not predict, if any layer's."""
+        """Name the first layer whose change under noise the gradient fails to predict, if any."""
         low, high = 0, len(self._taps)
         while low < high:
             middle = (low + high) // 2
@@ -44,7 +44,10 @@ class Layers:
         return self._taps[low].name if low < len(self._taps) else ""
 
     def start_of_dead_branch(self) -> str | None:
-        """Find a layer that noise moves but no gradient leaves, hidden by a skip connection."""
+        """Find a layer that noise changes but that has no gradient with respect to the input.
+
+        A skip connection around such a layer can make the whole model's gradient look sound.
+        """
         depths, count = range(len(self._taps)), parts()
         found = [self._examined(depths[first::count]) for first in depths[:count]]
         moved, live, unreached = ({d for part in found for d in part[i]} for i in range(3))

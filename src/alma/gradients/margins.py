@@ -16,16 +16,18 @@ class Margin:
     """One way in which an operation can switch."""
 
     values: Tensor
-    """Positive on the far side, where it has switched."""
+    """Positive where the operation has switched, and negative where it has not."""
     sign: int
     """1 if the values rise with the operation's first argument, and -1 if they fall."""
     kind: MarginKind
     depth: float = 0.0
-    """How far below zero the margin must be for the gradient to say nothing of the far side."""
+    """How far below zero the margin must be before the gradient gives no hint of the switch. It is
+    0 for ReLU, and more for a smooth curve such as GELU."""
     axis: int | None = None
     """The axis of the options, where the operation chooses among some."""
     levels_off: bool = False
-    """Whether the far side is the flat one, which a gradient seldom has reason to miss."""
+    """Whether switching leads into the flat part of the function, as when a ReLU turns off. The
+    gradient already sees such a unit, so the search seldom needs to force this switch."""
 
 
 def both_ways(gap: Tensor, kind: MarginKind, depth: float = 0.0) -> list[Margin]:

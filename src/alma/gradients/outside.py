@@ -32,11 +32,13 @@ class Border:
         self._twins = twins
         self._away: list[_Export] = []
         self._strangers: TensorNotes[int] = TensorNotes()
-        """Tensors already compared with what left, and how many had left at that time."""
+        """New tensors that were already compared with the exported ones, each with the number of
+        exports at that time. One is compared again only after a further export."""
         self._departures = 0
 
     def leave(self, site: Site, tensor: Tensor) -> Tensor:
-        """Return the tensor to hand out: this one without its graph, unless it is being probed."""
+        """Return what the code outside PyTorch is given: `tensor` detached, or test values while
+        `probes.py` measures that code."""
         twin = self._twins.get(tensor)
         value = self._twins.live(tensor) if tensor.is_floating_point() else twin
         if not isinstance(value, Tensor):

@@ -40,7 +40,11 @@ class _Probe(Sites):
 
 
 def examine_closed_places(survey: Survey, run: Pass) -> list[Blocker]:
-    """Measure each outside step whose result came back, and return the unrepaired blockers."""
+    """Examine the places where a tensor left PyTorch, or where code ran that we cannot watch.
+
+    A step whose result came back is measured, so that it can get a surrogate. The others are
+    returned as unrepaired blockers, unless the output does not depend on them.
+    """
     unexplained = []
     for key, blocker in survey.closed.items():
         if key in survey.returned:

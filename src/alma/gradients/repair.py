@@ -1,9 +1,10 @@
 """The function mode that carries a gradient through operations that have none.
 
 The model sees the tensors it would always see. Where one has lost its graph (through `detach`,
-`no_grad`, a comparison, an integer cast or an argmin), we keep a twin that has not, and hand the
-twin to whichever operation reads that tensor next. Values stay exact and only derivatives change,
-as in BPDA (Athalye, Carlini and Wagner, 2018), unless the search asks for a relaxed pass.
+`no_grad`, a comparison, an integer cast or an argmin), we keep a differentiable stand-in, its
+*twin*, and hand that to whichever operation reads the tensor next. Values stay exact and only
+derivatives change, as in BPDA (Athalye, Carlini and Wagner, 2018), unless the search asks for a
+relaxed pass, in which the values move towards the smooth ones too.
 """
 
 from collections import Counter
@@ -33,7 +34,8 @@ _LAYERS = frozenset(
     """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear batch_norm
     group_norm layer_norm""".split()  # noqa: SIM905
 )
-"""The commonest operators that have no rule. They are skipped unless an input has a twin."""
+"""The commonest operators that have no rule. For speed they run untouched, unless an input has to
+be swapped for its differentiable stand-in."""
 _LONGEST_CURVE = 24
 
 
@@ -51,7 +53,7 @@ class Repair(TorchFunctionMode):
         super().__init__()
         self.twins = Twins(sites)
         self.paused = 0
-        """While above 0, operations run untouched, as inside a step that the user stands in for."""
+        """While above 0, operations run untouched, as in a module that has a user's surrogate."""
         self._sites = sites
         self._watcher = watcher
         self._border = Border(self.twins)
@@ -130,7 +132,8 @@ class Repair(TorchFunctionMode):
         return op.func(handed, *rest, **op.kwargs)
 
     def _run(self, op: Operation, inputs: list[Tensor]) -> Any:
-        """Return the result with its graph; results that are not floats get twins."""
+        """Run `op` so that its result has a gradient. A mask or an index cannot carry one, so it
+        gets a differentiable stand-in in `twins`."""
         twins = self.twins
         if any(map(twins.is_discrete, inputs)):
             return discrete.follow(op, twins)
@@ -239,7 +242,7 @@ class Repair(TorchFunctionMode):
         return op.func(*op.args, **op.kwargs)
 
     def _hide(self, result: Tensor, cut_here: Key | None) -> Tensor:
-        """Give the model the tensor without its graph, as it expects, and keep the twin."""
+        """Return `result` detached, as the model expects, and keep the original in `twins`."""
         if not result.requires_grad:
             return result
         if cut_here is not None:

@@ -202,7 +202,10 @@ def interpreting(model: nn.Module, on_opaque: Callable[[], None]) -> Iterator[No
 
 @cache
 def _can_patch() -> bool:
-    """The classes are PyTorch's private ones, so try them in this version before relying on it."""
+    """Whether calls of TorchScript can be intercepted in this version of PyTorch.
+
+    That means patching private classes, so it is first tried on a tiny function.
+    """
     if not all(_NATIVE.values()):
         return False
     with tolerating(Exception), warnings.catch_warnings(action="ignore"):

@@ -1,7 +1,8 @@
 """The places where a gradient may die, and how wide a surrogate each one gets.
 
-A surrogate should feel every threshold that the attack can reach and none beyond, so its width is
-a multiple of how far random noise at the same budget moves that place's input.
+A surrogate's *width* is the range of inputs over which it smooths a jump. That should cover every
+threshold that the attack can reach and none beyond, so it is a multiple of the place's *movement*:
+how far random noise at the same budget moves its input.
 """
 
 from collections.abc import Callable, Hashable
@@ -69,7 +70,11 @@ class Measured:
 
 @dataclass
 class Sites:
-    """The sites of a search pass, with the movements that a survey measured."""
+    """Gives each repaired operation of a pass its surrogate's width, from the measured movements.
+
+    The methods that note something do nothing here. `Survey` overrides them to collect its
+    findings.
+    """
 
     measured: Measured
     relaxation: Relaxation

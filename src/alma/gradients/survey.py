@@ -20,7 +20,10 @@ from alma.gradients.sites import (
 
 
 class Survey(Sites):
-    """The sites of a diagnosis. Run a clean pass, call `start_noisy_pass`, and run a noisy one."""
+    """Measures how far noise moves each operation's input, and collects the possible blockers.
+
+    Run a clean pass, call `start_noisy_pass`, and run a noisy one.
+    """
 
     def __init__(self, model: nn.Module, irregular: bool = False) -> None:
         super().__init__(Measured(irregular=irregular), Relaxation(torch.ones(1)), True)
@@ -49,7 +52,7 @@ class Survey(Sites):
         if not self._noisy:
             self._clean.setdefault(key, []).append(value.clone())
             return None if blocked else typical_movement(value)
-        # In an irregular model, all the calls from one place share a key.
+        # If the model branches or loops over its batch, all the calls from one place share a key.
         visit, moved = self._visits[key], 0.0
         self._visits[key] += 1
         for clean in self._clean.get(key, [])[visit : visit + 1]:

@@ -16,13 +16,15 @@ from alma.gradients.branches import Branch, Branches
 from alma.gradients.trials import input_gradient
 
 _BLEND = 0.1
-"""Switches whose leads differ by less than about this share of their scale are climbed together."""
+"""The temperature of the soft minimum over a route's switches. Those within about this share of
+their scale of the one furthest from flipping also contribute to the gradient."""
 _SOFTNESS = 1 / 8
 """The temperature of the soft maximum over one switch's margins, as a share of its scale."""
 
 
 class Lead(NamedTuple):
-    """For each row: the margin, its gradient, and how many of the values are on the far side."""
+    """For each row: the soft maximum of the margins, its gradient with respect to the input, and
+    how many of the margins are positive, and so have flipped."""
 
     value: Tensor
     gradient: Tensor
@@ -39,7 +41,8 @@ class Switch:
     exact: bool
     """Whether it is one margin, so that it flips just where its lead passes 0."""
     decides: bool = True
-    """False for one unit of a wide layer, whose other units carry the signal already."""
+    """True for a discrete decision, such as a comparison or a router's choice. False for one
+    inactive unit of a wide layer, whose other units carry the signal already."""
 
 
 Route = tuple[Switch, ...]
@@ -49,7 +52,10 @@ Route = tuple[Switch, ...]
 def lead_along(
     branches: Branches, routes: Sequence[Route], points: Tensor, indices: Sequence[int]
 ) -> Lead:
-    """Return the lead of each row's own route, from one pass. It is −∞ if never reached."""
+    """Return how near each row is to flipping all the switches of its own route, from one pass.
+
+    The value is −∞ where the pass reaches none of their operations.
+    """
     parts = []
     for rows in branches.parts(len(points)):
         own, taken = points[rows].clone().requires_grad_(), routes[rows]

@@ -33,7 +33,8 @@ class Trial:
 
     @property
     def serves_every_row(self) -> bool:
-        """Whether it is sound for each input, since a few that move a lot dominate the total."""
+        """Whether the gradient predicts the change well for each input, and not just in total,
+        where a few inputs that move a lot can hide the rest."""
         return self.predicted > SOUND and not (self.by_row <= SOUND).any()
 
 

@@ -1,4 +1,4 @@
-"""Twins: differentiable tensors that stand beside those of the model's own that have no gradient.
+"""Differentiable stand-ins, called *twins*, for the model's tensors that have no gradient.
 
 A detached tensor's twin is the same tensor with its graph. A mask's is a sigmoid, and that of an
 argmax's indices is a softmax over the options. They last for one pass.
@@ -24,14 +24,14 @@ class Twins(TensorNotes[Twin]):
         self.dense: TensorNotes[Tensor] = TensorNotes()
         """For values picked by top-k: the whole tensor that they were picked from."""
         self.winners: TensorNotes[tuple[Choice, int]] = TensorNotes()
-        """For the values of a max or min: who won, and along which dimension."""
+        """For the values of a max or min: the soft choice of the winner, and its dimension."""
 
     def is_live(self, tensor: Tensor) -> bool:
-        """Whether `tensor` depends on the input. The weights are frozen, so only those do."""
+        """Whether `tensor` depends on the input. Weights are frozen, so no other has a graph."""
         return tensor.requires_grad or self.get(tensor) is not None
 
     def is_replaced(self, tensor: Tensor) -> bool:
-        """Whether an operation must read something else for its gradient to arrive."""
+        """Whether an operation must read a twin or a copy of `tensor`, to keep a gradient."""
         return self.get(tensor) is not None or tensor.is_inference()
 
     def is_discrete(self, tensor: Tensor) -> bool:

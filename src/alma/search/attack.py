@@ -31,11 +31,14 @@ Find = Callable[[Batch, Sequence[int]], Found]
 SCORING = 1.5
 """The steps that score one input: a clean, an attacked and a noisy pass."""
 _EXAMINING = 2
-"""The steps for each input that examining the model takes, as far as a plan must allow for it."""
+"""The steps per input that a time plan reserves for diagnosing the model before the search."""
 
 
 class Attack:
-    """With `sample`, only so many of the inputs are attacked."""
+    """Searches and scores a data set at one eps.
+
+    With `sample`, only that many evenly spaced inputs are attacked.
+    """
 
     def __init__(
         self, problem: Problem, samples: Samples, settings: Settings, sample: int | None = None
@@ -95,7 +98,7 @@ class Attack:
         return self._search is not None
 
     def blockers(self, record: Record) -> tuple[Blocker, ...]:
-        """Those of the diagnosis, and those that only some inputs have met."""
+        """Return the blockers of the first diagnosis, and those that only some inputs met later."""
         return tuple(dict.fromkeys((*self.search.diagnosis.blockers, *record.blockers)))
 
     def inputs(self, indices: Sequence[int]) -> Tensor:
@@ -115,7 +118,7 @@ class Attack:
 
     @cached_property
     def _mean_size(self) -> float:
-        """That of an input, as a multiple of the first, by which the ledger counts."""
+        """The mean size of an input relative to the first, which is the ledger's unit of work."""
         sizes = [math.prod(size) for size in self.samples.sizes] or [1]
         return sum(sizes) / len(sizes) / sizes[0]
 

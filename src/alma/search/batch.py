@@ -21,7 +21,7 @@ from alma.search.losses import Loss
 
 
 class StepCosts(NamedTuple):
-    """In steps, for each row."""
+    """What one call of `Batch.slope` and one of `Batch.judge` cost, in steps for each row."""
 
     slope: float
     judge: float
@@ -49,7 +49,8 @@ class Batch(Protocol):
         """Return the gain of each row of a legal perturbation."""
 
     def noise(self, *label: object) -> Tensor:
-        """Return normal noise for each row, which follows its input and not its batch."""
+        """Return normal noise for each row, seeded by the input's index so that batching cannot
+        change it."""
 
     def select(self, rows: Tensor) -> "Batch": ...
 
@@ -74,7 +75,8 @@ class PerInput:
     def __post_init__(self) -> None:
         self.inputs = self.execution.arrange(self.inputs)
         self.noisy = self.problem.tracer.random
-        """Whether each gradient is of another draw, and so gives no gain."""
+        """Whether the model samples. Each gradient then uses fresh noise, so its pass gives no gain
+        that could be compared with another's."""
         self.stops = self.problem.stops and not self.noisy
         self._kept: dict[tuple[Wanted, object], Clean] = {}
 
@@ -148,7 +150,10 @@ class PerInput:
 
     @torch.no_grad()
     def _nearness(self, trace: Trace, clean: Clean) -> Tensor:
-        """Weigh the rows near the threshold most: the others are won, or out of reach."""
+        """Return each row's weight in a universal perturbation's loss.
+
+        Rows near the threshold count most, since the others have crossed it or are out of reach.
+        """
         goal = self.problem.goal
         if trace.returned is None and goal.wanted.output:
             return ~goal.met(clean.score)

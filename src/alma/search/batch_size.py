@@ -22,15 +22,19 @@ T = TypeVar("T")
 _VALUES_ON_A_CPU = 2**17
 """Input values in a batch. A quarter of this is slower for each input, and more is no faster."""
 _VALUES_ON_A_GPU = 2**21
-"""Sixteen times as many, since small kernels leave a GPU idle. This is not measured."""
+"""Input values in a batch on a GPU, which small kernels would leave idle. This is not measured."""
 _MOST_ROWS = 2**14
-"""Keeps progress, and what a killed run has saved, moving on narrow tables."""
+"""The largest batch. Without a cap, a table with few columns would run as one huge batch, with no
+progress shown and nothing saved until its end."""
 _MOST_FOR_WEIGHTS = 512
-"""With so many rows, a matrix product no longer waits for its weights to be read."""
+"""A model with large weights gets larger batches, to spread the cost of reading them from memory.
+Beyond this many rows, that gains nothing more."""
 _COPIES = 4
-"""How often a search holds an input's layers at worst: clean, attacked, difference and slope."""
+"""The most copies of an input's activations that a search holds at once: the clean and the attacked
+ones, their difference, and the gradient."""
 _PARTS = (1, 4, 16)
-"""A step in k parts takes about k / 2 more forward passes, so more would be too slow to use."""
+"""Into how many parts a pass's activations may be split to save memory. With k parts a step takes
+about k / 2 more forward passes, so more would be too slow to use."""
 
 
 @dataclass

@@ -9,7 +9,8 @@ from torch import Tensor
 from alma.rows import spread
 
 CLEAR_LEAD = 0.03
-"""A method is named, or a check fails, only for a lead of this share. Less may be luck."""
+"""The relative gain by which one result must beat another before its method is credited, or a check
+fails. A smaller difference may be luck."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class Best:
 
 
 class Leader:
-    """Each input's winner, and its method. Whatever a search finds is offered to it at once."""
+    """Holds each input's best point and the method that found it.
+
+    A search offers each result at once, so that an interrupt loses nothing.
+    """
 
     def __init__(self, unchanged: Best) -> None:
         self.best = unchanged
@@ -45,7 +49,11 @@ class Leader:
         return [names[number] for number in self._winners.tolist()]
 
     def offer(self, rows: Tensor, found: Best, method: str, after: bool = False) -> None:
-        """Keep what is better. With `after`, a clear lead adds `method` to each row's own."""
+        """Keep the points of `found` that are better, and credit `method` for them.
+
+        With `after`, `method` only refined an earlier result. It is then appended to that result's
+        name, and only where it gained more than `CLEAR_LEAD`.
+        """
         before = self.best.select(rows)
         better, kept = found.gain > before.gain, before.keep(found.delta, found.gain)
         if after:

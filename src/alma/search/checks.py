@@ -25,9 +25,10 @@ MIXES_ROWS = (
     "or alma.Autoencoder(model, batch=1)."
 )
 _SETTLING = 40
-"""A race of fewer steps rises less at its end, and so is allowed less, in proportion."""
+"""The steps from which the `converged` check allows a late gain of the whole `CLEAR_LEAD`. A
+shorter search has less time to gain at its end, so it is allowed proportionally less."""
 _FEWEST_STEPS = 4
-"""With fewer, there is no step after the first two thirds to judge by."""
+"""The `converged` check judges the last third of the steps, which is empty with fewer than this."""
 _MOST_NAMED = 3
 
 
@@ -199,7 +200,11 @@ class _Against:
         return Check(name, passed, self._worded(what, rival, own) + ("" if passed else remedy))
 
     def beats(self, name: str, what: str, rival: Scores, own: Scores) -> Check:
-        """Only free damage must always grow. Counts, floors and limits may rightly give a tie."""
+        """Check that the attack does strictly better than `rival`, where that is to be expected.
+
+        That is only for plain damage within an eps ball. A count, a score that bottoms out or a
+        further limit may rightly give a tie, and then `matches` decides.
+        """
         problem = self._problem
         free = problem.threat.is_ball and problem.threat.through is None and not problem.stops
         if not (free and problem.goal.is_damage):

@@ -16,15 +16,17 @@ from alma.search.losses import Loss, mean_shift
 from alma.search.steppers import Optimizer
 
 _FIRST_WIDTH, _LAST_WIDTH = 5.0, 0.5
-"""Of the surrogates, at the start and at the end of a climb. See `narrowing`."""
+"""The surrogates' width at the start and at the end of a climb. See `narrowing`."""
 HARD = 0.7
 """The share of a climb after which its values are exact: not relaxed, and in full precision."""
 JITTER = 0.2
-"""For an averaged gradient, each value moves by up to this share of the way to its mirror image."""
+"""An averaged gradient is taken at a random point nearby: each value moves by up to this share of
+the way to the opposite point of the region (`Region.mirror`)."""
 _WORTH_DROPPING = 0.2
-"""The share of the running rows that must have won before the rest go on without them."""
+"""The share of the running rows that must have crossed the threshold before the batch is rebuilt
+without them."""
 _LOOK_EVERY = 8
-"""Steps between looks at which rows have won, on a device that the host would have to wait for."""
+"""Steps between checks for finished rows on an accelerator, where each check forces a sync."""
 
 
 def narrowing(done: float) -> float:
@@ -50,8 +52,9 @@ def stepped(
 ) -> Tensor:
     """Return the next point.
 
-    Whole increments are ignored for half of a run. Then switches are rounded and held, so that the
-    other values can make up for that.
+    The threat's increments are ignored for the first half of a run. Then the values with few
+    levels, such as on/off columns, are rounded and frozen, so that the others can make up for the
+    rounding.
     """
     rounds = region.coarse is not None and done >= 0.5
     point = region.legal(delta) if rounds else delta
@@ -62,13 +65,16 @@ def stepped(
 
 @dataclass
 class Climb:
-    """It can be paused, or cut short: `best` and `delta` are always up to date."""
+    """Projected gradient ascent from one start for each row.
+
+    It can be paused or cut short, since `best` and `delta` are always up to date.
+    """
 
     batch: Batch
     loss: Loss
     optimizer: Optimizer
     best: Best
-    """At first, the start."""
+    """Each row's best point so far. The climb starts from the one that it is given."""
     steps: int
     widths: Tensor
     label: object

@@ -15,7 +15,8 @@ from alma.search.climb import Climb
 from alma.search.losses import Method
 
 _TRIAL_STEPS = 16
-"""Enough to rank sets of columns. Only the winner gets a full search."""
+"""The most steps for trying one set of columns. That is enough to rank the sets, and only the best
+gets a full search."""
 _MOST_ROUNDS = 5
 """Each round costs trials, so a large number of columns is picked several at a time."""
 _HALVINGS = 6
@@ -24,7 +25,7 @@ _HALVINGS = 6
 
 @dataclass
 class ColumnSearch:
-    """Two ways, since each misses what the other finds.
+    """Chooses the columns both by pruning and by growing, since each misses what the other finds.
 
     Pruning starts from all columns, and so finds those that work only together. Growing adds the
     column that does most, and so finds those that a small change would not favour.

@@ -1,4 +1,4 @@
-"""Share one input's steps among the proposers, the race, and the rivals that follow it."""
+"""Choose the candidates of a race, and share each input's steps among them."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,19 +23,24 @@ from alma.search.switches.far_sides import FarSide, FarSides
 from alma.search.switches.routes import Routes
 
 _AMPLE = 100
-"""From so many steps on, there is room for plain patterns and for one more far side."""
+"""The steps per input from which fixed patterns, such as a change of brightness, are tried. Each
+multiple of it also pays for one more candidate that starts beyond a switch."""
 _FOR_A_PAIR = 24
 """The fewest steps for a race of two: mirrored starts, or a plain and an averaged gradient."""
 _MOST_FAR_SIDES = 4
-"""For each input. Where fewer are climbed, the rest count as unexplored."""
+"""The most candidates per input that start beyond a switch. If the steps pay for fewer, the
+reachable switches that were left out are reported as unexplored."""
 _FOR_CROSSING, _FOR_PATTERNS = 0.5, 0.02
-"""The most that these may take of the steps."""
+"""The largest shares of the steps for pushing inputs over switches, and for trying patterns."""
 UNLOCATED = Blocker("misleading", "a step that alma could not find", "", "", False)
 
 
 @dataclass
 class Entries:
-    """The candidates of some `rows`, which `batch` holds. Each proposer's cost leaves `steps`."""
+    """Collects the race's candidates for some `rows`, which `batch` holds.
+
+    What it costs to find each candidate is subtracted from `steps`, and the race gets the rest.
+    """
 
     problem: Problem
     settings: Settings
@@ -46,7 +51,7 @@ class Entries:
     steps: float
     first: list[Candidate] = field(default_factory=list)
     later: list[Candidate] = field(default_factory=list)
-    """Those that need no first climb to be judged."""
+    """Candidates that already have a score, and so join the race after its first round."""
     reachable: dict[str, int] = field(default_factory=dict)
     unexplored: list[str] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
@@ -73,7 +78,11 @@ class Entries:
         self._unfinished = candidate if unfinished else self._unfinished
 
     def add_patterns(self, more: Sequence[Tensor]) -> None:
-        """A switch that cannot be seen is most often one on brightness, contrast or the like."""
+        """Add the best of some fixed patterns, such as brightness and contrast, and of `more`.
+
+        They matter most where a part of the model is opaque, since a hidden switch usually tests
+        such a global property.
+        """
         batch, hidden = self.batch, self.diagnosis.is_hidden
         if not (self._ample or hidden or more):
             return
@@ -112,7 +121,10 @@ class Entries:
         self._fewest = max(self._fewest, count + 1)
 
     def rounds(self, region: Region) -> list[Round]:
-        """Fill each row's places with starts in `region`, and return the race's plan."""
+        """Give each row its candidates for the first round, and return the race's rounds.
+
+        They are random starts in `region`. Starts beyond a switch replace the last of those.
+        """
         method, goal = self.methods[0], self.problem.goal
         shortest = self.batch.costs.slope * method.shortest_climb
         count = max(most_candidates(self.steps, shortest), self._fewest)
@@ -135,7 +147,10 @@ class Entries:
         return rounds_for(self.steps, count)
 
     def _beyond(self, side: FarSide) -> list[Candidate]:
-        """Return a far side's candidates, each with the repairs that its rows need there."""
+        """Return the candidates that start beyond `side`'s switches.
+
+        The model may run other code there, so a row gets a new diagnosis if its gradient needs one.
+        """
         assert isinstance(self.batch, PerInput)
         usual, method = self.diagnosis, self.methods[0]
         branches = [switch.branch for switch in side.route if switch.exact]

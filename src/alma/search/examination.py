@@ -21,12 +21,14 @@ from alma.search.losses import UNKNOWN_STEADINESS, Loss
 _COST = 6
 """About the steps that examining one input takes."""
 _SHARE = 0.08
-"""Of the budget. A dearer examination begins with a crop, or with fewer inputs."""
+"""The share of the budget for diagnosing the model. If the whole sample would cost more, the
+diagnosis begins with crops, or with fewer inputs."""
 _LARGE = 2**20
 """Where an input's layers have more values, a crop is always tried: a diagnosis keeps them all."""
 _ERRATIC = 0.25
-"""Ripples leave gradients a tenth of eps apart unrelated, with a cosine nearer to 0 than this. A
-deep network's mostly agree, or on the two sides of a ridge oppose each other."""
+"""A gradient counts as erratic if its cosine with the one a tenth of eps away is nearer to 0 than
+this, as where the model oscillates fast. In an ordinary deep network the two mostly agree, or
+oppose each other across a ridge."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def diagnosed(problem: Problem, sample: Sample) -> Diagnosis:
 def examined(problem: Problem, whole: Sample, budget: float) -> tuple[Diagnosis, Sample]:
     """Return the diagnosis, and the sample that it rests on.
 
-    A cheaper sample can clear a model. Whatever it finds is measured again on the `whole` one.
+    A cheaper sample is trusted only if it shows no problem. Otherwise the `whole` one is diagnosed.
     """
     tracer, screen, allowed = problem.tracer, whole, _SHARE * budget
     if tracer.crop and (_COST * len(whole.inputs) > allowed or tracer.layout.values > _LARGE):

@@ -49,7 +49,7 @@ class Method:
     relaxed: bool = False
     """Whether it starts on the surrogates' smooth values, and hardens to the exact ones."""
     opening: bool = False
-    """Whether its first step follows `mean_shift`."""
+    """Whether the first step climbs `mean_shift` in place of the loss."""
     steadiness: float = UNKNOWN_STEADINESS
     """The cosine between gradients a whole step apart."""
 
@@ -139,7 +139,8 @@ def _losses(
         proxies = zip(names, (chosen, "cosine", "wasserstein", "cosine", chosen), strict=True)
         return [paper(*proxy) for proxy in dict.fromkeys(proxies)]
     direct = direct if chosen == "l2" else paper("output")
-    # The layers before a blocker still have a gradient, unless they come and go.
+    # The layers before an unrepaired blocker still have a gradient. They are of no use if the model
+    # branches, since they may not run for every input.
     if diagnosis.blind and tracer.layout.layers and not diagnosis.measured.irregular:
         inner = [paper("alma"), paper("latent")]
         # Twice, for a start and its mirror image.

@@ -10,7 +10,7 @@ from torch import Tensor
 from alma.rows import row_mean, spread
 
 _FEW_CHANNELS = 4
-"""More than a picture with an alpha channel has are no colours."""
+"""The most channels that are taken for colours, as in RGBA. With more, no colour shift is tried."""
 
 
 def patterns(inputs: Tensor) -> Iterator[Tensor]:

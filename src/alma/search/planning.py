@@ -12,7 +12,8 @@ from alma.search.time_plan import TimePlan
 from alma.search.universal import MINIBATCH
 
 FEWEST_STEPS = 30
-"""With fewer for each input, a sample of them says more than all would."""
+"""The fewest steps per input that a plan aims for. If time is shorter, it attacks a sample of the
+inputs, which says more than a weaker attack on all."""
 _MOST_STEPS = 100_000
 _USED = 0.92
 """The share of the time that is planned. The rest is for a machine whose speed varies."""

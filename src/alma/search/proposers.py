@@ -18,16 +18,16 @@ from alma.search.switches.crossing import Plane
 from alma.search.switches.far_sides import FarSide
 
 ACROSS = "across "
-"""Begins the method of an input whose worst case lies beyond a switch."""
+"""The prefix of a method's name, where an input's worst case was found beyond a switch."""
 
 
 def random_starts(
     batch: Batch, rows: Tensor, methods: Sequence[Method], count: int, goal: Goal
 ) -> list[Candidate]:
-    """Give the methods `count` starts in turn. `batch` holds the `rows`.
+    """Return `count` random starts, given to the methods in turn. `batch` holds the `rows`.
 
-    Every second start mirrors the one before it, since a change and its opposite lead along the
-    same direction to different ends.
+    Every second start is the opposite of the one before it, since δ and −δ tend to climb to
+    different maxima.
     """
     region, candidates = batch.region, []
     for number, method in zip(range(count), itertools.cycle(methods), strict=False):
@@ -36,7 +36,8 @@ def random_starts(
             start = region.mirror(start)
         if number == 0 and not goal.rewards_distortion:
             start = 0.01 * start  # the gradient at the clean input shows the way
-        if number >= 2:  # the opening leads every start to much the same place
+        # A first step on `mean_shift` leads every start to much the same place.
+        if number >= 2:
             method = replace(method, opening=False)
         candidates.append(Candidate(method.name, method, rows, Best.unjudged(start)))
     return candidates
@@ -51,9 +52,10 @@ def from_point(batch: Batch, rows: Tensor, method: Method, name: str, delta: Ten
 def from_directions(
     batch: Batch, rows: Tensor, method: Method, directions: Iterable[Tensor], held: bool
 ) -> Candidate:
-    """Take each row's best of some directions and their opposites.
+    """Take each row's best of some directions and their opposites, each at the full budget.
 
-    With `held`, a jump on the way there is taken for a switch that cannot be seen.
+    With `held`, a jump in the gain on the way to that point is taken for a hidden switch, and the
+    candidate gets a `Plane` that keeps its climb beyond the jump.
     """
     best = Best.unjudged(torch.zeros_like(batch.region.low))
     normal = torch.zeros_like(best.delta)

@@ -20,14 +20,17 @@ from alma.search.steppers import Optimizer
 from alma.search.switches.crossing import HeldSteps, Plane, along_routes
 
 _FIRST_ROUND, _MIDDLE_ROUNDS = 0.5, 0.15
-"""Shares of the steps. The winner gets the rest."""
+"""The shares of the steps for the first round, and for all the middle rounds together. The last
+candidate left gets the rest."""
 _MOST_CANDIDATES = 16
 _CARRYING_ON = 0.7
 """A factor on the size of the steps after the first round."""
 _EARLY = 2 / 3
-"""The share of the last climb at which the best is noted, to tell later whether it still rose."""
+"""How far through the last climb the best gain is noted. The `converged` check compares that with
+the final gain."""
 _BEYOND_LUCK = 0.5
-"""The lead for which a unit of a wide layer is named. Two plain starts can differ by less."""
+"""The relative gain over a plain climb that a candidate needs before its result is credited to
+activating one unit of a wide layer. Two random starts can differ by less than this by chance."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,12 @@ class Candidate:
     route: Route = ()
     """The switches that it has crossed."""
     plane: Plane | None = None
-    """What to stay beyond, where no margin can be read."""
+    """A linear boundary to stay beyond, for a switch with no single margin to read."""
 
     @property
     def holds_route(self) -> bool:
-        # Past a kink there is no edge to fall over, once the climb has left it behind.
+        # Crossing back over a jump loses the gain at once, so a jump is held in every round. A kink
+        # is continuous, and needs holding only in the first climb.
         exact = bool(self.route) and all(switch.exact for switch in self.route)
         return exact and (self.fresh or any(switch.branch.kind == "jump" for switch in self.route))
 
@@ -57,7 +61,7 @@ class Candidate:
 
 class Round(NamedTuple):
     candidates: int
-    """How many of each input's take part."""
+    """How many candidates of each input take part."""
     steps: float
     """What each of those may cost."""
 
@@ -89,7 +93,10 @@ class Race:
     def run(
         self, entered: list[Candidate], later: list[Candidate], rounds: Sequence[Round]
     ) -> Tensor:
-        """Return each row's best gain at the early mark. `later` join after the first round."""
+        """Run the rounds, and return each row's best gain at `_EARLY` of the last climb.
+
+        The results go to `leader`. The `later` candidates join after the first round.
+        """
         *heats, final = rounds
         for candidate in later:
             self.leader.offer(candidate.rows, candidate.best, candidate.name)
@@ -198,7 +205,10 @@ def _with_points(candidates: list[Candidate], found: Best) -> Iterator[Candidate
 
 
 def _named_by_merit(candidates: list[Candidate], gains: Tensor) -> Iterator[Candidate]:
-    """Take a switch's name from the rows where a plain climb of the same length did as well."""
+    """Credit a switch only on the rows where crossing it clearly beat a plain climb.
+
+    On the other rows, the candidate takes the name of its plain method.
+    """
     plain = gains.clone()
     for candidate in candidates:
         if not candidate.route:

@@ -26,7 +26,7 @@ class Record:
     early: Standing = field(default_factory=Standing)
     """At two thirds of the last climb."""
     climbed: Standing = field(default_factory=Standing)
-    """At its end."""
+    """At the end of the last climb."""
     polished: Standing = field(default_factory=Standing)
     """After the last step along a gradient."""
     final: Standing = field(default_factory=Standing)

@@ -1,4 +1,4 @@
-"""Give a diagnosis of its own to each input that the sample's does not suit."""
+"""Diagnose an input by itself, where the diagnosis made on a few sample inputs does not suit it."""
 
 import math
 from collections.abc import Hashable

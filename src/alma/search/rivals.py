@@ -1,6 +1,7 @@
 """Short searches that an audit sets against its result, on a few of the inputs.
 
-They only measure. The rivals of the default attack have run inside its race.
+They serve the checks, and never change the result. The default attack tries other methods within
+its own search, so it is only set against searches at a smaller eps.
 """
 
 import copy
@@ -18,7 +19,7 @@ from alma.search.search import Found
 from alma.search.settings import Settings
 
 _LADDER = (0.25, 0.5)
-"""Shares of eps."""
+"""The smaller budgets at which the attack is repeated, as shares of eps."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Rivals:
     """At smaller budgets, by eps."""
     no_gradient: Scores | None = None
     default: Scores | None = None
-    """Like `no_gradient`, only against a method that the user chose."""
+    """Of a short default attack. Like `no_gradient`, it runs only if the user chose the method."""
     record: Record | None = None
     """That of the `default` attack."""
 

@@ -32,12 +32,12 @@ FOR_COLUMNS = 8
 _LOADING = 4.5
 """About the steps that checking a model's range and batches takes, before any pass is counted."""
 _FREE_LOOK = 2.5
-"""The steps for each input that examining the model may take before they come off the budget."""
+"""The steps per input that diagnosing the model may take for free. Any more come off the budget."""
 _WORTH_REDUCING = 2**24
 """Input values × steps below which a search is too short to gain from lower precision."""
 _WITHOUT_GRADIENT, _IF_HIDDEN, _FINE = 0.05, 0.3, 0.15
-"""Shares of the steps: for a search with no gradient, the same where a part of the model cannot be
-seen, and for fine steps on a rippled model."""
+"""Shares of the steps: for the final search with no gradient, for that search where a part of the
+model is opaque, and for `_fine_steps` on a model whose gradient oscillates."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,11 @@ class Known:
 
 
 class Search:
-    """A few of the `samples` decide the repairs and the methods, for `count` inputs to come.
+    """Diagnoses the model on a few of the `samples`, and chooses the repairs and the methods.
 
-    The default method also looks for switches `among` those inputs, unless that is None.
+    `count` is the number of inputs that will be attacked, which sets how much that may cost. The
+    default method also looks for switches on the inputs with the indices `among`, unless it is
+    None.
     """
 
     def __init__(
@@ -74,7 +76,7 @@ class Search:
         self.problem, self.settings, tracer = problem, settings, problem.tracer
         self._samples, self._among, self._whole_budget = samples, among, settings.budget * count
         self.race: Race | None = None
-        """That of the batch in hand, from which an interrupted search takes its best."""
+        """The race of the current batch, from which an interrupted search takes its best points."""
         keep_freed_memory()
         begun = tracer.ledger.spent
         whole = Sample(samples.probe().to(tracer.device), samples.probed)
@@ -117,7 +119,7 @@ class Search:
         budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
         if self.problem.threat.eps == 0:
             return Found(nothing.contiguous(), ["none"] * len(nothing))
-        # However dear the examination was, the climbs get half.
+        # However much the diagnosis cost, the climbs get at least half of the budget.
         steps = max(budget - self._examining, budget / 2, min(budget, 8))
         with self.execution.applied_to(self.problem.tracer.model.module):
             gain = batch.judge(nothing) if batch.stops else nothing.new_zeros(len(nothing))
@@ -147,7 +149,10 @@ class Search:
             return Found(climb.run().delta.contiguous(), [method.name] * len(start))
 
     def _after_gradient_trials(self, values_each: int) -> Execution:
-        """Add a method for a gradient that swings, and choose how to run the passes."""
+        """Test the gradient, adapt `methods` to it, and return the fastest safe way to run passes.
+
+        An erratic gradient adds a method that averages it over nearby points.
+        """
         if self.problem.threat.eps == 0:
             return Execution()
         first = self.methods[0].loss
@@ -257,7 +262,11 @@ class Search:
         return tries, fine
 
     def _fine_steps(self, race: Race, entries: Entries, steps: int) -> None:
-        """Take each value to the top of its own ripple, by steps that are shorter than one."""
+        """Refine the best point with very short steps along the model's own gradient.
+
+        Where the loss oscillates fast, a smoothed gradient finds the right area but not the local
+        peak.
+        """
         start, loss = race.leader.best.select(entries.rows), entries.methods[0].loss
         batch = entries.batch.within(entries.batch.region.settled_on(start.delta))
         own, widths = replace(loss, repairs=None), torch.ones_like(start.gain)

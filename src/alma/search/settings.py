@@ -52,7 +52,8 @@ class Settings:
 
     @property
     def scoring_draws(self) -> int:
-        """A short search of a random model should not be outweighed by its scoring."""
+        """How many noise draws a sampling model's score is averaged over. A short search gets
+        fewer, so that scoring does not cost more than searching."""
         return min(max(self.budget // 5, 2), 16)
 
     @property

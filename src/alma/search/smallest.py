@@ -14,7 +14,8 @@ _PRECISION = 1.004
 _MOST_ROUNDS = 20
 """Enough to drop a millionfold, and still bisect to that precision."""
 _FIRST_DROP = 4
-"""How fast eps falls until an attack first fails, since most radii are far below it."""
+"""The factor by which eps is divided in each round until an attack first fails. Most inputs need
+far less than the given eps."""
 
 
 USUAL_ROUNDS = 12
@@ -43,5 +44,6 @@ def shrunk(
         won = succeeds(rows, delta)
         best[rows[won]], low[rows[~won]] = delta[won], radii[~won]
         high = region.size_of(best)
-        low = low.where(low < high, 0.9 * high)  # that failure was the search's, so look again
+        # A success below `low` shows that the search only missed one there, so reopen the interval.
+        low = low.where(low < high, 0.9 * high)
     return replace(found, delta=best)

@@ -13,12 +13,15 @@ from alma.rows import row_sum, spread
 
 _TINY = 1e-30
 _ROUGH, _STEADY = 0.15, 0.9
-"""Cosines between successive gradients, between which `SignSteps` blends its two ways."""
+"""Cosines between successive gradients. Below the first, `SignSteps` uses momentum alone, and above
+the second a power iteration alone. In between, it blends the two."""
 _FIRST_ROUGH, _FIRST_STEADY, _LAST_SHARE = 1.2, 2.0, 0.025
-"""The first step in multiples of eps, and the last as a share of the first."""
+"""The size of the first step in multiples of eps, where gradients disagree and where they agree,
+and the size of the last step as a share of the first."""
 _MOMENTUM = 0.75
 _EXTRAPOLATION, _SHIFT, _FADED = 0.6, 0.9, 0.6
-"""The weights of the two aids to a power iteration, and the share of a run after which they end."""
+"""How far `SignSteps` extrapolates the gradient, how much of the gradient's part along δ it
+removes, and the share of a run by which both have faded to zero."""
 
 
 class Optimizer(Protocol):

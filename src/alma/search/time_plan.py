@@ -11,7 +11,7 @@ class TimePlan:
     """How many are attacked. They are spread evenly over the data."""
     available: int
     training_steps: int | None = None
-    """Of a defence."""
+    """The steps for training, where the run is that of a defence."""
 
     @property
     def is_sample(self) -> bool:

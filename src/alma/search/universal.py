@@ -18,11 +18,12 @@ from alma.search.workers import Workers
 MINIBATCH = 32
 """Inputs in one step, so that a step's cost does not grow with the data."""
 _JUDGED = 64
-"""A fixed sample decides between points, since minibatches differ too much to do that."""
+"""The size of the fixed sample on which perturbations are compared. Minibatches differ too much
+from each other for that."""
 _MOST_FITTED = 1024
-"""A default search draws each of these about ten times, so more would hardly be seen."""
+"""The most inputs to fit to. A default search draws each only about ten times as it is."""
 _MOST_FITTED_VALUES = 2**26
-"""They are all held in memory, and this is 256 MiB."""
+"""The most values in the inputs to fit to, which are all held in memory. This is 256 MiB."""
 
 
 def split(count: int, values_per_image: int) -> tuple[list[int], list[int]]:
@@ -39,7 +40,10 @@ def split(count: int, values_per_image: int) -> tuple[list[int], list[int]]:
 
 @dataclass
 class Universal:
-    """A batch with one row. The minibatch does not depend on `batch_size` or the workers."""
+    """A `Batch` whose one row is the perturbation that all `images` share.
+
+    The inputs of a minibatch do not depend on `batch_size` or on the number of workers.
+    """
 
     first: PerInput
     """The first input alone, as the pattern for the other batches."""

@@ -20,7 +20,7 @@ def is_integer(tensor: Tensor) -> bool:
 
 
 def same_numbers(op: Operation, result: Any, twins: Twins) -> Tensor:
-    """Follow an operator that changes no value."""
+    """The `follow` of an operator that changes no value: return its input's smooth version."""
     return twins.as_numbers(op.args[0]).to(result.device)
 
 

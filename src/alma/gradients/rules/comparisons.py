@@ -49,7 +49,10 @@ def _winner_code(z: Tensor, call: Arguments, result: Any) -> Code | None:
 
 
 def _comparison_code(sign: int, z: Tensor, call: Arguments, result: Any) -> Code:
-    """`sign` is the one for which the comparison, or its negation, is `sign * gap > 0`."""
+    """Read a comparison as a one-bit code, or as a nearest code if it marks a min or max.
+
+    `sign` is chosen so that the comparison, or its negation, equals `sign * (z - other) > 0`.
+    """
     winner = _winner_code(z, call, result)
     if winner is not None:
         return winner
@@ -65,7 +68,10 @@ def _bucket_code(edges_at: int, z: Tensor, call: Arguments, result: Any) -> Code
 
 
 def _winner_mask(op: Operation, result: Tensor, twins: Twins) -> Soft | None:
-    """Read `scores == scores.min(dim)` as the one-hot mask of that pick, which is the blocker."""
+    """Give `scores == scores.min(dim)` the soft one-hot mask of that argmin.
+
+    The min is then reported as the blocker, and not the comparison.
+    """
     for argument in op.args:
         found = twins.winners.get(argument)
         if found is not None:

@@ -46,7 +46,7 @@ def _masked_fill(op: Operation, result: Any, twins: Twins) -> Tensor:
 
 
 def _assigned(op: Operation, result: Any, twins: Twins) -> Any:
-    """Follow `target[index] = value`."""
+    """Return the smooth version of `target[index] = value`."""
     index = op.args[1]
     if not (isinstance(index, Tensor) and index.dtype == torch.bool):
         return on_twins(op.func, op, twins)

@@ -132,7 +132,8 @@ def _with_indices(name: str, sign: int, margin: MarginReader) -> Rule:
 
 
 def _values_only(name: str, sign: int) -> Rule:
-    """These make no code themselves. The comparison with their result does."""
+    """The rule for `amax` and `amin`. They return no index, so a discrete code arises only where
+    the scores are compared with their result."""
     record = partial(_record_winner, sign)
     return Rule((name,), margin=partial(_value_margin, sign), record=record, picks=True)
 

@@ -18,7 +18,7 @@ _RESHAPING = """view reshape flatten unflatten squeeze unsqueeze permute transpo
 
 
 def keep_winner(op: Operation, result: Any, twins: Twins) -> None:
-    """The values of a max or min still have the same winners after they are reshaped."""
+    """Carry the record of which option won a max or min over to a reshaped copy of its values."""
     found = twins.winners.get(op.given(0, "input"))
     if found is not None and isinstance(result, Tensor):
         twins.winners.put(result, found)

@@ -17,7 +17,8 @@ _MODES = {"floor": decisions.FLOOR, "trunc": decisions.TRUNCATION}
 
 
 def number_margin(z: Tensor, call: Arguments) -> list[Margin]:
-    """For an operator whose thresholds are many or unseen: the number itself, up and down."""
+    """Use the value itself as the margin, in both directions. This serves operators with many
+    thresholds, such as `round`, or with unknown ones, such as `item`."""
     return margins.both_ways(z, "number")
 
 

@@ -84,10 +84,11 @@ class Rule:
     record: Callable[[Operation, Any, Twins], None] | None = None
     """From a call on floats and its result: note which options won, for later look-ups."""
     carry: Callable[[Operation, Any, Twins], bool] | None = None
-    """From a call that moves indices about: hand their twins to its result. True if that worked."""
+    """For a call that only rearranges indices: attach their differentiable stand-ins (`Twins`) to
+    its result. It returns True if that worked."""
     follow: Callable[[Operation, Any, Twins], Any] | None = None
-    """From a call that reads a mask or an index with a twin: the smooth version of its result.
-    Without this, the operator itself is run on the twins."""
+    """For a call that reads a mask or an index with a differentiable stand-in: the smooth version
+    of its result. Without this, the operator itself is run on the stand-ins."""
 
     curve: CurveShape | None = None
     """Its shape, if it treats each entry by itself and so can be part of a `Curve`."""

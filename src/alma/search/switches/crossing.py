@@ -1,4 +1,4 @@
-"""Push inputs over a switch, and step on the far side without falling back."""
+"""Push inputs over a switch, and go on climbing without flipping it back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +18,10 @@ Guide = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From a perturbation to the margin that must stay positive, and that margin's gradient."""
 
 _HOPELESS = 2.5
-"""A row is given up if this many times the reach that its gradient promises would not do."""
+"""A row is given up if its distance to the switch is over this many times what a linear estimate
+says that the whole budget can cover."""
 HALVINGS = 8
-"""Of each bisection. They place a jump to within 0.4 % of the way."""
+"""The rounds of each bisection. They locate a jump to within 0.4 % of the interval."""
 _JUMP = 0.1
 """The share of a point's gain that must come at once, on the way to it, to count as a switch."""
 
@@ -35,7 +36,10 @@ class Crossing(NamedTuple):
 
 
 def cross(branches: Branches, routes: Sequence[Route], batch: PerInput, passes: int) -> Crossing:
-    """Climb each row's lead in at most `passes`. Routes may differ if all join exact switches."""
+    """Push each row towards flipping the switches of its route, in at most `passes` passes.
+
+    The rows may have different routes only if each consists of several `exact` switches.
+    """
     region, route = batch.region, routes[0]
 
     def lead(rows: Tensor, delta: Tensor) -> tuple[Tensor, ...]:
@@ -64,7 +68,7 @@ def cross(branches: Branches, routes: Sequence[Route], batch: PerInput, passes: 
         step = 0.65**taken * region.reach * region.norm.steepest(region.followed(gradient))
         point, last = region.legal(point + step), point
         rows = rows[row_sum(gradient * (point - last))[rows] > 0.01 * reach[rows]]
-    # A number's threshold cannot be seen, so any move of it may have passed that.
+    # The threshold on a rounded or exported number is unknown, so any rise may have passed it.
     over = value > at_first if route[0].branch.kind == "number" else count > before
     return Crossing(delta, over, normal, rows[~over[rows]])
 
@@ -75,7 +79,7 @@ def along_routes(branches: Branches, routes: Sequence[Route], batch: PerInput) -
 
 @dataclass(frozen=True)
 class Plane:
-    """A switch whose margin we cannot read, taken to be a plane that crosses the way to a point."""
+    """A linear stand-in for a switch with no single margin to read: `normal` · δ = `level`."""
 
     normal: Tensor
     level: Tensor
@@ -108,7 +112,10 @@ class Plane:
 
 @dataclass
 class HeldSteps:
-    """Sign steps, each leaning towards a margin's gradient just enough to keep it positive."""
+    """Sign steps that keep a switch flipped.
+
+    Each mixes the loss's gradient with just enough of the margin's to keep that margin positive.
+    """
 
     guide: Guide
     scale: float = 1.0
@@ -118,12 +125,13 @@ class HeldSteps:
     def step(self, region: Region, delta: Tensor, gradient: Tensor, done: float) -> Tensor:
         margin, normal = self.guide(delta)
         own, norm = region.norm.rescaled(gradient), region.norm
-        # The near side's gradient says little about the far side.
+        # A row that has fallen back over the switch has a misleading gradient, which counts less.
         back = spread(margin < 0, own) & (done > 0)
         self._velocity = 0.5 * done * self._velocity + own * torch.where(back, 0.1, 1)
         wish, lean = norm.rescaled(self._velocity), norm.rescaled(region.followed(normal))
         size = (0.02 + self.scale * (1 + math.cos(math.pi * done))) * region.reach
-        # A curved margin falls short of its tangent by about as much as it did a step ago.
+        # Aim a little above zero. The margin is not linear, so also allow for the amount by which
+        # the last step's linear prediction was too high.
         safety = 2e-3 * row_sum(normal.abs() * (region.high - region.low)) / 2
         if region.threat.norm == "l2":
             safety = 2e-3 * row_sum(normal * norm.steepest(normal) * region.reach)

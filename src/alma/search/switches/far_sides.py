@@ -1,4 +1,7 @@
-"""Push each input over the switches, and choose the far sides that it gains most on."""
+"""Push each input over the switches, and choose the crossings that raise its gain most.
+
+A *far side* is a start for the race that lies just beyond one or more switches.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,13 +19,16 @@ from alma.search.switches.crossing import cross
 from alma.search.switches.routes import Routes
 
 _MOST_PASSES = 8
-"""Of a climb on a margin. One on a straight margin ends after two."""
+"""The most passes for pushing an input over a switch. A linear margin needs only two."""
 _CLEAR_GAIN = 0.005
-"""The share by which one more switch must raise the gain on arrival."""
+"""The relative gain that flipping one more switch must add, for it to join a combination."""
 
 
 class Arrival(NamedTuple):
-    """A way over some switches for each row. Its gain is −∞ where the row did not get over."""
+    """For each row: the switches to flip, the point that flips them, and the margin's gradient.
+
+    The gain is −∞ where the row could not flip them.
+    """
 
     routes: list[Route]
     best: Best
@@ -38,7 +44,10 @@ class FarSide:
 
 
 class FarSides:
-    """Costs each input of `batch` at most `allowed` steps. Every input is charged alike."""
+    """Tries each route on every input of `batch`, singly and then in combinations.
+
+    That costs each input the same, and at most `allowed` steps.
+    """
 
     def __init__(self, found: Routes, batch: PerInput, allowed: float) -> None:
         self._branches, self._batch, self._allowed = found.branches, batch, allowed
@@ -70,7 +79,7 @@ class FarSides:
         return {name: int(marks.sum()) for name, marks in over.items() if marks.any()}
 
     def ranked(self, count: int) -> Iterator[tuple[int, FarSide]]:
-        """Yield each input's best `count` far sides, with their ranks."""
+        """Yield each input's `count` crossings with the most gain, grouped by rank and route."""
         if not self._arrivals:
             return
         gains = torch.stack([arrival.best.gain for arrival in self._arrivals])
@@ -85,7 +94,7 @@ class FarSides:
                 yield rank, FarSide(route, rows, arrival.best.select(rows), arrival.normal[rows])
 
     def passed_over(self, kept: Sequence[FarSide]) -> list[str]:
-        """Name the decisions that an input can cross, and that none of its `kept` sides does."""
+        """Name the switches that some input can flip, but that none of its `kept` starts flips."""
         names = []
         for route, arrival in self._singly.items():
             left = arrival.best.gain > -math.inf

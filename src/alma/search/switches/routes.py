@@ -25,9 +25,9 @@ _READING = 0.03
 """The share of the budget for reading every margin, at two steps for each input."""
 _MOST_INPUTS = 12
 _LOOKED_BEHIND = 4
-"""How many of the strongest switches are searched for more on their far side."""
+"""How many of the strongest switches are flipped, to look for others that only then run."""
 _SHORT_SEARCH = 3
-"""Steps. They give the scale of the damage."""
+"""The steps of a quick attack, whose gain is the yardstick for whether a switch matters."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Routes:
     untested: list[str]
     """The names of decisions that may matter too."""
     shared_ways: list[Tensor]
-    """The directions over the strongest switches that suit the sample as a whole."""
+    """For each of the strongest switches, the sample's mean direction towards flipping it. A
+    universal attack tries these as starts."""
 
 
 def find_routes(
@@ -49,10 +50,12 @@ def find_routes(
     screen: Sample,
     budget: float,
 ) -> Routes:
-    """`take` loads so many inputs. Where `screen` holds crops, tiles may clear the model.
+    """Find the switches that matter. `take(n)` loads n inputs.
 
-    They cover the inputs, since a unit may be within reach in one corner only. Each switch is then
-    tested on the tile that is nearest to it, for a fraction of the cost.
+    If the diagnosis ran on crops (`screen`), the inputs are first cut into tiles, and each switch
+    is tested cheaply on the tile that comes nearest to flipping it. The tiles cover the inputs,
+    since a unit may be within reach in one corner only. Whole inputs are used only if that finds
+    something.
     """
     tracer, affordable = problem.tracer, min(int(_READING * budget / 2), _MOST_INPUTS)
 
@@ -94,7 +97,7 @@ def _scouted(
 def _crossed(
     problem: Problem, branches: Branches, switch: Switch, sample: Sample, at_once: int
 ) -> tuple[Sample, Tensor]:
-    """Return the inputs that can be pushed over a switch, beyond it, and their mean direction."""
+    """Return the perturbed inputs that flip `switch`, and the mean direction that flips it."""
     points, indices, normals = [], [], []
     for first in range(0, len(sample.inputs), at_once):
         rows = slice(first, first + at_once)

@@ -1,7 +1,8 @@
 """Find the switches that matter, on a fixed sample of the inputs.
 
-A switch matters if a legal change could reach it, and forcing it over moves the goal's score by a
-fair share of what a short search does. Most dead units fail one test or the other.
+A switch is a *decision*, such as a comparison or a router's choice, or else an inactive unit of a
+wide layer. It matters if a legal change could reach it, and forcing it over moves the goal's score
+by a fair share of what a short search does. Most inactive units fail one test or the other.
 """
 
 import math
@@ -20,25 +21,30 @@ from alma.problem.problem import Problem
 from alma.rows import generator_for, row_sum
 
 _RIVALS = 0.25
-"""The share of a short search's gain from which a unit of a wide layer matters."""
+"""A switch matters by itself if flipping it moves the score by over this share of what a short
+search does."""
 _TOGETHER = 0.025
-"""The share from which decisions matter. Their effects are summed, since they may add up."""
+"""Decisions that are each below `_RIVALS` still matter if their effects add up to over this share
+of what a short search does."""
 _FOR_DECISIONS, _FOR_LAYERS = 0.25, 0.03
-"""The shares of the whole budget that testing them may take."""
+"""The shares of the whole budget for testing decisions, and for the inactive units of layers."""
 _MOST_FOR_LAYERS = 96
-"""Tests. The dead units of a deep model are many, and the most promising come first."""
+"""The most tests of inactive units. A deep model has many, so the most promising go first."""
 _TEST = 2.5
 """The most steps that testing one switch costs."""
 _NARROW = 4
-"""A branch with so few units is a decision, and not a layer. Any input may lie at its threshold."""
+"""An operation with at most this many units counts as a decision, and not as a layer. It is tested
+however far the sample lies from its threshold, since another input may lie right at it."""
 _MOST_OPTIONS = 32
-"""A repaired choice among more options, or at more places, is a code. Surrogates search those."""
+"""The most options of one choice that are tested. A repaired choice with more options, or at more
+positions, is taken for a quantiser, and is mostly left to its surrogate gradient."""
 _FEW_POSITIONS = 64
-"""At more places than this, an option that some place takes is felt by the gradient already."""
+"""Where a choice is made at more positions than this, only the options that no position picks are
+tested. The gradient already reflects the others."""
 _KINKS_TRIED = 4
-"""Of a wide layer's dead units. Each costs two passes, and most do nothing."""
+"""How many inactive units of a wide layer are tested. Each costs two passes, and few matter."""
 _OPTIMISM = 1.25
-"""A climb takes a margin somewhat further than its first gradient promises."""
+"""A factor on the linear estimate of how far a margin can move, since several steps get further."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class _Candidates:
     """The row of the sample to try each on."""
     distance: Tensor
     luck: Tensor
-    """How much nearer than that row another input may be."""
+    """How much nearer to flipping an input outside the sample may be than the row in `rows`."""
     bound: float
     positions: int
     promise: float
@@ -61,12 +67,19 @@ class _Candidates:
         return self.promise == math.inf
 
     def rank(self) -> tuple[bool, bool, float]:
-        """Channels come last: one sees little of the input, and so falls short of its promise."""
+        """Order the tests: decisions, then single units, then convolution channels.
+
+        A channel sees little of the input at each position, so its `promise` tends to be too high.
+        """
         return not self.decides, self.positions > 1, -self.promise
 
 
 class Scout:
-    """No pass has more than `at_once` rows. `gain` runs a short search, if one is needed."""
+    """Finds the switches that are within reach, and tests what flipping each does to the score.
+
+    No pass has more than `at_once` rows. `gain` returns what a short search gains, and is called
+    only if that is needed.
+    """
 
     def __init__(
         self,
@@ -87,7 +100,7 @@ class Scout:
         self._spent = 0.0
 
     def affords_a_look_behind(self, switch: Switch) -> bool:
-        """Pay for reading a far side, where more switches may lie, if the steps suffice."""
+        """Reserve the steps to look for more switches with `switch` flipped, if they suffice."""
         share, cost = _FOR_DECISIONS if switch.decides else _FOR_LAYERS, 2 * self._at_once
         if self._spent + cost > share * self._budget:
             self.untested += [f"the far side of {switch.branch.name}"] * switch.decides
@@ -123,7 +136,8 @@ class Scout:
         ]
         effects: dict[Switch, float] = {}
         for each in sorted(filter(None, found), key=_Candidates.rank):
-            # Behind a repair, any nudge to a channel flips codes, which the surrogates search.
+            # In a model with repairs, any small change of a channel flips codes further on. The
+            # surrogate gradients already search those, so channels are not tested.
             is_searched = self._diagnosis.has_repairs and each.positions > 1
             if not each.decides and (is_searched or not layers):
                 continue
@@ -151,7 +165,8 @@ class Scout:
         effects = {switch: effect for switch, effect in effects.items() if effect > 0}
         gain = self._gain() if effects else 0.0
         small = {s: e for s, e in effects.items() if s.decides and e <= _RIVALS * gain}
-        # A channel of a wide layer is worth waking only if that alone beats the search.
+        # An inactive channel of a wide layer counts only if activating it alone beats the short
+        # search.
         large = [
             s for s, e in effects.items() if e > (_RIVALS if s.exact or s.decides else 1) * gain
         ]
@@ -183,7 +198,8 @@ class Scout:
         distance = -(clean.bottom if branch.kind == "jump" else top).nan_to_num(-math.inf)
         if branch.kind == "jump":
             distance = distance.where(top > 0, -top)
-        if branch.kind == "number":  # from the furthest row, a shift passes any threshold there is
+        # Start from the row with the lowest value, so that the shift passes any threshold above it.
+        if branch.kind == "number":
             distance = top
         distance, rows = distance.where(off, math.inf).min(0)
         varies = (clean.top - clean.top.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0, 0, 0)
@@ -202,14 +218,16 @@ class Scout:
             return None
         order = promise.argsort(descending=True, stable=True)[:most]
         units = order[:, None] == torch.arange(branch.units, device=order.device)
-        if branch.kind == "kink" and branch.units > 1 and off.all():  # a whole branch is asleep
+        # Every unit is inactive, so also try activating them all together.
+        if branch.kind == "kink" and branch.units > 1 and off.all():
             order, units = torch.cat([order[:1], order]), torch.cat([off[:1], units])
         best = math.inf if decides or off.all() else float(promise.max())
         parts = rows[order], distance[order], luck[order]
         return _Candidates(branch, units, *parts, float(bound[order].max()), clean.positions, best)
 
     def _off(self, branch: Branch, clean: MarginRange, noisy: MarginRange) -> Tensor:
-        """Mark the rows and units whose gradient says nothing of the far side."""
+        """Mark the rows and units that have not switched, and whose gradient gives no hint of what
+        switching would do."""
         seen, asleep = ~clean.top.isnan(), clean.top < -branch.depth
         dormant = asleep & (asleep == seen).all(0)
         if branch.kind == "number":
@@ -244,9 +262,11 @@ class Scout:
             forcing: Watcher | None = self.branches.forcing(branch, units * shifts[:, None])
             moved = torch.zeros_like(step)
             if found.positions > 1 and not found.decides:
-                # No change wakes a channel everywhere as far as it can at one position.
+                # Forcing would activate the channel at every position, which no real change can do.
+                # So measure the effect of a real step instead.
                 forcing, moved = None, step
-            # A model that refuses the far side, as an assertion does, has no switch here.
+            # If the model raises once the switch is flipped, as an assertion does, ignore the
+            # switch.
             effects = failures_as_none(self._effects, forcing, moved, *own)
             for row in range(0 if effects is None else len(rows)):
                 if reached[row] and effects is not None:
