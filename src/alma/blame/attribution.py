@@ -62,11 +62,12 @@ def blame(
     varied = naturally_changed(clean, others[evenly_spaced(len(others), MOST_NATURAL)])
     if all(torch.equal(inputs, clean) for inputs in varied):
         return ()
-    # A step or a ripple adds a bounded amount, which the whole attack can drown by that depth.
+    # Also follow a weaker attack. A quantiser or a fast oscillation adds a bounded amount of
+    # distortion, which the full attack may have outgrown by the time it reaches that layer.
     attacks = attacked, clean.lerp(attacked, _WEAKER)
 
     def received(inputs: Tensor) -> Tensor:
-        """What the threat puts in front of the model is none of its layers."""
+        """Apply the threat's `through` first, so that its effect is not blamed on a layer."""
         with tracer.noise(seeds_for(indices)):
             return tracer.through(inputs.to(tracer.device)) if tracer.through else inputs
 
@@ -86,7 +87,8 @@ def _judged(passes: Passes, attacks: Sequence[Tensor]) -> Iterable[Blame]:
     # An intervention needs every value. Those of all layers might not have fitted in memory.
     if any(followed[0].at[point].step > 1 for point in points):
         followed = passes.follow(attacks, points)
-    # It can only lower a gain, so the leaders are final once each has had one.
+    # An intervention can only lower a layer's gain, so the top layers are final once each has had
+    # one.
     left = _MOST_INTERVENTIONS
     for site in suspects:
         if left >= len(attacks) and found[site] in _ranked(found.values())[:_LEADERS]:
@@ -100,7 +102,11 @@ def _judged(passes: Passes, attacks: Sequence[Tensor]) -> Iterable[Blame]:
 
 
 def _effects(passes: Passes, trials: list[tuple[Followed, list[_Step]]]) -> Iterator[float]:
-    """Start where the growth is greatest, which alone clears most side branches."""
+    """Yield for each attack how many times less the output moves without this layer's growth.
+
+    The attack with the most growth goes first. An effect near 1 acquits the layer and ends the
+    trials, as happens for most side branches.
+    """
     for attack, steps in sorted(trials, key=lambda trial: -max(s.growth for s in trial[1])):
         effect = passes.effect(attack, {s.point: s.read for s in steps if s.growth > 1})
         yield effect

@@ -46,4 +46,5 @@ class ColumnUse:
     """The mean size of those changes."""
     largest_change: float
     share: float
-    """Its share of all that the attacks lose when one column at a time is put back."""
+    """How much the attacks weaken when this column is reset to its clean value, as a share of that
+    figure's sum over all columns."""

@@ -12,7 +12,7 @@ from alma.search.fidelity import column_axis
 
 
 def column_uses(attack: Attack, indices: Sequence[int], delta: Tensor) -> tuple[ColumnUse, ...]:
-    """Put each column back in turn, and see how much of the attack goes with it."""
+    """Reset each column to its clean value in turn, and measure how much gain the attack loses."""
     axis, table, problem = column_axis(attack), attack.samples.table, attack.problem
     assert axis is not None
     inputs = attack.inputs(indices)

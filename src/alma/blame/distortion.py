@@ -54,7 +54,8 @@ class Distortion:
         self._broken = bool((self._clean.isfinite() & ~rows.isfinite()).any())
         moved, varies = (rows - self._clean).square().mean(0), self._natural / self._draws
         total = moved + varies
-        # Neither a constant nor a mask of infinity.
+        # Leave out the values that change by no more than rounding, and infinite ones, as in a
+        # mask.
         alive = total > (self._rounding * self._clean.abs().mean(0)).square()
         felt = torch.where(alive, self._slopes * total, 0).nan_to_num(0, 0)
         weight = (felt / felt.mean()).nan_to_num(0, 0) + _EVEN_SHARE

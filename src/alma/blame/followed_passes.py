@@ -80,13 +80,14 @@ class Passes:
         def watch(point: FlowPoint, tensor: Tensor) -> None:
             if point not in at or not torch.is_grad_enabled() or tensor.is_inference():
                 return
-            # What no input moves may be a view of the model's own state.
+            # Only touch tensors that vary with the input: a constant one may be a view of a weight.
             if not tensor.requires_grad and all(tensor.stride()) and at[point].varies():
                 tensor.add_(zero)  # the graph starts again after a look-up that cut it
             if tensor.requires_grad:
                 tensor.register_hook(at[point].set_gradient)
 
-        # Half of the rows are attacked, since the attack may wake values that are otherwise idle.
+        # Half of the rows are attacked, since the attack may activate units that have no gradient
+        # on clean inputs.
         inputs = self._clean.clone()
         inputs[1::2] = attacked[1::2]
         # Without a gradient, every value counts alike.

@@ -82,7 +82,8 @@ class Flow(TorchFunctionMode):
         self._origins[tensor], self._unchanged[tensor] = frozenset([point]), True
 
     def batch_axis(self, point: FlowPoint, tensor: Tensor) -> int | None:
-        """Find it from `point`'s tensor in a pass with another number of rows."""
+        """Return the batch axis of `tensor`: the one axis whose size differs from the recorded
+        pass, which had another number of rows."""
         seen = self._shapes[point]
         if len(seen) != tensor.ndim:
             return None

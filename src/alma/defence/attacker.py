@@ -22,10 +22,11 @@ from alma.search.search import Search
 from alma.search.settings import Settings
 
 _WIDTHS = (2.5, 0.7)
-"""Of the surrogates, as training goes on. Wide ones let a latent move from one code to another.
-Narrow ones teach it to keep clear of the boundaries between them."""
+"""The surrogates' width at the start and at the end of training. Wide ones let a latent move from
+one code to another. Narrow ones teach it to keep clear of the boundaries between them."""
 _TO_PICK_COLUMNS = 1.5
-"""A factor on the steps of an attack that must choose what to change, beside the search's own."""
+"""A factor on the steps where the threat has `max_changed`. It comes on top of the extra steps that
+the search itself takes to pick columns."""
 
 
 def _narrowing(done: float) -> float:
@@ -34,7 +35,11 @@ def _narrowing(done: float) -> float:
 
 
 class Attacker:
-    """Made for `count` inputs to come, on a borrowed model. It follows `weights` as they change."""
+    """A short attack on a model in training, which always uses the current `weights`.
+
+    The model must be inside `traced` or `borrowed`. `count` is the number of inputs that will be
+    attacked, which sets how much diagnosing the model may cost.
+    """
 
     def __init__(
         self, problem: Problem, samples: Samples, weights: Sequence[nn.Parameter],
@@ -74,10 +79,12 @@ class Attacker:
     def relaxation(self, done: float) -> tuple[float, float]:
         """Return the surrogates' width for learning, and the softness at which to take the gain."""
         if self.picks_codes and self._repairs and not self.problem.goal.stops_at_threshold:
-            # Exact picks with a stand-in's gradient lead the weights astray. Soft picks do not.
+            # A hard codebook look-up with a softmax's gradient gives misleading weight updates, so
+            # the forward pass uses the softmax too.
             return _narrowing(0.5), 1.0
         if self.search.diagnosis.has("saturated"):
-            # Under a wide surrogate, shrinking a steep curve's input would only seem to help.
+            # Keep the surrogate narrow. Under a wide one, scaling down a saturating function's
+            # input would lower the smoothed loss, but not the real one.
             return 1.0, 0.0
         return _WIDTHS[0] ** (1 - done) * _WIDTHS[1] ** done, 0.0
 

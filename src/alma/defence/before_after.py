@@ -152,7 +152,10 @@ def _like(job: Job, defended: Defended) -> Autoencoder:
 
 
 def _enough(job: Job, count: int) -> int:
-    """A share of verdicts needs many more inputs than a mean does, and rows are cheap."""
+    """Return how many inputs to attack: `count`, or more small ones for a detector.
+
+    A success rate needs many more inputs than a mean does, and a table's rows are cheap.
+    """
     plenty = min(2**10 * count // job.samples.values_each, 32 * count)
     return max(count, plenty) if job.goal.stops_at_threshold else count
 

@@ -1,4 +1,4 @@
-"""What a defence costs on clean inputs. Training prices each cost, and a check limits it."""
+"""What a defence costs on clean inputs. Training penalises each cost, and a check limits it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,9 +23,10 @@ Figures = dict[str, Tensor]
 
 _DECIBELS = 10 / math.log(10)
 _NEARNESS = 0.5
-"""How near the threshold training lets clean inputs be, as a share of how near they were."""
+"""The target for a detector's soft count of clean inputs near the threshold, as a share of that
+count without the defence."""
 _SHARPNESS = 12
-"""Of a soft verdict, which is all but sure once the score is twice or half the threshold."""
+"""The β of `hinge`'s softplus, which is almost flat or linear at twice or half the threshold."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Cost:
     aim: float
     """What training steers toward. The rest of what is allowed is for unseen inputs."""
     unit: float
-    """A difference that matters, so that one range of prices suits every cost."""
+    """The scale that the cost is divided by in the loss, so that one range of penalty weights suits
+    every cost."""
 
     @property
     def holds(self) -> bool:
@@ -118,7 +120,11 @@ class Costs:
         return costs | {"lost_alarms": Cost(lost, 0, most, 0, 1)} if before.any() else costs
 
     def _nearness(self, found: Figures) -> dict[str, Cost]:
-        """Counts of changed verdicts are soon 0 on training inputs. Margins tell of unseen ones."""
+        """Return smooth stand-ins for the counts of new and lost alarms.
+
+        They measure how near clean scores lie to the threshold. The counts themselves soon reach 0
+        on training inputs, while those margins predict what happens on unseen ones.
+        """
         costs = {}
         for name, side in (("new_alarms", 1), ("lost_alarms", -1)):
             rows, toward = found["alarm before"] == (side < 0), side * self.after.goal.sign
@@ -146,9 +152,11 @@ class Costs:
         return lambda: joined(batches.over(rows, compare))
 
     def held_on(self, rows: Sequence[int], shown: Sequence[int]) -> Callable[[], dict[str, Cost]]:
-        """Return a function that measures the costs on `rows`, where they must hold with room.
+        """Return a function that measures the costs on `rows`, with their standard errors.
 
-        A cost that then passes its limit on the inputs that are `shown` in the report is theirs.
+        If all hold there, they are also measured on the inputs that the report has `shown`. Any
+        that breaks its limit on those is returned instead, so that the report never shows a broken
+        limit.
         """
         of_rows, of_shown = self.on(rows), self.on(shown)
 

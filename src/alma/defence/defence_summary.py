@@ -28,7 +28,7 @@ class CleanCost:
     strength: float = 1.0
     """The share of the trained defence that was kept, so that every limit holds."""
     limited_by: str | None = None
-    """The field below whose limit the whole defence broke."""
+    """The name of the cost, among the fields below, that broke its limit at full strength."""
     psnr_drop: float | None = None
     rate_rise: float | None = None
     latent_drift: float | None = None
@@ -110,7 +110,8 @@ class DefenceSummary:
 
     @property
     def costs_too_much(self) -> bool:
-        """Only a defence that an earlier release trained can."""
+        """Whether the PSNR drop is over its limit. A new defence is weakened until it is not, so
+        this is true only of one that an earlier release trained."""
         return self.psnr_drop > self.max_psnr_drop + 0.005
 
     @property

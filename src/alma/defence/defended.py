@@ -94,7 +94,8 @@ class Defended(Autoencoder):
     def write(self, store: RunStore) -> None:
         description, started = self._description(), self._own[0].about.working_folder
         folder, source = store.folder.resolve(), description["base"]["source"]
-        # Only the way up is stored, since any other names folders that the user did not type.
+        # Store the working folder only as a run of "..". Any other path would reveal the names of
+        # folders that the user did not type.
         if source and started and folder.is_relative_to(started.resolve()):
             way_up = Path(os.path.relpath(started.resolve(), folder)).as_posix()
             description["base"]["source"] = source | {"working_folder": way_up}

@@ -40,7 +40,8 @@ _MOST_CACHED_VALUES = 2**26
 
 @dataclass(frozen=True)
 class Split:
-    """Three quarters to train on, an eighth to hold the cost on, and an eighth to report on."""
+    """Three quarters to train on, an eighth to calibrate the defence's strength against the limits
+    on clean cost, and an eighth to report on."""
 
     training: list[int]
     calibration: list[int]
@@ -61,7 +62,7 @@ class Split:
         return cls(*parts)
 
     def with_each_kind(self, kinds: Sequence[bool]) -> "Split":
-        """Split each kind by itself if a part lacks one, as where alarms come in a few runs."""
+        """Stratify the split by `kinds` if a part lacks one, as where alarms come in a few runs."""
         groups = [[row for row, own in enumerate(kinds) if own == kind] for kind in (False, True)]
         lacking = any(len({kinds[row] for row in part}) < 2 for part in vars(self).values())
         if not lacking or min(map(len, groups)) < _FEWEST:
@@ -95,7 +96,11 @@ def checked_perturbations(given: Tensor | None, samples: Samples, plan: Plan) ->
 
 @dataclass
 class DefenceMaker:
-    """`posed` borrows a model, and yields its Problem."""
+    """Splits the data, trains a defence, and weakens it until its clean costs are within limits.
+
+    `posed(model)` is a context manager. It freezes the model in evaluation mode, yields its
+    `Problem`, and restores the model's weights and state on exit.
+    """
 
     base: Autoencoder
     samples: Samples
@@ -107,7 +112,7 @@ class DefenceMaker:
         self.split = Split.of(len(self.samples))
 
     def of_length(self, steps: int | None) -> "DefenceMaker":
-        """Return this fitting with other training steps, and the split that `check` settled."""
+        """Return a copy with other training steps, which keeps the split that `check` settled."""
         other = copy.copy(self)
         other.plan = replace(self.plan, steps=steps)
         return other
@@ -155,7 +160,7 @@ class DefenceMaker:
         with self.posed(base) as before:
             sample, filters = self._sample(before.tracer), plan.method in ("fresh", "paper")
             places = choose_places(before.tracer, sample, plan.places) if filters else []
-        # A borrowed base is no model to copy.
+        # Copy the base outside `posed`, which freezes it and patches its modules for a while.
         defended = defended_for(base, plan, places, identity)
         purified = defended.module if isinstance(defended.module, Purified) else None
         scale = _calibrated(purified, plan, sample) if purified else None
@@ -165,7 +170,8 @@ class DefenceMaker:
                 scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
             rows = (self._few(part, before) for part in (self.split.calibration, self.split.report))
             defended.cost = weakened(costs.held_on(*rows), scale)
-        scale(defended.cost.strength)  # now that borrowing has ended, which would have undone it
+        # Leaving `posed` has restored the old weights, so apply the trained ones again.
+        scale(defended.cost.strength)
         progress(1)
         return defended
 

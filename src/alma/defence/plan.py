@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def length(self) -> int:
-        """Filters have settled by 1,000 steps, where tuned weights still gain."""
+        """The training steps. Filters converge by 1,000, while tuned weights still improve."""
         return self.steps or (2500 if self.tunes else 1000)
 
     @property

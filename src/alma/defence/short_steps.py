@@ -1,4 +1,4 @@
-"""Steps for an attack of three to six of them, which has no time to learn how gradients agree."""
+"""Optimisers for an attack of three to six steps, which is too short for `SignSteps` to adapt."""
 
 import math
 

@@ -14,11 +14,12 @@ from alma.search.workers import Workers
 
 _TRIAL_STEPS = 6
 _TRAINING, _WITHOUT_REPORT = 0.5, 0.85
-"""The shares of the time for training. The universal attack before it adds about a tenth."""
+"""The share of the time for training, with a report and without one. The universal attack before
+training adds about a tenth."""
 _REPORTS = 5
-"""The defence's own, and those of four audits."""
+"""How many reports are written: the defence's own, and those of four audits."""
 _SLOWER = 1.2
-"""A model with filters takes longer than its base."""
+"""About how many times longer a model with filters takes than its base."""
 
 
 def plan_in_time(job: Job, fitting: DefenceMaker, with_report: bool) -> TimePlan:
@@ -36,7 +37,7 @@ def plan_in_time(job: Job, fitting: DefenceMaker, with_report: bool) -> TimePlan
 
 
 def _training_seconds(fitting: DefenceMaker) -> tuple[float, float]:
-    """Return the seconds of one step, and of what a fitting does only once."""
+    """Return the seconds of one training step, and of the work that `fit` does only once."""
     ticks, begun = list[float](), time.monotonic()
     trial = fitting.of_length(_TRIAL_STEPS)
     trial.workers = Workers()

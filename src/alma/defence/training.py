@@ -21,7 +21,8 @@ from alma.tensor_files import read_tensors, write_tensors
 
 _FILTER_RATE = 3e-3
 _TUNING_RATE = 1e-2
-"""A share of the typical size of each tensor's weights, since layers differ widely in that."""
+"""The learning rate for tuning, as a share of each tensor's RMS weight, since layers differ widely
+in scale."""
 _SECONDS_BETWEEN_SAVES = 5
 
 

@@ -1,4 +1,7 @@
-"""What training lowers: the attacker's gain, plus each clean cost at a price that adapts."""
+"""What training lowers: the attacker's gain, plus each clean cost times a weight, its *price*.
+
+A price rises while its cost is above target and falls otherwise, like a Lagrange multiplier.
+"""
 
 import math
 
@@ -12,7 +15,8 @@ from alma.search.workers import Workers
 
 _FIRST_PRICE = 0.2
 _LATENT_WEIGHT = 0.5
-"""Of the latent's own movement, where codes are picked. Their stand-in's gradient is too rough."""
+"""The weight of an extra loss on how far the attack moves the latent, when tuning the encoder of a
+model with a codebook. The look-up's surrogate gradient is too rough by itself."""
 
 
 class TrainingLoss:
@@ -24,7 +28,11 @@ class TrainingLoss:
         """For each cost, the log of the price of one unit, in shares of the attacker's gain."""
 
     def __call__(self, before: Clean, exact: Clean, clean: Clean, attacked: Trace) -> Tensor:
-        """`before` is the undefended model's pass. `clean` is `exact`, relaxed as `attacked` is."""
+        """Return the loss for one batch.
+
+        `before` and `exact` are the clean passes without the defence and with it. `clean` is
+        `exact` with the same smoothing of discrete steps as `attacked`.
+        """
         if self._imitates:
             # Both passes should give what the undefended model makes of the clean input.
             wanted = flattened(before.ends)

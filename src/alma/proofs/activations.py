@@ -18,7 +18,7 @@ _ABOVE_ZERO = {"gt": True, "ge": True, "lt": False, "le": False}
 
 
 def activation(graph: Graph, node: Node) -> tuple[Node, Activation] | None:
-    """Return the tensor that `node` bends, and the curve, if `node` is an activation."""
+    """Return the input of `node` and its curve, if `node` is an activation."""
     name, varying = name_of(node), graph.varying(node)
     if name in ("max", "min") and getattr(node.target, "_overloadname", "") != "other":
         return None  # a reduction

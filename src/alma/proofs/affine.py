@@ -41,7 +41,8 @@ _CONVOLUTIONS = _names(
 _BATCH_NORM = "_native_batch_norm_legit_no_training"
 _LINEAR_IN_FIRST = _CONVOLUTIONS | {_BATCH_NORM, "div", "divide", "true_divide"}
 _HUGE = 2.0**200
-"""An input this large drowns the bias, and dividing by it is exact."""
+"""The input with which a linear operation is probed for its matrix. The bias vanishes beside it in
+float64, and dividing by a power of two is exact."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def through(graph: Graph, node: Node, known: dict[Node, Affine]) -> Affine:
 
 
 def _moved(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]:
-    """Number the values, and see where each arrives."""
+    """Find the matrix and bias of an operation that only moves values, by running it on 1, 2, …"""
     bias, arrived = run(zeros), run(torch.arange(1.0, len(zeros) + 1))
     rows = marked(arrived != bias).numpy() if bias.isfinite().all() else np.arange(0)
     places = rows, arrived.numpy()[rows].astype(int) - 1

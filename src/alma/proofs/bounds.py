@@ -13,7 +13,7 @@ _TUNING_STEPS = 12
 _RATE = 0.5
 """Adam's first step on a slope, as a share of that curve's `bend`."""
 _SQUARE_RATE = 0.1
-"""The square's slopes start near their best, so they take this share of a step."""
+"""A factor on the step for the slopes of the final squaring, which start near their best values."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Bounds:
     """No point of the box has a lower value, whatever the model's rounding."""
     line_floor: Tensor
     line: Tensor
-    """The value is at least `line_floor` at one corner, and this steep from there."""
+    """The slopes of a linear lower bound on the value, by input. `line_floor` is that bound's
+    minimum, at one corner of the box."""
     points: Tensor
     """Points of the box that may have a low value: (boxes, points, inputs)."""
     blame: Tensor

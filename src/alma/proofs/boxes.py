@@ -43,7 +43,8 @@ class Boxes:
         return lower + replace(self, low=above.where(split, self.low))
 
     def clipped(self, line: Tensor, room: Tensor) -> "Boxes":
-        """Drop the slices in which one value alone lifts `line` by more than `room`."""
+        """Shrink each box to where a linear bound with slopes `line` may be within `room` of its
+        minimum. What is cut off needs no more work."""
         reach = self._whole((room[:, None] / line.abs()).nan_to_num(torch.inf, torch.inf), 1e-6)
         low = torch.where(line < 0, self.low.fmax(self.high - reach), self.low)
         high = torch.where(line > 0, self.high.fmin(self.low + reach), self.high)

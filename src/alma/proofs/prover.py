@@ -20,7 +20,8 @@ from alma.rows import generator_for, marked
 
 _SPLITS = 200
 _SMALL = 2**15
-"""A network of a larger `size` gets fewer splits by default, in about the same time."""
+"""The largest `Network.size` that gets all of `_SPLITS` by default. A larger network gets fewer, so
+that it takes about the same time."""
 
 
 class Prover:
@@ -46,7 +47,7 @@ class Prover:
         inputs, outputs = _flat(inputs), _flat(outputs)
         values, last = self.network.values(inputs), self.network.layers[-1]
         gaps = (outputs - last.linear(values)).abs()
-        # The last layer's margin is the cheap part of the whole, and often enough.
+        # Try the last layer's own rounding bound first. It is cheap, and often explains the gap.
         unsure = ~(gaps <= last.error([value.abs() for value in values])).all(1)
         for row in marked(unsure).tolist():
             doubt = self._doubt(inputs[row : row + 1])

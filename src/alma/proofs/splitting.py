@@ -45,7 +45,7 @@ class Splitting:
         self.question, self.tighten, self.change = question, tighten, change.clone()
         self.lowest = question.value(torch.arange(len(change)), change)
         self.floor = torch.full_like(self.lowest, torch.inf)
-        """Until `run` ends, it covers only the boxes that have been set aside."""
+        """Each row's lower bound. Until `run` ends, it covers only the boxes that are finished."""
 
     def run(self, boxes: Boxes, splits: int) -> None:
         left, boxes = torch.full((len(self.floor),), splits), self._bounded(boxes)
@@ -92,7 +92,8 @@ class Splitting:
         kept = boxes.clipped(found.line, room)
         cut = ((kept.low > boxes.low) | (kept.high < boxes.high)).any(1)
         self._set_aside(rows[cut], enough[cut])
-        # Between two levels of an on/off column there is nothing, so its whole effect is looseness.
+        # An on/off column takes no value between its levels, so all that it adds to the linear
+        # bound counts as looseness that a split would remove.
         width = kept.high - kept.low
         blame = found.blame * width / (high - low) + boxes.increment * found.line.abs().nan_to_num()
         axis = blame.where(width > 0, -1).argmax(1).where((boxes.high > boxes.low).any(1), -1)

@@ -21,9 +21,9 @@ class Span:
     low: Tensor
     high: Tensor
     bias: Tensor
-    """The layer's own, less the aim in the last layer."""
+    """The layer's bias. In the last layer, it has the output's target, `aim`, subtracted."""
     error: Tensor
-    """The part that is the model's rounding."""
+    """How much of the span, on each side, allows for the model's float32 rounding."""
     slope: Tensor
     bend: Tensor
     """The height of the band around the curve at that `slope`, over the span's width."""
