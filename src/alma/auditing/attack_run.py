@@ -23,7 +23,7 @@ from alma.search.search import Found
 
 
 def run_attack(job: Job, progress: Progress) -> tuple[AttackResult, list[str]]:
-    """Also return what the caller should be warned of."""
+    """Attack the job's inputs, and return the result with any warnings for the caller."""
     with job.traced() as tracer:
         if job.settings.time:
             job = replace(job, plan=measured_plan(job, tracer, Attack.work))

@@ -99,7 +99,10 @@ def _planned(plan: TimePlan | None) -> dict[str, Any]:
 
 
 def difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
-    """Name what makes two runs' figures incomparable. A weaker search would pass for progress."""
+    """Name what makes two runs' figures incomparable, or return "".
+
+    The search's options count too, since a weaker search would look like a tougher model.
+    """
     there, here = _question(theirs), _question(ours)
     for name in dict.fromkeys(["goal", "data", *here, *there]):
         if there.get(name) != here.get(name):

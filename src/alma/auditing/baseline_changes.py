@@ -14,11 +14,15 @@ from alma.search.outcome import Outcome, scores_of
 
 METHOD = "the baseline’s change"
 _ROUNDING = 1e-4
-"""The share by which it must lead, so that a repeated command changes nothing."""
+"""The relative gain by which the baseline's change must beat this run's. It is above rounding, so
+that repeating a command changes nothing."""
 
 
 def adopt_worse(job: Job, attack: Attack, shards: Shards, earlier: Shards) -> None:
-    """A search that a new build blinds would otherwise pass for a tougher model."""
+    """Replace each stored attack by the baseline's, where that does more harm to this model.
+
+    Otherwise a new model that merely hides its gradient from the search would look more robust.
+    """
     if job.settings.universal:
         _adopt_shared(job, attack, shards, earlier.perturbations([]))
         return

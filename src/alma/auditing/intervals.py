@@ -65,7 +65,10 @@ def highest_share(count: int, sampled: int) -> float:
 
 
 def highest_mean(mean: float, deviation: float, sampled: int, available: int) -> float:
-    """The same for a mean (Student). `deviation` divides by `sampled`, and not by one less."""
+    """Return the upper end of a one-sided 95 % interval for the mean of all inputs (Student).
+
+    `deviation` is the sample's, computed with `sampled` as the divisor and not one less.
+    """
     from scipy.special import stdtrit  # slow to import, and seldom needed
 
     if sampled < 2:

@@ -79,7 +79,8 @@ def attack_remaining(
     progress: Progress,
 ) -> None:
     """Attack this worker's share of the images that have no result yet."""
-    if not attack.settings.is_default_method:  # which is judged by what it finds alone
+    # A method that the user chose gets no start from a smaller eps, so that its result is its own.
+    if not attack.settings.is_default_method:
         smaller = None
     if job.settings.universal:
         share = attack.work(0) / attack.work()
@@ -126,7 +127,8 @@ def _is_outdone(job: Job, outcome: Outcome, shards: Shards) -> bool:
 def _with_what_is_known(
     attack: Attack, shards: Shards, smaller: Shards | None, clock: Clock
 ) -> Find:
-    """Return a search that also enters a smaller eps's result, and carries an earlier one on."""
+    """Return a search that also starts from the result at a smaller eps, and from the best points
+    of an interrupted run."""
     of_smaller = smaller.finder() if smaller else None
     earlier, spent = shards.best_so_far() if attack.settings.is_default_method else ({}, 0)
 
@@ -135,7 +137,8 @@ def _with_what_is_known(
         known = Known(of_smaller(rows).to(attack.device) if of_smaller else None)
         if all(row in earlier for row in rows):
             known = Known(known.smaller, torch.stack([earlier[r] for r in rows]).to(attack.device))
-            # Half, since the checks judge a race by its end, and it must look at the switches anew.
+            # A resumed search keeps at least half of its steps: it must explore the switches again,
+            # and the `converged` check reads its last climb.
             steps = max(steps - spent, math.ceil(steps / 2))
         return attack.search.run(batch, known, steps)
 

@@ -42,5 +42,6 @@ class Ruling:
 
 
 def exit_code(rulings: tuple[Ruling, ...]) -> int:
-    """A figure over its limit is a lower bound, so it fails even where it is in doubt."""
+    """Return 0 if every ruling holds. `OVER_THE_LIMIT` goes before `UNTRUSTED`, since the harm
+    found is a lower bound, and so breaks the limit even if the search was weak."""
     return min((ruling.code for ruling in rulings if ruling.code), default=0)

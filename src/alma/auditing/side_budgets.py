@@ -8,20 +8,21 @@ from alma.search import rivals
 from alma.search.attack import SCORING, Attack
 
 _CHECKS, _BLAME, _KAPPA = 0.08, 0.12, 0.1
-"""Shares of the search's work."""
+"""What the checks, blame and κ may each cost, as shares of the search's work."""
 _FREE = 2**24
-"""So many values of layers take a CPU about a second. Without a `time`, that much is free."""
+"""The number of activations that a CPU computes in about a second. Without a `time`, the checks,
+blame and κ may each cost that much, even if it is over their share."""
 _BLAMING, _JACOBIANS = 15, 256
 """About the steps for following one input through the layers, and for κ of both halves."""
 _WEIGHTS_FOR_A_STEP = 4
-"""A weight's share of a decomposition costs about as much as so many values of layers."""
+"""The cost of an SVD for each weight, in activations computed by a step."""
 _BLAMED_VALUES = 2**17
 WORST_CASES = 4
 
 
 @dataclass(frozen=True)
 class SideBudgets:
-    """What goes with one attack."""
+    """Decides how much of the checks, blame and κ one attack's budget pays for."""
 
     attack: Attack
 
@@ -34,7 +35,7 @@ class SideBudgets:
 
     @property
     def blamed(self) -> int:
-        """Return how many inputs are followed through the layers. It takes two."""
+        """Return how many inputs blame follows through the layers. It needs at least two."""
         fitting = _BLAMED_VALUES // self.attack.samples.values_each
         affordable = int(self._allowed(_BLAME) / _BLAMING)
         return max(2, min(MOST_INPUTS, fitting, affordable, max(4, len(self.attack.scored) // 8)))

@@ -68,7 +68,7 @@ def is_recurrent(model: nn.Module) -> bool:
 
 
 def _leave_inference_mode(module: nn.Module) -> None:
-    """Stand copies in for weights made under `inference_mode`, which no gradient may pass."""
+    """Replace weights made under `inference_mode` by copies, since autograd cannot use them."""
     stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
     for store in stores:
         for name, value in store.items():

@@ -92,13 +92,16 @@ def code_digest(model: Autoencoder, *others: object) -> str:
 
 
 def rounding_of(model: Autoencoder) -> float:
-    """Return the share by which another device or batch may change a figure: half its digits."""
+    """Return the relative change in a figure that another device or batch size may cause.
+
+    That allows for losing half the digits of the model's dtype.
+    """
     dtype = model.placement()[1] or torch.float32
     return max(1e-3, 2 * torch.finfo(dtype).eps ** 0.5)
 
 
 class _FixedDraws(TorchFunctionMode):
-    """One seed gives other numbers on another device, so every draw is made one half."""
+    """Replaces every random number by 0.5, since one seed gives other numbers on another device."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

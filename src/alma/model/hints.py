@@ -48,12 +48,14 @@ class About:
     warnings: Sequence[str] = ()
     """Reasons to think that the audit is not of the model as its owner runs it."""
     range_doubt: str = ""
-    """The one of them that no verdict can stand beside, until the user names the range."""
+    """A warning that the model's value range may be wrong. It fails the `reconstructs` check until
+    the user names the range."""
     range_is_named: bool = False
     sample_rate: int | None = None
     audio_channels: int | None = None
     units: Literal["known", "stated", "guessed"] = "stated"
-    """Reconstructions may overrule a guessed range, and put a stated one in doubt."""
+    """How sure the value range is. If another range reconstructs better, a "guessed" one is
+    replaced, and a "stated" one gets a warning."""
 
 
 def plain_numbers(name: str, values: Any) -> tuple[float, ...] | None:

@@ -66,7 +66,7 @@ class ModuleCall:
     overwritten: bool = True
 
     def watch(self, output: Tensor) -> Callable[[], object]:
-        """Note whether `output` is changed in place, once it dies or the result is called."""
+        """Set `overwritten` when `output` is freed, or when the returned function is called."""
         self.shape = output.shape
         if output.is_inference():  # such a tensor counts no changes
             return lambda: None

@@ -59,5 +59,6 @@ class Ledger:
 
 
 def _short_of_one(share: float) -> float:
-    """Keep work that takes longer than was expected moving, ever more slowly."""
+    """Squash progress beyond 0.9, so that work which overruns its estimate still moves the bar, and
+    never reaches 1."""
     return share if share < 0.9 else 1 - 0.01 / (share - 0.8)

@@ -1,7 +1,8 @@
 """Differentiate a pass whose activations do not fit in memory. The gradient stays the same.
 
-Both ways work on the tensors that autograd saves, and so need to know nothing about the model.
-PyTorch's checkpointing would run a layer again by itself, without its noise and its repairs.
+Activations are either recomputed or moved off the device. Both work on the tensors that autograd
+saves, and so need to know nothing about the model. PyTorch's checkpointing would run a layer again
+by itself, without its seeded noise and its surrogate gradients.
 """
 
 import weakref

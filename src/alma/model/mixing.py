@@ -11,9 +11,10 @@ def agree(first: Tensor, second: Tensor) -> bool:
 
 
 def mixes_rows(run: Callable[[Tensor], object], rows: Tensor) -> bool:
-    """Change the inputs before and after one. `run` must draw the same noise each time.
+    """Whether the middle row's output changes when its two neighbours in the batch do.
 
-    The batch keeps its size, and so its kernels and their rounding.
+    `run` must draw the same noise each time. The batch keeps its size, and so its kernels and their
+    rounding.
     """
     first, middle = rows[0], rows[-1]
     other = first.flip(-1) / 2 + 0.25

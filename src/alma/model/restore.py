@@ -1,4 +1,4 @@
-"""Borrow a model, and give it back as it came."""
+"""Prepare a user's model for an attack, and afterwards restore it and the global settings."""
 
 import random
 import threading
@@ -84,8 +84,8 @@ def borrowed(
 ) -> Iterator[Callable[[], None]]:
     """Freeze `model` in evaluation mode, then undo that and whatever its `forward` changed.
 
-    Yields a function to call after the first passes. It lets go of the copies of the weights
-    that those left alone, so that a long job does not hold the model twice.
+    Yields a function to call after the first passes. It frees the backup of each weight that those
+    passes did not change, so that a long job does not hold the model twice.
     """
     if is_unbuilt(model):
         raise AlmaError("The model's lazy layers have no weights yet. Load them (--weights).")

@@ -1,4 +1,4 @@
-"""Run a borrowed model once, and collect what an objective needs from that pass."""
+"""Run a model once, and collect what an objective needs from that pass."""
 
 import copy
 from collections import Counter
@@ -38,7 +38,7 @@ class Trace:
     returned: Any = None
     """All that the model returned, such as likelihoods and codes."""
     readings: tuple[Tensor, ...] = ()
-    """What `Wanted.read` made of the rest."""
+    """What `Wanted.read` computed from the other fields, such as a bit rate."""
     watched: tuple[Tensor, ...] = ()
     """What `Wanted.watch` saw inside the model."""
 
@@ -62,16 +62,19 @@ class Wanted:
     read: Callable[[Trace], tuple[Tensor, ...]] | None = None
     """Runs as a part of the pass, with its noise and its repairs."""
     watch: Callable[[nn.Module, list[Tensor], bool], AbstractContextManager[Any]] | None = None
-    """Surrounds the model's call and fills the list. If told to, it ends the pass, in place of the
-    last latent."""
+    """Makes a context manager that surrounds the model's call, and collects tensors into the list.
+    If its last argument is true, it ends the pass once it has them all."""
     depths: range | None = None
     """Which of the layers to keep, if not all."""
     share: float = 1.0
-    """How much of the model's work the pass does, where its mode ends it early."""
+    """The share of a full pass to charge to the ledger, where `trace`'s `mode` ends it early."""
 
 
 class Tracer:
-    """A borrowed model and its layout, for inputs shaped like `sample`. See `traced`."""
+    """Runs a model and records its layers and latents, for inputs shaped like `sample`.
+
+    Make one with `traced`, which freezes the model meanwhile and restores it afterwards.
+    """
 
     def __init__(
         self, model: Autoencoder, sample: Tensor, encoder_only: bool, through: Step | None = None
@@ -82,7 +85,7 @@ class Tracer:
         self.encoder_only = encoder_only or model.hints.encoder_only
         self.through = through
         self.indices: Sequence[int] | None = None
-        """The numbers of the rows to come. See `on`."""
+        """The indices in the data of the next passes' inputs, which pick their `arguments`."""
         self.draws: list[str] = []
         """The random operations of one pass, by name."""
         self.repeatable = True
@@ -310,7 +313,10 @@ def tapping(
 def traced(
     model: Autoencoder, sample: Tensor, encoder_only: bool = False, through: Step | None = None
 ) -> Iterator[Tracer]:
-    """Borrow `model` for inputs like `sample`, and give it back as it came, also after an error."""
+    """Yield a `Tracer` for inputs like `sample`, with `model` frozen in evaluation mode.
+
+    The model's state is restored afterwards, also after an error.
+    """
     with borrowed(model.module, model.placement()[0] or sample.device) as settle:
         tracer = Tracer(model, sample, encoder_only, through)
         settle()

@@ -30,7 +30,7 @@ from alma.model.restore import evaluating, set_mode
 __all__ = ["About", "Autoencoder", "Hints"]
 
 _PIXELS = (0.0, 1.0)
-"""The default range. A caller who names the same one gives another tuple."""
+"""The default range. It is compared by identity, to tell it from a (0, 1) that the caller gave."""
 
 
 class Autoencoder(nn.Module):
@@ -187,7 +187,8 @@ class Autoencoder(nn.Module):
             with FloatGradients() if self._quantised and given.requires_grad else nullcontext():
                 # A copy, because some models normalise their input in place.
                 return self.module(given.clone(), **arguments)
-        except SystemExit as error:  # with code 0, that would pass a gate
+        # An exit with code 0 would look like an audit that passed.
+        except SystemExit as error:
             raise AlmaError(
                 f"The model tried to exit, with {error.code!r}. Remove that from its forward."
             ) from error

@@ -21,7 +21,8 @@ _MARGIN = 5e-5
 """How far past its threshold a score must be, so that no batch's rounding brings it back."""
 SURE_DRAWS = 16
 _DEVIATIONS = 5
-"""The same for a sampling model. An error has a long tail, and 16 draws may understate it."""
+"""How many standard deviations past its threshold a sampling model's mean score must be. It is
+large because an error has a long tail, which 16 draws may understate."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Scores:
     win_rate: Tensor | None = None
     """For a model that samples: the share of its draws that end past the threshold."""
     ssim: Tensor | None = None
-    """Between Y(x′) and Y(x). The next two are of those against x."""
+    """Between Y(x′) and Y(x). `ssim_to_original` compares Y(x′) with x, and `clean_ssim` Y(x)."""
     ssim_to_original: Tensor | None = None
     clean_ssim: Tensor | None = None
     png_damage: Tensor | None = None

@@ -31,13 +31,16 @@ class Claim:
     models: Sequence[Path] = ()
     """The files of its model, which it may not replace."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """What stands for the entries that an older identity lacks."""
+    """The values assumed for options that an older run's identity does not record."""
     rounding: float = 1e-3
     warn: Callable[[str], None] = warnings.warn
 
 
 class RunStore:
-    """Each `worker` keeps a list of its own, since appending is not atomic across machines."""
+    """A run folder, with a list of the files that alma wrote there, so that it touches no others.
+
+    Each `worker` keeps a list of its own, since appending is not atomic across machines.
+    """
 
     def __init__(self, folder: Path, worker: int = 0) -> None:
         self.folder, self._list = folder, folder / ".alma" / f"written-{worker}.jsonl"
@@ -78,7 +81,8 @@ class RunStore:
         return {name for name in inside if (root / name).is_file()}
 
     def remove(self, *names: str) -> None:
-        for name in sorted(names, key=lambda name: name == RUN_FILE):  # which explains the rest
+        # The run's record goes last, since after a crash it is what identifies the other files.
+        for name in sorted(names, key=lambda name: name == RUN_FILE):
             for path in (self.folder / name, self.folder / (name + UNFINISHED)):
                 path.unlink(missing_ok=True)
 
@@ -169,7 +173,8 @@ class RunStore:
         return same_code and not (difference or overwrite)
 
     def _refuse_holding(self, data: Sequence[Path]) -> None:
-        """A folder with a run in it is passed over when data is read."""
+        """Refuse a folder that holds input files. Reading data skips run folders, so the next run
+        would miss those inputs."""
         root = self.folder.resolve()
         for parent, path in {path.parent: path for path in data}.items():
             if parent.resolve().is_relative_to(root):

@@ -38,7 +38,10 @@ def json_file(path: Path, content: Json) -> Json:
 
 
 def scores(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Complete the figures of a batch, or of a comparison's cell. At first, damage was the goal."""
+    """Fill in the figures that an older batch, or a comparison's cell, lacks.
+
+    A file with no `score` is from when damage was the only goal, so its damage is its score.
+    """
     damage = tensors["damage"]
     unknown = dict.fromkeys(_ONLY_IN_AUDITS, torch.full_like(damage, math.nan))
     as_damage = {"score": damage, "clean_score": 0 * damage, "noise_score": tensors["noise_damage"]}

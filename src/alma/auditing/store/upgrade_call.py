@@ -50,7 +50,8 @@ def _from_python(origin: dict[str, Any]) -> Call:
 
 
 def _value(name: str, text: str) -> Any:
-    """What was recorded only by its name or its digest is a variable."""
+    """Parse an option's value. Return None, which prints as a variable, where only its name or its
+    digest was stored."""
     if name in ("threat", text) or re.search("[0-9a-f]{64}", text):
         return None
     return ast.literal_eval(re.sub(r"(?<![\w'./])inf\b(?!['./])", "'inf'", text))

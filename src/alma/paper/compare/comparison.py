@@ -27,7 +27,8 @@ class Cell:
     std_score: float
     mean_noise_score: float
     mean_gain: float
-    """How far the attacker got, by which methods are ranked. See `Problem.gain`."""
+    """What methods are ranked by: the mean change of the score in the attacker's favour, or for a
+    goal that stops at its threshold, the share of the inputs that crossed it."""
     succeeded: int | None = None
 
     @property

@@ -24,7 +24,8 @@ from alma.rows import generator_for
 Function = Callable[[Tensor], Tensor]
 
 _LATENT_LIKE = 2
-"""A tensor over this many times the latent's size is mid-way through a half, not at its end."""
+"""Where a quantiser blocks the gradient, a nearby tensor stands in for the latent. It may be at
+most this many times the latent's size, or it lies too deep within the encoder or decoder."""
 
 
 def profile(
@@ -67,8 +68,8 @@ def profile(
 def _halves(tracer: Tracer, image: Tensor) -> tuple[Spectrum | None, Spectrum | None]:
     """Return Eq. 10's Jacobians: of the latent by the input, and of the output by the latent.
 
-    A quantiser has no slope, and would make the half that holds it seem dead. That half is then
-    measured up to the quantiser, or from behind it.
+    A quantiser's gradient is zero, and would make the Jacobian of the half that holds it zero too.
+    An encoder is then measured up to the quantiser, and a decoder from just after it.
     """
     taps = tracer.layout.latents
     if not taps:

@@ -41,7 +41,11 @@ class Objective:
         return reduce(torch.mul, (f(self, attacked, clean) for f in OBJECTIVES[self.name]))
 
     def root(self, attacked: Trace, clean: Trace) -> Tensor:
-        """Makes a universal perturbation raise the mean distance, and not its largest squares."""
+        """Return the objective's square root, with twice that root's gradient.
+
+        Summed over inputs, it makes a universal perturbation raise the mean distance, and not just
+        the few largest squared distances.
+        """
         value = self(attacked, clean)
         return value * (value.detach() + 1e-30).rsqrt()
 

@@ -24,7 +24,7 @@ class Function(Goal):
     def __init__(self, function: Callable[..., Tensor], threshold: float | None = None) -> None:
         super().__init__(threshold)
         name = getattr(function, "__name__", "custom")
-        # A baseline's goal is known by its name.
+        # Stored runs identify a goal by its name, so this must differ from those of alma's own.
         self.function, self.name = function, f"{name}()" if name in BUILT_IN else name
 
     def fitted(self, tracer: Tracer, samples: Samples) -> Goal:

@@ -1,4 +1,4 @@
-"""A codec's first question: how bad can the picture that the receiver sees be made?"""
+"""The goal of lowering a codec's picture quality, measured against the original input."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""A codec's second question: how many more bits can it be made to spend?"""
+"""The goal of making a codec spend more bits."""
 
 import copy
 import math

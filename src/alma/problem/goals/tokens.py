@@ -17,7 +17,8 @@ from alma.problem.goals.words import Phrases
 from alma.rows import row_mean, spread
 
 _WIDTH = 0.5
-"""Of the smooth step at a code's boundary, as a share of how far the attack moves the margins."""
+"""The width of the sigmoid that stands in for a code's flip in the loss, as a share of how far the
+attack has moved the codes' margins."""
 
 
 class Tokens(Goal):

@@ -19,7 +19,7 @@ class Phrases:
     outcome: str = "taken {above_or_down_to} a {quantity} of {limit}"
     short_outcome: str = "taken past the threshold"
     heading: str = "crossed"
-    """Of a table's column that counts them."""
+    """The heading of the column that counts the inputs which crossed the threshold."""
     already: str = "are past the threshold to begin with"
     held: str = "count that holds"
     harm: str = "mean {rise_or_fall} in {quantity}"

@@ -53,7 +53,10 @@ def check_shape(name: str, limit: Tensor, whole: Sequence[int]) -> None:
 
 
 def for_batch(limit: Tensor, batch: Tensor, indices: Sequence[int] | None) -> Tensor:
-    """Pick the batch's rows of a limit that has a row for each input. None is the widest row."""
+    """Pick the batch's rows of a limit that has a row for each input.
+
+    With no `indices`, take the largest value over all rows, as a shared perturbation needs.
+    """
     if limit.ndim == batch.ndim and len(limit) > 1:
         limit = limit.amax(0) if indices is None else limit[list(indices)]
     return limit.to(batch).expand_as(batch)

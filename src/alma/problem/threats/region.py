@@ -68,7 +68,10 @@ class Region:
         return gradient if self.tolerance is None else gradient * self.reach
 
     def in_reaches(self, delta: Tensor) -> Tensor:
-        """Return a change in the units of `followed`, up to a factor."""
+        """Divide a change by each value's `reach`, to compare it with a `followed` gradient.
+
+        Without a `tolerance`, all values have the same reach, and the change is returned as it is.
+        """
         return delta if self.tolerance is None else (delta / self.reach).nan_to_num(0, 0, 0)
 
     def project(self, delta: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class Region:
         return marks.scatter(1, order[:, : count or self.max_changed], True).reshape(merits.shape)
 
     def only(self, columns: Tensor) -> "Region":
-        """Freeze all but the marked columns. The caller answers for their number."""
+        """Freeze all but the marked columns. The caller must mark at most `max_changed`."""
         low, high = self.low * columns, self.high * columns
         return replace(self, low=low, high=high, max_changed=None)
 

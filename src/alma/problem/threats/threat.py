@@ -45,7 +45,8 @@ class Threat:
                 f"eps is {self.eps:g}. Give 0 or more, up to {_LARGEST_EPS:g}, such as 8/255."
             )
         for name in ("tolerance", "increment"):
-            # A mask is a dataclass. A function would be known to a resumed run by its name alone.
+            # A mask that is computed for each batch must be a dataclass. A plain function is not
+            # accepted, since a resumed run could identify it only by its name.
             if (given := getattr(self, name)) is not None and not is_dataclass(given):
                 object.__setattr__(self, name, as_sizes(name, given))
         passage(self.through)

@@ -26,7 +26,7 @@ class Bernoulli:
 
 
 class LogisticMixture:
-    """Discretised logistics in [−1, 1], in which green leans on red, and blue on both."""
+    """Discretised logistics in [−1, 1]. Green's mean is linear in red, and blue's in both."""
 
     def __init__(self, parameters: Tensor, bits: int) -> None:
         mixtures = parameters.shape[1] // 10

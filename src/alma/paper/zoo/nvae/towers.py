@@ -24,7 +24,7 @@ def encoder_tower(config: NVAEConfig) -> nn.ModuleList:
         for _ in range(groups):
             cells.extend(encoder_cell(width, gated) for _ in range(config.encoder_cells))
             cells.append(LatentTap(width, config.decoder_width * config.growth(scale)))
-    # The coarsest group comes before any decoder signal that a tap could join.
+    # The coarsest group needs no `LatentTap`, since the decoder has no signal yet to join with.
     del cells[-1]
     return cells
 
