@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from alma.api.bar import announce, is_watched
 from alma.api.python_call import python_call
 from alma.auditing.call import Call
 from alma.auditing.job import Job
-from alma.data import DataOptions
+from alma.data import DataOptions, Samples
+from alma.data.data_options import WINDOW_LAYOUTS
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
 from alma.loading.fit_data import samples_for
@@ -20,8 +19,11 @@ from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.models import wrap
 from alma.loading.named_goals import Question
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
+from alma.loading.thresholds import at_quantile
+from alma.model.feeding import has_rows
 from alma.notes import Conversion
 from alma.option_groups import pick
+from alma.problem.goals.alarms import Alarm
 from alma.problem.goals.goal import Goal
 from alma.problem.threats.eps import parse_budgets
 from alma.problem.threats.threat import Threat
@@ -38,7 +40,7 @@ DATA_KEYWORDS = (
 
 
 def job_for(
-    model: nn.Module,
+    model: Any,
     data: Any,
     eps: Any,
     options: dict[str, Any],
@@ -50,6 +52,8 @@ def job_for(
     call = call or python_call("audit", {"eps": eps, **options})
     require_one_budget(options)
     wrapped, goal = wrap(model), pick(Question, options).as_goal()
+    if isinstance(goal, Alarm):
+        wrapped = wrapped.changed().described(is_detector=True)
     if is_table(data) and wrapped.value_range is not None:
         wrapped = wrapped.changed(value_range=None)
     options, masks = with_files_read(options)
@@ -81,9 +85,32 @@ def job_for(
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:
             goal = goal.fitted(tracer, samples)
+            if isinstance(goal, Alarm) and goal.quantile is not None:
+                normal = _normal_samples(job, options["normal"], reading)
+                goal = at_quantile(goal, tracer, normal)
     files = (*samples.files, *masks, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+
+
+def _normal_samples(job: Job, data: Any, reading: DataOptions) -> Samples:
+    """Read all of the normal data, in just the way that the job's own was read."""
+    if any(map(has_rows, job.model.arguments.values())):
+        raise AlmaError("The normal inputs have no arguments of their own. Give the threshold.")
+    own, reading = job.samples.table, replace(reading, limit=None, crops=None)
+    if own and is_table(data):
+        columns = own.names if reading.columns is None else reading.columns
+        layout = WINDOW_LAYOUTS[1 - own.column_axis] if reading.window else reading.layout
+        reading = replace(reading, columns=columns, layout=layout)
+    elif reading.columns is not None and not job.model.about.scaler:
+        raise AlmaError("The data is a table with --columns. Give a table as --normal too.")
+    normal = samples_for(job.model, data, reading)
+    if normal.shape != job.samples.shape and not job.samples.own_size:
+        raise AlmaError(
+            f"The normal inputs have the shape {normal.shape}, and the others "
+            f"{job.samples.shape}. Give data of one kind."
+        )
+    return normal
 
 
 def require_one_budget(options: Mapping[str, Any]) -> None:
@@ -107,7 +134,7 @@ def warn(sentences: Iterable[str]) -> None:
 
 
 def _check_together(goal: Goal, threat: Threat, settings: Settings) -> None:
-    if threat.smallest and goal.threshold is None:
+    if threat.smallest and goal.threshold is None and not goal.stops_at_threshold:
         raise AlmaError(
             "smallest finds the least change that crosses a threshold. Give one (--threshold)."
         )

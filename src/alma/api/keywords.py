@@ -53,6 +53,8 @@ class Splits(TypedDict, total=False):
 
 class _Searching(Data, Limits, total=False):
     threshold: float | None
+    error: Literal["mse", "mae", "l2", "max"] | None
+    normal: Any
     effort: Effort
     steps: int | None
     seed: int

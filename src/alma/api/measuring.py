@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from alma.api.bar import own_or_bar
 from alma.api.jobs import DATA_KEYWORDS, cautions, job_for, warn
@@ -32,9 +32,9 @@ from alma.search.settings import Settings
 @takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings)
 @takes(Threat)
-@takes(Question, "threshold")
+@takes(Question, "threshold", "error", "normal")
 def attack(
-    model: nn.Module,
+    model: Any,
     images: Any,
     eps: float | str = DEFAULT_EPS,
     *,
@@ -48,7 +48,8 @@ def attack(
     A stronger attack may find more. `audit` also checks whether the figure can be trusted.
 
     Args:
-        model: An `Autoencoder`, or a module that takes and returns images in [0, 1].
+        model: An `Autoencoder`, a module that takes and returns images in [0, 1], a Keras model, or
+            a fitted detector of PyOD.
         images: A tensor, an array, a path, a `Dataset`, a `DataLoader` or a `DataFrame`.
         eps: The budget, in [0, 1] pixel units, or for raw data in the model's.
         goal: One of `alma.goals`, or a function `(model, attacked, clean)` of one value per
@@ -69,7 +70,7 @@ def attack(
 @takes(DataOptions, "size", "layout")
 @takes(Settings, "estimator", "kappa_cap")
 def conditioning(
-    model: nn.Module,
+    model: Any,
     images: Any,
     *,
     progress: Progress | None = None,
@@ -89,10 +90,10 @@ def conditioning(
 @takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings)
 @takes(Threat)
-@takes(Question, "threshold")
+@takes(Question, "threshold", "error", "normal")
 @takes(Proving)
 def audit(
-    model: nn.Module,
+    model: Any,
     images: Any,
     eps: float | str | Sequence[float | str] = DEFAULT_EPS,
     *,

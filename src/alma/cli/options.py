@@ -28,7 +28,8 @@ Model = Annotated[
     str,
     Argument(
         help="file.py:factory, package.module:factory, a folder from `alma train` or "
-        "`alma defend`, a published checkpoint, or a Hugging Face name or folder."
+        "`alma defend`, an ONNX, Keras or TFLite file, a published checkpoint, or a "
+        "Hugging Face name or folder."
     ),
 ]
 Data = Annotated[
@@ -60,6 +61,7 @@ class Loading:
     std: Annotated[str | None, "The model's normalisation, such as 0.229,0.224,0.225."] = None
     latent: Annotated[list[str] | None, "The submodule whose output is the latent."] = None
     output: Annotated[str | None, "The reconstruction's index or key in what is returned."] = None
+    forecast: Annotated[bool | None, "The model predicts the row after each --window."] = None
     option: Annotated[list[str] | None, "A model family's option, such as sample=true."] = None
 
 
@@ -154,7 +156,7 @@ def parse_device(text: str, shards: bool = False) -> torch.device:
 
 def parse_hints(given: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords of `alma.load` that the options ask for."""
-    hints = {name: given[name] for name in ("weights", "base", "latent") if given[name]}
+    hints = {name: given[name] for name in ("weights", "base", "latent", "forecast") if given[name]}
     hints["run_code"] = bool(given["run_code"])
     for name in ("value_range", "mean", "std"):
         if given.get(name) is not None:

@@ -34,6 +34,8 @@ class DataOptions:
     seed: int = 0
     columns: Annotated[Any, "A CSV file of the model's columns, their scaling and limits."] = None
     """A path, or in Python also a DataFrame or a list of names."""
+    scaling: tuple[Any, Any] | None = None
+    """The mean and the std of each column, where the model brings a scaler of its own."""
     window: Annotated[int | None, "Make each input of so many consecutive rows of a table."] = None
     decimal: Annotated[str | None, "A table's decimal mark, where it is unclear: . or ,"] = None
     pixel_range: Annotated[Any, "For pictures of over 8 bits: their range, such as 0,4095."] = None

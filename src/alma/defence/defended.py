@@ -127,8 +127,10 @@ class Tuned(Defended):
             return getattr(self.audited, name)
         return super().__getattr__(name)
 
-    def run(self, images: Tensor, indices: Sequence[int] | None = None) -> tuple[Tensor, Any]:
-        return self.audited.run(images, indices)
+    def run(
+        self, images: Tensor, indices: Sequence[int] | None = None, served: bool = False
+    ) -> tuple[Tensor, Any]:
+        return self.audited.run(images, indices, served)
 
     def changed(self, module: nn.Module | None = None, **hints: Any) -> Autoencoder:
         return self.audited.changed(module, **hints)

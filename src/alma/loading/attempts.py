@@ -13,7 +13,7 @@ from alma.model.noise import SeededNoise
 
 
 def attempt(model: Autoencoder, rows: Tensor, indices: Sequence[int]) -> Tensor | Exception:
-    """Return a borrowed model's output, or its error. Each input has noise of its own."""
+    """Return the model's output as it is served, or its error. Each input has noise of its own."""
     device = model.placement()[0] or rows.device
     try:
         with (
@@ -21,20 +21,20 @@ def attempt(model: Autoencoder, rows: Tensor, indices: Sequence[int]) -> Tensor 
             warnings.catch_warnings(action="ignore"),
             SeededNoise(indices, device),
         ):
-            return model.run(rows, indices)[0]
+            return model.run(rows, indices, served=True)[0]
     except Exception as error:
         raise_if_out_of_memory(error)
         return error
 
 
 def runs(model: Autoencoder, rows: Tensor, count: int | None = None) -> bool:
-    """Whether a borrowed model takes these rows, repeated to make `count` of them."""
+    """Whether the model takes these rows, repeated to make `count` of them."""
     chosen = rows[torch.arange(count or len(rows)) % len(rows)]
     return isinstance(attempt(model, chosen, [0] * len(chosen)), Tensor)
 
 
 def mixes(model: Autoencoder, rows: Tensor) -> bool:
-    """Whether a borrowed model's output for one input depends on the others in its batch."""
+    """Whether the model's output for one input depends on the others in its batch."""
     return mixes_rows(lambda batch: attempt(model, batch, [0] * len(batch)), rows)
 
 

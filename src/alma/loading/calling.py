@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma.data import Samples
 from alma.data.data_options import WINDOW_LAYOUTS
-from alma.errors import first_line
+from alma.errors import AlmaError, first_line
 from alma.loading.attempts import attempt, mixes, runs, start_alike
 from alma.model import Autoencoder
 from alma.model.feeding import FORMS, TIME_FIRST
@@ -18,8 +18,15 @@ from alma.rows import evenly_spaced
 
 _USUAL_BATCHES = (1, 2, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256)
 _MOST_TRIAL_VALUES = 2**22
+_A_SCORE = (
+    "It returns one number for each input, which is read as a score: higher is more anomalous."
+)
 _CLEARLY = 4
 """How many times smaller another row's squared error must be, to be taken in place of the last."""
+
+
+class UnclearOutput(AlmaError):
+    """The model takes the data, and only its owner can say what it returns."""
 
 
 def other_ways(
@@ -35,6 +42,10 @@ def other_ways(
     for name, way in formed.items():
         ways = [way] if _runs_twice(way, rows) else _with_one_row(way, samples, rows)
         yield from (way for way in ways if name not in TIME_FIRST or not mixes(way, rows))
+    if model.about.is_detector and not model.hints.returns_score:
+        scoring = model.changed(returns_score=True).described(_A_SCORE)
+        ways = [scoring, *_formed(scoring, samples, rows).values()]
+        yield from (way for way in ways if _runs_twice(way, rows))
     has_rows = isinstance(error, NoReconstruction) and error.has_a_row_each(len(rows))
     if model.hints.batch is None and not has_rows:
         named = sorted({int(number) for number in re.findall(r"\b\d{1,4}\b", first_line(error))})
@@ -50,6 +61,21 @@ def with_time_first(model: Autoencoder, samples: Samples, rows: Tensor) -> Autoe
         if name in TIME_FIRST and _runs_twice(way, rows) and not mixes(way, rows):
             return way
     return None
+
+
+def with_forecast(model: Autoencoder, samples: Samples, rows: Tensor) -> Autoencoder:
+    """Find the axis of time, and the form, in which a model predicts each window's last row."""
+    note = "It reads all rows of a window but the last, and its forecast is set against that one."
+    for axis in _time_axes(samples):
+        timed = model.changed(row=(axis, -1)).described(note)
+        for way in (timed, *_formed(timed, samples, rows).values()):
+            if _runs_twice(way, rows) and not mixes(way, rows):
+                return way
+    raise AlmaError(
+        f"The model does not predict the last row of inputs of shape {samples.shape} from the "
+        "others. Give --window the number of rows that it reads. In an array, each window must "
+        "have one row more than that."
+    )
 
 
 def with_batch(model: Autoencoder, size: Any) -> Autoencoder:
@@ -84,7 +110,8 @@ def _time_axes(samples: Samples) -> tuple[int, ...]:
 
 def _with_one_row(model: Autoencoder, samples: Samples, rows: Tensor) -> Iterator[Autoencoder]:
     """Yield the model as one that reconstructs a single row of each window."""
-    for axis in _time_axes(samples) if model.hints.row is None and not samples.bounded else ():
+    is_open = model.hints.row is None and not model.hints.returns_score
+    for axis in _time_axes(samples) if is_open and not samples.bounded else ():
         way = model.changed(row=(axis, -1))
         if rows.shape[axis] > 1 and _runs_twice(way, rows):
             index = _reconstructed_row(way, samples, axis)
@@ -100,7 +127,25 @@ def _reconstructed_row(model: Autoencoder, samples: Samples, axis: int) -> int:
     if isinstance(output, Exception):
         return -1
     errors = (windows - output).square().movedim(axis, 0).flatten(1).mean(1)
-    return int(errors.argmin()) if _CLEARLY * errors.min() < errors[-1] else -1
+    if _CLEARLY * errors.min() < errors[-1]:
+        return int(errors.argmin())
+    last = model.reconstructed(windows)
+    # The same window as it was a row earlier, with its first row twice to keep the length.
+    earlier = windows.index_select(axis, (torch.arange(windows.shape[axis]) - 1).clamp(min=0))
+    forecast = attempt(model, earlier, indices)
+    if isinstance(forecast, Tensor) and 2 * (forecast - last).square().mean() < errors[-1]:
+        raise _unclear("the next row", "--forecast (forecast=True)", axis)
+    if model.about.is_detector and last[0].numel() == 1 and errors[-1] > last.var():
+        raise _unclear("a score", "--option returns_score=true (returns_score=True)", axis)
+    return -1
+
+
+def _unclear(what: str, option: str, axis: int) -> UnclearOutput:
+    return UnclearOutput(
+        f"The model returns one row for each window, which looks more like {what} than like the "
+        f"last row. If it is, give {option}. If it is the last row, give "
+        f"--option 'row=[{axis},-1]' (row=({axis}, -1))."
+    )
 
 
 def _runs_twice(model: Autoencoder, rows: Tensor) -> bool:

@@ -10,12 +10,15 @@ from torch import Tensor
 from alma.data import DataOptions, Samples, open_samples
 from alma.data.data_options import WINDOW_LAYOUTS
 from alma.data.sources import is_path
+from alma.data.table.from_arrays import as_table
 from alma.data.table.scan import with_column_axis
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError, first_line
+from alma.loading.calling import UnclearOutput
 from alma.loading.fit_model import accepts, fitted
 from alma.model import Autoencoder, traced
 from alma.model.feeding import has_rows
+from alma.model.scalers import Scaler
 from alma.model.tracer import Wanted
 from alma.notes import Caution, Conversion, Note
 from alma.progress import Progress, silent
@@ -36,6 +39,10 @@ def samples_for(
             reading.refuse(
                 "a model with an argument for each input, if some may be skipped", "limit"
             )
+    if model.hints.forecast and reading.window:
+        reading = replace(reading, window=reading.window + 1)  # for the row that it predicts
+    if model.about.scaler and not isinstance(data, Samples):
+        data, reading = _for_scaler(model.about.scaler, data, reading)
     if is_table(data):
         table = replace(open_samples(data, reading, progress), layout=reading.layout)
         return _as_accepted(model, table, reading)
@@ -59,6 +66,21 @@ def samples_for(
     return samples
 
 
+def _for_scaler(scaler: Scaler, data: Any, reading: DataOptions) -> tuple[Any, DataOptions]:
+    """Return the data as a table, and the options that scale it."""
+    columns, window = reading.columns, reading.window
+    if not is_table(data):
+        data, length = as_table(data, scaler.names, len(scaler.mean))
+        if length:
+            reading.refuse("an array of windows", "window")
+            window = length
+        columns = data.column_names if columns is None else columns
+    elif columns is None and scaler.names:
+        columns = list(scaler.names)
+    scaling = scaler.mean, scaler.std
+    return data, replace(reading, columns=columns, window=window, scaling=scaling)
+
+
 def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
     forms = [samples, samples.with_channels(4 - samples.shape[0])]
     if samples.with_alpha:
@@ -79,6 +101,8 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
     for axis in (1, 0) if is_open else (samples.table.column_axis,):
         try:
             errors[axis] = _squared_error(raw, with_column_axis(samples, axis))
+        except UnclearOutput:
+            raise
         except AlmaError as refusal:
             refusals.append(refusal)
     if not errors:

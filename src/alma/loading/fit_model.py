@@ -12,7 +12,7 @@ from alma.data import Samples
 from alma.data.samples import fit
 from alma.errors import AlmaError, first_line
 from alma.loading.attempts import attempt, mixes, runs, start_alike
-from alma.loading.calling import other_ways, with_batch, with_time_first
+from alma.loading.calling import other_ways, with_batch, with_forecast, with_time_first
 from alma.loading.ranges import with_checked_range
 from alma.loading.remedies import failure
 from alma.model import Autoencoder
@@ -21,6 +21,7 @@ from alma.model.feeding import has_rows
 from alma.model.padding import least_multiple
 from alma.model.restore import borrowed, evaluating, is_unbuilt, seeded
 from alma.model.returns import NoReconstruction
+from alma.model.served import Closed, Served
 
 _TRIAL_SIDE = 64
 
@@ -42,6 +43,8 @@ def fitted(model: Autoencoder, samples: Samples, limited: bool = False) -> Autoe
     if model.hints.encoder_only:  # its decoder may take minutes
         return model
     with _borrowing(model, rows):
+        if model.hints.forecast and model.hints.row is None:
+            model = with_forecast(model, samples, rows)
         given, output = model, attempt(model, rows, indices)
         if isinstance(output, Exception):
             model = next(other_ways(model, samples, rows, output), model)
@@ -54,7 +57,18 @@ def fitted(model: Autoencoder, samples: Samples, limited: bool = False) -> Autoe
             assert isinstance(output, Tensor)
         if model.hints.batch is None and not _takes_one(model, rows, indices, output):
             model = with_batch(model, "several" if runs(model, rows, 3) else 2)
-        return with_checked_range(model, samples, indices, output)
+        model = with_checked_range(model, samples, indices, output)
+        return _with_checked_form(model, samples) if model.is_served else model
+
+
+def _with_checked_form(model: Autoencoder, samples: Samples) -> Autoencoder:
+    """Compare the model's PyTorch form with what is served, on inputs as it really gets them."""
+    assert isinstance(model.module, Served)
+    checked = model.module.checked(model.as_it_reads(samples.probe()))
+    names: dict[str, Any] = {"latent": None, "layers": None, "surrogates": None}
+    changed = model.changed(checked.module, **names if isinstance(checked.module, Closed) else {})
+    warnings = (*model.about.warnings, *checked.warnings)
+    return changed.described(*checked.notes, warnings=warnings)
 
 
 def accepts(model: Autoencoder, samples: Samples) -> bool:

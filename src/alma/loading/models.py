@@ -13,11 +13,13 @@ from torch import nn
 from alma.auditing.store.contents import RUN_FILE
 from alma.auditing.store.run_store import RunStore
 from alma.defence.defended import Defended, is_defence_folder, restore
+from alma.deployed.fitted_detectors import behind_scalers, from_pyod, is_of, steps_of
+from alma.deployed.model_files import read_deployed
 from alma.errors import AlmaError
 from alma.loading import adapters
 from alma.loading.factories import build_from_factory, files_run_by, names_a_factory
 from alma.model import Autoencoder
-from alma.model.assembly import innermost
+from alma.model.assembly import NotAModel, innermost
 from alma.model.fingerprints import weights_digest
 from alma.model.hints import Hints, plain_names
 from alma.model.restore import one_at_a_time
@@ -43,8 +45,9 @@ def load(
 
     Args:
         source: `file.py:factory` or `package.module:factory`; a folder from `alma train` or
-            `alma defend`; a β-VAE, TC-VAE, NVAE or DiffAE checkpoint; or a Hugging Face folder or
-            name, as in owner/model, owner/model/subfolder or owner/model@revision.
+            `alma defend`; an ONNX, Keras or TFLite file; a β-VAE, TC-VAE, NVAE or DiffAE
+            checkpoint; or a Hugging Face folder or name, as in
+            owner/model, owner/model/subfolder or owner/model@revision.
         weights: A checkpoint to load into the model that a factory builds.
         base: For a defence, its base model. The default is the checkpoint that its folder names.
         run_code: Let a defence's folder have the `file.py:factory` that it names run. That file is
@@ -88,7 +91,7 @@ def _load(
         return defended.described(source={"source": text}, files=files, working_folder=Path.cwd())
     if base is not None:
         raise AlmaError(f"{text} is not a folder from `alma defend`. Leave out --base.")
-    keywords = {field.name for field in fields(Hints)} | {"arguments"}
+    keywords = {field.name for field in fields(Hints)} | {"arguments", "scaler"}
     hints = {name: options.pop(name) for name in keywords & options.keys()}
     if weights is not None and not names_a_factory(text):
         raise AlmaError(f"{text} brings its own weights. Use --weights only with file.py:factory.")
@@ -107,7 +110,7 @@ def _load(
     if path.is_file() or (
         path.is_dir() and not ("subfolder" in options or _is_foreign_folder(path))
     ):
-        model = _from_checkpoint(path, options)
+        model = _from_file(path, options)
     elif unknown := [k for k in options if names_a_factory(text) or k not in adapters.OPTIONS]:
         raise AlmaError(f"{text} has no option {unknown[0]!r}. Leave it out.")
     elif names_a_factory(text):
@@ -119,24 +122,27 @@ def _load(
         model = adapters.load_pretrained(text, **options)
     call = {"source": text, "weights": weights and os.fspath(weights), **options}
     model.described(working_folder=Path.cwd())
+    used += model.about.files
     model.described(source=call, files=used, loaded=weights_digest(model.module.state_dict()))
     return _with_hints(model, hints).eval()
 
 
-def _from_checkpoint(path: Path, options: dict[str, Any]) -> Autoencoder:
+def _from_file(path: Path, options: dict[str, Any]) -> Autoencoder:
+    model = read_deployed(path) if path.is_file() else None
     try:
-        return wrap(read_model(path, **options))
+        if model is None:
+            return wrap(read_model(path, **options))
     except UnknownWeights as error:
-        if (vae := adapters.read_vae(error.weights, path)) is None:
+        if (model := adapters.read_vae(error.weights, path)) is None:
             raise
     if options:
         raise AlmaError(f"{path} has no option {next(iter(options))!r}. Leave it out.")
-    return vae
+    return model
 
 
 def _with_hints(model: Autoencoder, hints: dict[str, Any]) -> Autoencoder:
     """Apply hints, which may name layers as the model does, without the prefix of its adapter."""
-    known = dict(model.module.named_modules())
+    known, scaler = dict(model.module.named_modules()), hints.pop("scaler", None)
     prefixes = ["", *(f"{name}." for name, _ in list(model.module.named_children())[:1])]
     if not type(model.module).__module__.startswith(adapters.__name__):
         prefixes = [""]
@@ -154,7 +160,8 @@ def _with_hints(model: Autoencoder, hints: dict[str, Any]) -> Autoencoder:
     # A range is given in place of a normalisation that was only guessed.
     if "value_range" in hints and model.about.units == "guessed":
         hints = {"mean": None, "std": None} | hints
-    return model.changed(**hints) if hints else model
+    changed = model.changed(**hints) if hints else model
+    return behind_scalers(changed, [scaler]) if scaler is not None else changed
 
 
 def _announce(factory: str, folders: tuple[Path, ...], run_code: bool) -> None:
@@ -197,19 +204,30 @@ def _is_foreign_folder(path: Path) -> bool:
 
 def _from_factory(text: str, weights: str | os.PathLike[str] | None) -> Autoencoder:
     built = build_from_factory(text)
-    if isinstance(built, tuple | list) and len(built) == 2:
+    if isinstance(built, tuple | list) and len(built) == 2 and len(steps_of(built)) == 1:
         built = Autoencoder(*built)
     if isinstance(built, torch.export.ExportedProgram):
         built = built.module()
     if not isinstance(built, nn.Module):
-        raise AlmaError(f"{text} gives a {type(built).__name__}. It must return a torch.nn.Module.")
+        try:
+            built = wrap(built)
+        except NotAModel:
+            raise AlmaError(
+                f"{text} gives a {type(built).__name__}. It must return a torch.nn.Module, a "
+                "function of a batch, or a fitted detector."
+            ) from None
     if weights is not None:
         module = built.module if isinstance(built, Autoencoder) else built
         load_weights(module, Path(weights).expanduser())
     return wrap(built)
 
 
-def wrap(model: nn.Module) -> Autoencoder:
+def wrap(model: Any) -> Autoencoder:
+    *scalers, model = steps_of(model)
+    if scalers:
+        return behind_scalers(wrap(model), scalers)
+    if is_of("pyod", model, "BaseDetector"):
+        return from_pyod(model)
     inner = innermost(model)
     if isinstance(inner, nn.Module) and any(weight.is_meta for weight in inner.parameters()):
         raise AlmaError("The model is on the meta device, with no weights. Load them (--weights).")

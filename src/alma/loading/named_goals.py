@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from alma.errors import AlmaError
+from alma.errors import AlmaError, choose
 from alma.loading.factories import find, names_a_factory
-from alma.problem.goals.alarms import FalseAlarm, Hide
+from alma.problem.goals.alarms import ERRORS, Alarm, FalseAlarm, Hide
 from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.damage import Damage
 from alma.problem.goals.function import Function
@@ -35,6 +35,8 @@ _WITH_VALUE: dict[str, Callable[[Any], Goal]] = {
 class Question:
     goal: Annotated[Any, f"What the attacker wants: {_FORMS}."] = None
     threshold: Annotated[float | None, "Count the inputs whose score crosses this."] = None
+    error: Annotated[str | None, "A detector's error: mse, the default, mae, l2 or max."] = None
+    normal: Annotated[Any, "Normal data, for a threshold at its quantile, as in hide:q0.99."] = None
 
     def as_goal(self) -> Goal:
         goal, threshold = self.goal, checked_threshold(self.threshold)
@@ -43,12 +45,37 @@ class Question:
         if isinstance(goal, type) or not (isinstance(goal, Goal) or callable(goal)):
             raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
         goal = goal if isinstance(goal, Goal) else Function(goal)
+        goal = self._with_error(goal)
         if threshold in (None, goal.threshold):
             return goal
+        if self.normal is not None:
+            raise AlmaError(
+                "The threshold is a quantile of the normal data already. Give only one."
+            )
         if goal.threshold is not None:
             raise AlmaError(f"The goal's threshold is {goal.threshold:g} already. Give only one.")
         goal = copy.copy(goal)
         goal.threshold = threshold
+        return goal
+
+    def _with_error(self, goal: Goal) -> Goal:
+        """Apply and check the options that only a detector's goals have."""
+        if not isinstance(goal, Alarm):
+            if self.error is not None or self.normal is not None:
+                raise AlmaError("--error and --normal belong to hide and false-alarm. Omit them.")
+            return goal
+        if (goal.quantile is None) != (self.normal is None):
+            raise AlmaError(
+                f"A quantile and normal data go together. Give --goal {goal.name}:q0.99 and "
+                "--normal DATA, or neither."
+            )
+        if self.error is None:
+            return goal
+        if goal.error not in (None, self.error):
+            raise AlmaError("The goal has an error of its own already. Give only one.")
+        choose("error", self.error, ERRORS)
+        goal = copy.copy(goal)
+        goal.error = self.error
         return goal
 
 
@@ -69,4 +96,6 @@ def as_keywords(goal: Any) -> dict[str, Any]:
     if not isinstance(goal, Goal) or BUILT_IN.get(goal.name) is not type(goal):
         return {}
     given = {name: value for name, value in vars(goal).items() if value is not None}
-    return {"goal": goal.name, **given} if given.keys() <= {"threshold"} else {}
+    if given.keys() <= {"threshold", "error"} and not callable(given.get("error")):
+        return {"goal": goal.name, **given}
+    return {}

@@ -29,8 +29,8 @@ _NEGLIGIBLE = 0.5 / 255
 def with_checked_range(
     model: Autoencoder, samples: Samples, indices: Sequence[int], output: Tensor
 ) -> Autoencoder:
-    """Return a borrowed model in its best range, or with a warning. `output` is of `indices`."""
-    if model.value_range is None or model.about.units == "known":
+    """Return the model in its best range, or with a warning. `output` is of `indices`."""
+    if model.value_range is None or model.about.units == "known" or model.hints.returns_score:
         return model
     rows = samples.take(indices)
     own = _error(output, rows)

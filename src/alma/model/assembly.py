@@ -10,10 +10,15 @@ from torch import Tensor, nn
 
 from alma.errors import AlmaError
 from alma.model.returns import first_tensor
+from alma.model.served import Closed, Served
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Lightning's base class has a forward that only says that there is none.
 _PLACEHOLDERS = ("_forward_unimplemented", "LightningModule.forward")
+
+
+class NotAModel(AlmaError):
+    pass
 
 
 class Pair(nn.Sequential):
@@ -50,6 +55,11 @@ def _stages(module: nn.Module) -> list[Any]:
 def assemble(module: Any, encoder: Any, decoder: Any) -> tuple[nn.Module, str | None]:
     """Return the module to call, and a sentence for the report where that took a guess."""
     parts = [_as_module(part) for part in (module, encoder, decoder) if part is not None]
+    if len(parts) == 2 and any(isinstance(part, Served) for part in parts):
+        raise AlmaError(
+            "Both halves must be PyTorch modules. Give others as one function: "
+            "alma.Autoencoder(lambda x: decoder(encoder(x)))."
+        )
     if len(parts) == 2 and decoder is not None:
         return Pair(OrderedDict(encoder=parts[0], decoder=parts[1])), None
     if len(parts) != 1 or module is None:
@@ -76,9 +86,11 @@ def _as_module(part: Any) -> nn.Module:
         return part.module()
     if inspect.ismethod(part) and isinstance(part.__self__, nn.Module):
         return Methods(part.__self__, part.__name__)
+    if callable(part) and not isinstance(part, nn.Module | type):
+        return Closed(part)
     if not isinstance(part, nn.Module):
-        raise AlmaError(
-            f"The model is a {type(part).__name__}. Give a torch.nn.Module; "
+        raise NotAModel(
+            f"The model is a {type(part).__name__}. Give a torch.nn.Module or a function; "
             "alma.load makes one from a path or a name."
         )
     return getattr(part, "_orig_mod", part)  # what torch.compile wraps

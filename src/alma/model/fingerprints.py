@@ -21,7 +21,7 @@ from alma.rows import generator_for
 
 _NOT_THE_USERS = {"torch", "alma", *sys.stdlib_module_names}
 _PLAIN_DRAWS = frozenset({"randn", "randn_like", "normal_", "rand", "rand_like", "uniform_"})
-_LATER_HINTS = ("form", "multiple", "batch", "row")
+_LATER_HINTS = ("form", "multiple", "batch", "row", "forecast", "returns_score")
 
 
 def weights_digest(state: Mapping[str, Any]) -> str:

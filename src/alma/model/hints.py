@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from alma.errors import AlmaError
+from alma.model.scalers import Scaler
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Hints:
     multiple: int | None = None
     batch: int | Literal["several"] | None = None
     row: tuple[int, int] | None = None
+    forecast: bool = False
+    returns_score: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class About:
     units: Literal["known", "stated", "guessed"] = "stated"
     """How sure the value range is. If another range reconstructs better, a "guessed" one is
     replaced, and a "stated" one gets a warning."""
+    scaler: Scaler | None = None
+    """What the data passes before it is an input. An eps is in its units."""
+    threshold: float | None = None
+    """A detector's own, for the entry "score" of what it returns."""
+    is_detector: bool = False
+    """Whether the question is about alarms, so that one number for each input may be a score."""
 
 
 def plain_numbers(name: str, values: Any) -> tuple[float, ...] | None:

@@ -68,6 +68,8 @@ class Wanted:
     """Which of the layers to keep, if not all."""
     share: float = 1.0
     """The share of a full pass to charge to the ledger, where `trace`'s `mode` ends it early."""
+    served: bool = False
+    """Whether the output must be that of the model as it is deployed. It has no gradient."""
 
 
 class Tracer:
@@ -86,6 +88,8 @@ class Tracer:
         self.through = through
         self.indices: Sequence[int] | None = None
         """The indices in the data of the next passes' inputs, which pick their `arguments`."""
+        self.transfer_from: Tracer | None = None
+        """A similar model with a gradient, whose worst changes a search by queries tries first."""
         self.draws: list[str] = []
         """The random operations of one pass, by name."""
         self.repeatable = True
@@ -144,9 +148,9 @@ class Tracer:
     def direct(self) -> "Tracer":
         return self.behind(None)
 
-    def run(self, images: Tensor) -> tuple[Tensor, Any]:
+    def run(self, images: Tensor, served: bool = False) -> tuple[Tensor, Any]:
         self.ledger.charge(images)
-        return self.model.run(self._received(images), self.indices)
+        return self.model.run(self._received(images), self.indices, served)
 
     def trace(
         self,
@@ -179,6 +183,7 @@ class Tracer:
 
         self.ledger.charge(images, wanted.share)
         output = returned = None
+        served = wanted.served and self.model.is_served
         seen: list[Tensor] = []
         watch = wanted.watch and wanted.watch(
             self.model.module, seen, not (wanted.output or to_latent)
@@ -191,7 +196,9 @@ class Tracer:
                 suppress(EncoderFinished),
                 watch or nullcontext(),
             ):
-                output, returned = self.model.run(received, self.indices)
+                if served and (latents or layers or watch):  # which only its PyTorch form has
+                    self.model.run(received, self.indices)
+                output, returned = self.model.run(received, self.indices, served)
             if missing := [tap.name for tap in (*layers, *latents) if tap.name not in kept]:
                 raise AlmaError(
                     f"The model calls {missing[0]!r} for some inputs and not for others. Name "
@@ -204,7 +211,7 @@ class Tracer:
 
     def reconstruct(self, images: Tensor, seeds: Sequence[int]) -> Tensor:
         with torch.no_grad(), self.noise(seeds):
-            return self.run(images)[0]
+            return self.run(images, served=True)[0]
 
     def layers(self, with_decoder: bool = True) -> tuple[Tap, ...]:
         layers = self.layout.layers
@@ -230,7 +237,8 @@ class Tracer:
             more = f" and {len(layout.latents) - 4} more" if len(layout.latents) > 4 else ""
             verb = "is" if model.hints.latent else "was guessed to be"
             found.append(f"The latent {verb} the output of {names}{more}.")
-        found.append(f"It ran in evaluation mode, with {len(layout.layers)} layers tapped.")
+        if not model.is_closed:
+            found.append(f"It ran in evaluation mode, with {len(layout.layers)} layers tapped.")
         if self.random:
             found.append("It draws random numbers; clean and attacked passes share their draws.")
         if self.encoder_only:

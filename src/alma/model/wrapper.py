@@ -26,6 +26,8 @@ from alma.model.hints import (
 from alma.model.integers import FloatGradients, gradient_note, is_quantised
 from alma.model.padding import cropped, padded
 from alma.model.restore import evaluating, set_mode
+from alma.model.scalers import read_scaler
+from alma.model.served import Closed, Served
 
 __all__ = ["About", "Autoencoder", "Hints"]
 
@@ -36,8 +38,8 @@ _PIXELS = (0.0, 1.0)
 class Autoencoder(nn.Module):
     """A model that takes and returns images in [0, 1], whatever it uses inside.
 
-    Give one `module`, or an `encoder` and a `decoder`. All else is guessed where left out, and
-    reports list the guesses.
+    Give one `module`, or an `encoder` and a `decoder`. Any other function of a batch will do too,
+    and is searched by queries. All else is guessed where left out, and reports list the guesses.
 
     Args:
         value_range: The range that the model reads and writes. `None` means raw, unbounded data.
@@ -54,13 +56,16 @@ class Autoencoder(nn.Module):
             "no channel", "frame" (as a video of one frame), "channels last" or "time first".
         row: For a model that reconstructs one row of each window: the batch's axis of time, and
             that row's index, as in (1, -1).
+        forecast: The model reads all rows of a window but the last, and predicts that one.
+        returns_score: The model returns one anomaly score for each input, and no reconstruction.
+        scaler: A fitted scaler of scikit-learn, which the data passes first. eps is in its units.
         multiple: Pad height and width, or a sound's length, to multiples of this, and crop back.
         batch: The only batch size that the model takes, or "several" if it fails on one input.
     """
 
     def __init__(
         self,
-        module: nn.Module | None = None,
+        module: nn.Module | Callable[[Any], Any] | None = None,
         decoder: nn.Module | None = None,
         *,
         encoder: nn.Module | None = None,
@@ -77,10 +82,13 @@ class Autoencoder(nn.Module):
         multiple: int | None = None,
         batch: int | Literal["several"] | None = None,
         row: tuple[int, int] | None = None,
+        forecast: bool = False,
+        returns_score: bool = False,
+        scaler: Any = None,
     ) -> None:
         super().__init__()
         self.module, guess = assemble(module, encoder, decoder)
-        self.value_range = checked_range(value_range)
+        self.value_range = checked_range(value_range) if scaler is None else None
         if form is not None:
             choose("form", form, FORMS)
         require_positive("multiple", multiple)
@@ -90,12 +98,15 @@ class Autoencoder(nn.Module):
             self.value_range, plain_numbers("mean", mean), plain_numbers("std", std),
             plain_names(latent or ("encoder" if halved else None)), plain_names(layers), output,
             dict(surrogates or {}), encoder_only, form, multiple, batch, checked_row(row),
+            bool(forecast), bool(returns_score),
         )  # fmt: skip
         self.arguments = checked_arguments(arguments)
         self._quantised = is_quantised(self.module)
         notes = (guess, self._quantised and gradient_note(self.module))
         self.about = About(notes=tuple(note for note in notes if note))
         self.described(range_is_named=value_range is not _PIXELS)
+        if scaler is not None:
+            self.described(scaler=read_scaler(scaler))
         self._scale, self._shift = affine(self.hints)
         self._converts = bool((self._scale != 1).any() or (self._shift != 0).any())
         self.output_path: returns.Path | None = None
@@ -105,7 +116,23 @@ class Autoencoder(nn.Module):
     def forward(self, images: Tensor, indices: Sequence[int] | None = None) -> Tensor:
         """Reconstruct `images`, with the model in evaluation mode. See `run` for `indices`."""
         with evaluating(self.module):
-            return self.run(images, indices)[0]
+            if not isinstance(self.module, Served):
+                return self.run(images, indices)[0]
+            served = self.run(images.detach(), indices, served=True)[0]
+            if self.is_closed or not (images.requires_grad and torch.is_grad_enabled()):
+                return served
+            form = self.run(images, indices)[0]
+            return served + (form - form.detach())
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has no gradient, and can only be asked."""
+        return isinstance(self.module, Closed)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether code other than its `module`'s forward gives the figures that are reported."""
+        return isinstance(self.module, Served) and not self.is_closed
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -129,10 +156,18 @@ class Autoencoder(nn.Module):
 
     def reconstructed(self, inputs: Tensor) -> Tensor:
         """Return the part of `inputs` that the output is to match: all, or one row of a window."""
+        if self.hints.returns_score:
+            return inputs.new_zeros(len(inputs), 1)
         if self.hints.row is None:
             return inputs
         axis, index = self.hints.row
         return inputs.narrow(axis, index, 1)
+
+    def own_score(self, output: Tensor, returned: Any) -> Tensor | None:
+        """Return a detector's score for each input, if the model computes one itself."""
+        if self.hints.returns_score:
+            return output[:, 0]
+        return None if self.about.threshold is None else returned["score"].to(output)
 
     def stream_bits(self, images: Tensor) -> Tensor | None:
         """Return the length of each input's real bit stream, where the model is a real codec."""
@@ -148,42 +183,68 @@ class Autoencoder(nn.Module):
         weight = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         return (None, None) if weight is None else (weight.device, weight.dtype)
 
-    def run(self, images: Tensor, indices: Sequence[int] | None = None) -> tuple[Tensor, Any]:
+    def run(
+        self, images: Tensor, indices: Sequence[int] | None = None, served: bool = False
+    ) -> tuple[Tensor, Any]:
         """Return the reconstruction, and what the module itself returned.
 
         `indices` are the inputs' numbers in the data, which pick their `arguments`. The default
-        is the first rows.
+        is the first rows. `served` runs a `Served` model as it is deployed, with no gradient.
         """
         size = self.hints.batch
         if size == "several":
             size = max(2, len(images))
         if size is None or size == len(images):
-            return self._run(images, indices)
+            return self._run(images, indices, served)
 
         def part(rows: list[int]) -> tuple[Tensor, Any]:
-            return self._run(images[rows], indices and [indices[row] for row in rows])
+            return self._run(images[rows], indices and [indices[row] for row in rows], served)
 
         return in_batches(part, len(images), size)
 
-    def _run(self, images: Tensor, indices: Sequence[int] | None) -> tuple[Tensor, Any]:
-        whole = padded(images, self.hints.multiple) if self.hints.multiple else images
-        given, form = whole, FORMS.get(self.hints.form or "")
-        if self._converts:
-            scale, shift = self._conversion(images)
-            given = whole * scale + shift
-        target = self.reconstructed(given)
+    def _run(
+        self, images: Tensor, indices: Sequence[int] | None, served: bool
+    ) -> tuple[Tensor, Any]:
+        form = FORMS.get(self.hints.form or "")
+        whole = self._in_its_units(images)
+        given, target = self._arranged(whole), self.reconstructed(whole)
         shape = target.shape
-        if form:
-            given, target = form.apply(given), form.apply(target)
-        given = self._as_given(given)
-        returned = self._call(given, arguments_for(self.arguments, indices, given, len(images)))
+        arguments = arguments_for(self.arguments, indices, given, len(images))
+        returned = self._call(given, arguments, served)
+        if self.hints.returns_score:
+            return self._pick(returned, target).reshape(shape).to(images), returned
+        target = form.apply(target) if form else target
         output = self._pick(returned, target).reshape(target.shape)
         output = (form.undo(output) if form else output).reshape(shape)
         output = cropped(output, self.reconstructed(images).shape).to(images)
-        return (output - shift) / scale if self._converts else output, returned
+        if self._converts:
+            scale, shift = self._conversion(images)
+            output = (output - shift) / scale
+        return output, returned
 
-    def _call(self, given: Tensor, arguments: dict[str, Any]) -> Any:
+    def as_it_reads(self, images: Tensor) -> Tensor:
+        """Return what the module itself is given for `images`."""
+        return self._arranged(self._in_its_units(images))
+
+    def _in_its_units(self, images: Tensor) -> Tensor:
+        whole = padded(images, self.hints.multiple) if self.hints.multiple else images
+        if not self._converts:
+            return whole
+        scale, shift = self._conversion(images)
+        return whole * scale + shift
+
+    def _arranged(self, given: Tensor) -> Tensor:
+        if self.hints.forecast and self.hints.row:
+            axis = self.hints.row[0]
+            given = given.narrow(axis, 0, given.shape[axis] - 1)
+        if self.hints.form:
+            given = FORMS[self.hints.form].apply(given)
+        return self._as_given(given)
+
+    def _call(self, given: Tensor, arguments: dict[str, Any], served: bool) -> Any:
         try:
+            if served and isinstance(self.module, Served):
+                return self.module.served(given.detach())
             with FloatGradients() if self._quantised and given.requires_grad else nullcontext():
                 # A copy, because some models normalise their input in place.
                 return self.module(given.clone(), **arguments)

@@ -89,7 +89,7 @@ class Problem:
         noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
         region = self.threat.around(inputs, indices)
         noisy = self.threat.apply(inputs, indices, region.at_full_budget(noise))
-        goal, wanted = self.goal, replace(self.goal.wanted, output=True)
+        goal, wanted = self.goal, replace(self.goal.wanted, output=True, served=True)
         drawn = []
         for draw in reversed(range(draws if self.tracer.random else 1)):  # the first is shown
             seeds = [derive_seed(seed, "score", i, draw) for i in indices if self.tracer.random]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from alma.model.served import Served
 from alma.problem.goals.alarms import FalseAlarm, Hide
 from alma.problem.goals.damage import Damage
 from alma.problem.problem import Problem
@@ -111,6 +112,18 @@ class Prover:
 
 def _require_provable(problem: Problem) -> None:
     goal, threat, tracer = problem.goal, problem.threat, problem.tracer
+    model = tracer.model
+    if model.is_closed:
+        raise refusal("the model can only be asked, and has no graph", "Give its float export.")
+    if isinstance(model.module, Served) and not model.module.is_exact:
+        raise refusal("the model rounds to integers", "Give its float export.")
+    if model.hints.returns_score or (
+        model.about.threshold is not None and not isinstance(goal, Damage)
+    ):
+        raise refusal(
+            "the score is the model's own",
+            "Give the autoencoder alone, with its threshold as a mean squared error.",
+        )
     if type(goal) not in (Hide, FalseAlarm, Damage):
         raise refusal(
             f"the goal is {type(goal).__name__}",
@@ -119,7 +132,7 @@ def _require_provable(problem: Problem) -> None:
     if goal.threshold is None:
         raise refusal("the goal has no threshold", "Give one: Damage(threshold=2), or --threshold.")
     if getattr(goal, "error", None) is not None:
-        raise refusal("the goal has an error function of its own", "Use the mean squared error.")
+        raise refusal("the goal has another error", "Use the mean squared error.")
     if type(threat) is not Threat:
         raise refusal(
             f"the threat is {type(threat).__name__}",

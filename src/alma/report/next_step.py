@@ -19,7 +19,8 @@ FOR_DEFEND = (
     *("weights", "base", "run_code", "value_range", "mean", "std", "latent", "output", "option"),
     *("size", "channels", "layout", "skip_unreadable", "columns", "window", "pixel_range"),
     *("sample_rate", "norm", "tolerance", "bounds", "increment", "max_changed", "column_axis"),
-    *("through", "goal", "threshold", "crops", "device", "decimal"),
+    *("through", "goal", "threshold", "crops", "device", "decimal", "error", "normal"),
+    "forecast",
 )
 _STANDARD, _THOROUGH = 300, 1200
 """From so many steps on, a search is as long as these efforts."""

@@ -13,6 +13,7 @@ from alma.gradients.trials import input_gradient
 from alma.model import Trace, Wanted
 from alma.model.execution import Execution
 from alma.model.memory import recomputed
+from alma.model.served import Served
 from alma.problem.goals.goal import Clean
 from alma.problem.problem import Problem
 from alma.problem.threats.region import Region
@@ -78,12 +79,17 @@ class PerInput:
         """Whether the model samples. Each gradient then uses fresh noise, so its pass gives no gain
         that could be compared with another's."""
         self.stops = self.problem.stops and not self.noisy
+        module = self.problem.tracer.model.module
+        self._is_inexact = isinstance(module, Served) and not module.is_exact
+        """Whether only the model as it is served can say which of two points is worse."""
         self._kept: dict[tuple[Wanted, object], Clean] = {}
 
     @property
     def costs(self) -> StepCosts:
         # Each new draw needs a clean pass of its own.
-        return StepCosts(1.5, self.judging_draws / 2) if self.noisy else StepCosts(1, 0.5)
+        if self.noisy:
+            return StepCosts(1.5, self.judging_draws / 2)
+        return StepCosts(1.5 if self._is_inexact else 1, 0.5)
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False
@@ -109,11 +115,15 @@ class PerInput:
         scored = wanted.output or loss.wanted == own or not (own.output or own.watch)
         if self.noisy or coarse or (loss.repairs and relaxation.softness) or not scored:
             return None, gradient
+        if self._is_inexact:
+            return self._if_legal(delta, self.judge(delta)), gradient
         return self._if_legal(delta, self._gain(trace, clean)), gradient
 
     @torch.no_grad()
     def judge(self, delta: Tensor) -> Tensor:
         gains, wanted = [], self.problem.goal.wanted
+        if self._is_inexact:
+            wanted = replace(wanted, served=True)
         for draw in range(self.judging_draws if self.noisy else 1):
             clean = self._clean(wanted, ("judge", draw), keep=True)
             reading = self.problem.reading(wanted, clean)

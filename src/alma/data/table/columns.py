@@ -44,6 +44,21 @@ class Columns:
         }
         return cls(names, **plain | given, notes=tuple(notes))
 
+    def with_scaling(self, mean: np.ndarray, std: np.ndarray) -> "Columns":
+        """Take the scaling of a model's own scaler."""
+        if len(self.names) != len(mean):
+            raise AlmaError(
+                f"The model's scaler has {len(mean)} columns, and the data {len(self.names)}: "
+                f"{listed(self.names)}. Name the model's with --columns, in its own order."
+            )
+        is_given = (self.mean != 0).any() or (self.std != 1).any()
+        if is_given and not np.allclose([self.mean, self.std], [mean, std], rtol=1e-4, atol=0):
+            raise AlmaError(
+                "The model brings its own scaler, and --columns gives another. Remove mean and std "
+                "from that file."
+            )
+        return replace(self, mean=mean, std=std)
+
     def scaled(self, values: np.ndarray) -> np.ndarray:
         """Return what the model gets for these values, whose last axis is the columns."""
         with np.errstate(over="ignore", invalid="ignore"):

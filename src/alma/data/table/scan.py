@@ -30,6 +30,8 @@ def open_table(source: Any, reading: DataOptions) -> Samples:
     if first is None:
         raise AlmaError(f"{sheet.what} has a header and no rows. Give at least one row.")
     columns = columns or _numeric_columns(sheet, first.cells)
+    if reading.scaling:
+        columns = columns.with_scaling(*reading.scaling)
     scan = _Scan(sheet, columns, reading, first)
     for block, following in itertools.pairwise(itertools.chain(sheet.blocks(), [None])):
         assert block is not None

@@ -12,6 +12,8 @@ from alma.data.table.text_tables import PACKINGS, SUFFIXES, open_text
 from alma.data.table.typed_tables import (
     ARROW_FORMATS,
     WORKBOOKS,
+    is_arrow,
+    open_arrow,
     open_frame,
     open_parts,
     open_workbook,
@@ -24,7 +26,7 @@ _TEXT = (*SUFFIXES, *(text + packing for text in SUFFIXES for packing in PACKING
 def is_table(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
-        return pandas is not None and isinstance(source, pandas.DataFrame)
+        return is_arrow(source) or (pandas is not None and isinstance(source, pandas.DataFrame))
     path, _ = _with_worksheet(source)
     if path.is_dir():
         return _holds_only_parts(path)
@@ -34,7 +36,7 @@ def is_table(source: Any) -> bool:
 def open_sheet(source: Any, expected: Collection[str] = ()) -> Sheet:
     """Open a path or a DataFrame. Names that are `expected` help to find the header."""
     if not isinstance(source, str | os.PathLike):
-        return open_frame(source)
+        return open_arrow(source) if is_arrow(source) else open_frame(source)
     path, worksheet = _with_worksheet(source)
     if path.is_dir() and _holds_only_parts(path):
         files, notes = list_folder(path)

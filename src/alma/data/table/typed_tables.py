@@ -70,6 +70,18 @@ def _opened(path: Path, rows: int) -> Iterator[tuple[Any, Iterable[Any]]]:
             yield file.schema_arrow, file.iter_batches(rows, use_threads=False)
 
 
+def is_arrow(source: Any) -> bool:
+    return isinstance(source, pa.Table)
+
+
+def open_arrow(table: Any) -> Sheet:
+    typed = [place for place, kind in enumerate(table.schema.types) if _is_numeric(kind)]
+    sheet = Sheet("The data", list(table.column_names), typed=typed)
+    batches = list(filter(len, table.to_batches(sheet.rows_a_block)))
+    sheet.blocks = lambda: (_block(batch.columns) for batch in batches)
+    return sheet
+
+
 def open_frame(frame: Any) -> Sheet:
     counted = frame.index.name is None and np.array_equal(frame.index, np.arange(len(frame)))
     index = [] if counted else ["" if name is None else str(name) for name in frame.index.names]

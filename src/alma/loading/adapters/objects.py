@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from alma.loading.adapters import audio_codecs, diffusers_vaes, image_codecs, masked
+from alma.loading.adapters import audio_codecs, diffusers_vaes, image_codecs, masked, pythae_models
 from alma.loading.adapters.classes import autoencoder_class, library_class
 from alma.model import Autoencoder
 
@@ -15,4 +15,6 @@ def adapt(module: nn.Module) -> Autoencoder | None:
         return masked.wrap(module)
     if autoencoder_class(type(module), "transformers") and audio_codecs.rate_of(module.config):
         return audio_codecs.wrap(module)
+    if library_class(module, "pythae", ("BaseAE",)):
+        return pythae_models.wrap(module)
     return image_codecs.adapt(module)

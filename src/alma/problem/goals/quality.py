@@ -31,5 +31,6 @@ class Quality(Goal):
         return self
 
     def score(self, attacked: Trace, clean: Clean) -> Tensor:
-        error = row_mean((attacked.output - clean.input).square())
+        original = clean.tracer.model.reconstructed(clean.input)
+        error = row_mean((attacked.output - original).square())
         return -10 * error.clamp(min=_LEAST_ERROR).log10()

@@ -61,7 +61,7 @@ class Rate(Goal):
     def details(self, attacked: Trace, clean: Clean) -> dict[str, Tensor]:
         passes, model = {"real_score": attacked, "real_clean_score": clean}, clean.tracer.model
         bits = {name: model.stream_bits(trace.received) for name, trace in passes.items()}
-        pixels = math.prod(clean.input.shape[2:])
+        pixels = math.prod(clean.input.shape[2:] or clean.input.shape[1:])
         return {name: count / pixels for name, count in bits.items() if count is not None}
 
     def _parts(self, trace: Trace) -> list[Tensor]:
