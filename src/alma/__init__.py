@@ -17,6 +17,7 @@ __all__ = [
     "goals",
     "load",
     "prove",
+    "replay",
     "threats",
 ]
 
@@ -30,6 +31,7 @@ _HOMES = {
     "defend": "alma.api.defending",
     "load": "alma.loading.models",
     "prove": "alma.api.proving",
+    "replay": "alma.api.replaying",
 }
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from alma.api.defending import defend
     from alma.api.measuring import attack, audit, conditioning
     from alma.api.proving import prove
+    from alma.api.replaying import replay
     from alma.loading.models import load
     from alma.model import Autoencoder
 else:  # hidden from type checkers, which would otherwise accept any name

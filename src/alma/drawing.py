@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Panel:
     caption: str
     source: str
+    of_output: bool = False
 
 
 def data_uri(content: bytes, kind: str, medium: str = "image") -> str:

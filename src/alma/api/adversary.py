@@ -17,6 +17,7 @@ from alma.defence.plan import LIMITS
 from alma.errors import AlmaError, require_positive
 from alma.loading.models import wrap
 from alma.model.restore import borrowed, is_unbuilt, one_at_a_time
+from alma.model.served import require_trainable
 from alma.option_groups import takes
 from alma.problem.goals.goal import Goal
 from alma.problem.threats.eps import DEFAULT_EPS, parse_number
@@ -53,6 +54,7 @@ class Adversary:
             steps,
             seed,
         )
+        require_trainable(self._model.module)
         self._options = {**options, "goal": goal}
         parallel = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         self._group = next((m.process_group for m in parallel), None)

@@ -20,6 +20,7 @@ from alma.loading.models import wrap
 from alma.loading.named_goals import Question
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
 from alma.loading.thresholds import at_quantile
+from alma.loading.transfer import Transfer
 from alma.model.feeding import has_rows
 from alma.notes import Conversion
 from alma.option_groups import pick
@@ -80,6 +81,7 @@ def job_for(
         call,
         goal,
         proving=proving,
+        transfer_from=pick(Transfer, options).source_for(wrapped, samples),
         begun=begun,
     )
     if type(goal).fitted is not Goal.fitted:
@@ -114,8 +116,9 @@ def _normal_samples(job: Job, data: Any, reading: DataOptions) -> Samples:
 
 
 def require_one_budget(options: Mapping[str, Any]) -> None:
-    if options.get("time") is not None and options.get("steps") is not None:
-        raise AlmaError("time and steps both decide how long the work is. Give one of them.")
+    for name in ("steps", "queries"):
+        if options.get("time") is not None and options.get(name) is not None:
+            raise AlmaError(f"time and {name} both decide how long the work is. Give one of them.")
 
 
 def cautions(job: Job) -> list[str]:

@@ -51,10 +51,13 @@ class Splits(TypedDict, total=False):
     tighten: bool
 
 
-class _Searching(Data, Limits, total=False):
+class ReplayKeywords(Data, Limits, total=False):
     threshold: float | None
     error: Literal["mse", "mae", "l2", "max"] | None
     normal: Any
+
+
+class _Searching(ReplayKeywords, total=False):
     effort: Effort
     steps: int | None
     seed: int
@@ -70,6 +73,8 @@ class AttackKeywords(_Searching, Kappa, total=False):
     distance: Literal["l2", "wasserstein", "skl", "cosine"]
     universal: bool
     time: str | float | None
+    queries: int | None
+    transfer_from: Any
     optimizer: Literal["sign", "adam", "momentum", "lbfgs"]
     repairs: bool
     encoder_only: bool

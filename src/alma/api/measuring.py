@@ -17,6 +17,7 @@ from alma.auditing.attack_run import run_attack
 from alma.auditing.audit_run import Audit, run_audit
 from alma.data import DataOptions
 from alma.loading.named_goals import Question
+from alma.loading.transfer import Transfer
 from alma.model.restore import one_at_a_time
 from alma.option_groups import takes
 from alma.paper.conditioning.measured import Conditioning
@@ -30,6 +31,7 @@ from alma.search.settings import Settings
 
 @one_at_a_time()
 @takes(DataOptions, *DATA_KEYWORDS)
+@takes(Transfer)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold", "error", "normal")
@@ -88,6 +90,7 @@ def conditioning(
 
 @one_at_a_time()
 @takes(DataOptions, *DATA_KEYWORDS)
+@takes(Transfer)
 @takes(Settings)
 @takes(Threat)
 @takes(Question, "threshold", "error", "normal")

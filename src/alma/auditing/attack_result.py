@@ -15,6 +15,7 @@ class AttackResult:
     """
 
     adversarial: Tensor
+    """For a model that brings its scaler: in the data's own units, as float64."""
     perturbation: Tensor
     damage: Tensor
     """‖Y(x_adv) − Y(x)‖₂, measured in full precision on the untouched model."""
@@ -43,6 +44,8 @@ class AttackResult:
     """Each row's file, or its rows in a table."""
     data_notes: tuple[str, ...] = ()
     """What was done to the data on the way in."""
+    queries: int | None = None
+    """For a search by queries: how many it spent, on all the inputs."""
 
     @property
     def mean_damage(self) -> float:

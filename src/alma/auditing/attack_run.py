@@ -19,7 +19,7 @@ from alma.search.batch import Batch
 from alma.search.checks import MIXES_ROWS
 from alma.search.outcome import Outcome
 from alma.search.record import Record
-from alma.search.search import Found
+from alma.search.searcher import Found
 
 
 def run_attack(job: Job, progress: Progress) -> tuple[AttackResult, list[str]]:
@@ -61,6 +61,16 @@ def _outcomes(
             yield last
 
 
+def _as_given(attack: Attack, attacked: Any) -> Any:
+    """Undo the model's own scaler, so that the user's pipeline can be given these inputs."""
+    table = attack.samples.table
+    if table is None or attack.problem.tracer.model.about.scaler is None:
+        return attacked
+    columns_last = attacked.double().movedim(table.column_axis + 1, -1)
+    values = columns_last * table.std.to(attacked.device) + table.mean.to(attacked.device)
+    return values.movedim(-1, table.column_axis + 1)
+
+
 def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str]) -> AttackResult:
     home, goal = attack.samples.device, attack.problem.goal
     parts, attacked, changes = [], [], []
@@ -84,7 +94,7 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         delta, record = attack.shared.delta.to(home), attack.shared.record
         perturbation = attack.problem.threat.apply(torch.zeros_like(delta), None, delta)
     return AttackResult(
-        adversarial=stacked(attacked),
+        adversarial=_as_given(attack, stacked(attacked)),
         perturbation=perturbation,
         damage=scores.damage,
         noise_damage=scores.noise_damage,
@@ -101,4 +111,5 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         win_rate=scores.win_rate,
         names=tuple(map(attack.samples.name, scores.index.tolist())),
         data_notes=tuple(notes),
+        queries=record.queries if attack.by_queries else None,
     )

@@ -59,6 +59,11 @@ class Audit:
         self.summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
 
     @property
+    def folder(self) -> Path:
+        """Where it is stored. Without `out`, that is a temporary folder."""
+        return self._store.folder
+
+    @property
     def results(self) -> tuple[BudgetResult, ...]:
         """One entry for each eps."""
         return self.summary.results

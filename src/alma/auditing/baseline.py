@@ -1,5 +1,6 @@
 """Set an audit beside an earlier one that asked the same question of the same inputs."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from alma.auditing.intervals import paired_change
-from alma.auditing.job import DEFAULTS, PROVED_NETWORK, RULE, Job
+from alma.auditing.job import DEFAULTS, PROVED_NETWORK, RULE, TRANSFER, Job
 from alma.auditing.listing import squared_errors
 from alma.auditing.rulings import Baseline, Change
 from alma.auditing.store import contents, files
@@ -29,6 +30,7 @@ _MAY_DIFFER = {
     "model",
     PROVED_NETWORK,
     RULE,
+    TRANSFER,
     "eps",
     "choice of PNG export",
     "seed",
@@ -71,6 +73,21 @@ class Finished:
         """Return the steps and the sample that a run must take over, to be compared with this."""
         steps, images = _question(self.identity)["steps"], self.summary.headline.images
         return self.summary.plan or TimePlan(steps, images, images)
+
+    def digest(self) -> str:
+        """Return what tells this run's changes from another's."""
+        found = hashlib.sha256()
+        for result in self.summary.results:
+            for _, changes in self.shards(result.eps).in_order():
+                found.update(changes.contiguous().numpy().tobytes())
+        return found.hexdigest()
+
+    def require_a_search(self) -> None:
+        if self.summary.is_replay:
+            raise AlmaError(
+                f"{self.store.folder} is a replay, which says nothing of its model's worst case. "
+                "Give the folder of an audit."
+            )
 
     def number_of(self, eps: float) -> int | None:
         alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
@@ -129,6 +146,7 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
     if out is not None and folder.resolve() == out.resolve():
         raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
     earlier = Finished.open(folder)
+    earlier.require_a_search()
     has_own_steps = job.settings.steps or job.settings.effort != Settings.effort
     if job.settings.time or (earlier.summary.plan and not has_own_steps):
         job = replace(job, plan=earlier.plan())
@@ -172,6 +190,8 @@ def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) 
     if not job.threats[0].smallest:  # which stops each input at the threshold
         scores = [side.score for side in pair]
         yield _change(f"mean {goal.quantity}", goal.unit, eps, scores, goal.sign)
+    if job.model.hints.returns_score:
+        return
     errors = [squared_errors(job, side.index, side.clean_error) for side in pair]
     if job.samples.bounded:
         yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)

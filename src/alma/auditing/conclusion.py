@@ -63,10 +63,16 @@ def conclude_unfinished(job: Job, attack: Attack, shards: Shards, why: str) -> B
     )
 
 
+def conclude_replay(job: Job, attack: Attack, shards: Shards) -> BudgetResult:
+    result = _figures(job, attack, shards, shards.scores())
+    note = "A replay follows no layers. An audit of this model does."
+    return replace(result, steps=None, queries=None, query_budget=None, blame_note=note)
+
+
 def _figures(job: Job, attack: Attack, shards: Shards, scores: Scores) -> BudgetResult:
     def decibels(lengths: Tensor) -> float | None:
         error = float(squared_errors(job, scores.index, lengths).mean())
-        return psnr(error) if job.samples.bounded else None
+        return psnr(error) if job.has_psnr else None
 
     result = BudgetResult(
         eps=attack.problem.threat.eps,
@@ -93,6 +99,9 @@ def _figures(job: Job, attack: Attack, shards: Shards, scores: Scores) -> Budget
         mean_clean_ssim=_mean(scores.clean_ssim),
         mean_png_damage=_mean(scores.png_damage),
     )
+    if attack.by_queries:
+        queries, most = shards.record().queries, attack.settings.query_budget
+        result = replace(result, queries=queries, query_budget=most)
     return _with_counts(result, job.goal, scores)
 
 

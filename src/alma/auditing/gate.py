@@ -50,9 +50,9 @@ class Gate:
     def check(self, job: Job) -> None:
         """Refuse a limit that means nothing for this goal or this data."""
         goal, most = job.goal, self.fail_above
-        if self.min_psnr is not None and not job.samples.bounded:
+        if self.min_psnr is not None and not job.has_psnr:
             raise AlmaError(
-                "--min-psnr needs values from 0 to 1, and this data is raw. To gate on clean "
+                "--min-psnr needs reconstructions of values from 0 to 1. To gate on clean "
                 "quality, give --baseline RUN --fail-worse 0.05 in its place."
             )
         if self.min_proved is not None and not job.proving.prove:

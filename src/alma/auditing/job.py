@@ -25,6 +25,7 @@ from alma.model import Autoencoder, Tracer, traced
 from alma.model.feeding import has_rows
 from alma.model.fingerprints import behaviour_of, code_digest, digest_of, plain_form, rounding_of
 from alma.model.restore import seeded
+from alma.model.served import Served
 from alma.paper.conditioning.measured import Conditioning
 from alma.paper.conditioning.profile import profile
 from alma.problem.goals.damage import Damage
@@ -45,6 +46,7 @@ from alma.search.workers import Workers
 PROVED_NETWORK = "proved network"
 """In an audit's identity: a digest of the graph that its proofs are of, or None without any."""
 RULE = "rule of the threat"
+TRANSFER = "model to transfer from"
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Job:
     """The steps and the sample, where a time or a baseline has decided them."""
     is_part: bool = False
     """Whether it is one of a defence's audits, whose own duration would tell the user nothing."""
+    transfer_from: Autoencoder | None = None
+    """A similar model with a gradient, for a search by queries."""
     begun: float = field(default_factory=time.monotonic)
 
     @property
@@ -88,10 +92,17 @@ class Job:
         settings = self.settings
         if settings.time or (self.is_part and settings.steps):
             return "Raise --time."
+        if settings.queries:
+            return "Raise --queries."
         if not settings.steps and settings.budget < max(EFFORTS.values()):
             return "Raise --effort."
         # A defence's --steps are those of its training.
         return "Audit the defended model with more --steps." if self.is_part else "Raise --steps."
+
+    @property
+    def has_psnr(self) -> bool:
+        """Whether the outputs are reconstructions of values from 0 to 1."""
+        return self.samples.bounded and not self.model.hints.returns_score
 
     @property
     def data_notes(self) -> tuple[str, ...]:
@@ -116,7 +127,11 @@ class Job:
     @contextmanager
     def traced(self) -> Iterator[Tracer]:
         how = self.settings.encoder_only, passage(self.threats[0].through)
-        with traced(self.model, self.samples.probe(), *how) as tracer:
+        with ExitStack() as held:
+            tracer = held.enter_context(traced(self.model, self.samples.probe(), *how))
+            if self.transfer_from is not None:
+                source = traced(self.transfer_from, self.samples.probe(), *how)
+                tracer.transfer_from = held.enter_context(source)
             yield tracer
 
     def attack(self, tracer: Tracer, number: int = 0) -> Attack:
@@ -153,6 +168,8 @@ class Job:
                 **{k: v for group in groups for k, v in options_of(group).items()},
                 **more,
             }
+            if self.transfer_from is not None:
+                identity[TRANSFER] = digest_of(self.transfer_from)
             if self.settings.steps or self.settings.time:  # effort then means nothing
                 del identity["effort"]
             behaviour = behaviour_of(tracer, self.samples.take([0]))
@@ -188,6 +205,8 @@ class Job:
             call=self.call,
             conditional=any(map(has_rows, self.model.arguments.values())),
             from_picture_files=self.samples.are_pictures and bool(self.samples.path_of(0)),
+            is_trainable=not isinstance(self.model.module, Served),
+            returns_score=self.model.hints.returns_score,
         )
 
     def question(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _with_results(job: Job, store: RunStore) -> list[Shards]:
 def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
     scores, methods = shards.scores(), shards.methods()
     samples, goal, figures = job.samples, job.goal, scores.named()
-    if samples.bounded:
+    if job.has_psnr:
         figures["psnr"] = -10 * squared_errors(job, scores.index, scores.damage).log10()
     if (succeeded := goal.succeeded(scores.score, scores.clean_score)) is not None:
         figures |= {"succeeded": succeeded, "already": goal.met(scores.clean_score)}

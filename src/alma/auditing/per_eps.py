@@ -22,7 +22,7 @@ from alma.proofs.prover import Prover
 from alma.search.attack import Attack, Find
 from alma.search.batch import Batch
 from alma.search.outcome import Outcome, scores_of
-from alma.search.search import Found, Known
+from alma.search.searcher import Found, Known
 from alma.tensor_files import read_metadata
 
 SCORES_DIFFER = "its stored attacks now score differently"
@@ -174,7 +174,7 @@ def _with_ssim(job: Job, outcome: Outcome) -> Scores:
         return found
 
     scores, seen = outcome.scores, outcome.examples
-    if not job.samples.are_pictures:
+    if not (job.samples.are_pictures and job.has_psnr):
         return scores
     scores = replace(scores, ssim=ssim(seen.original_output, seen.attacked_output))
     if not job.goal.is_quality:

@@ -41,7 +41,13 @@ def rank(folders: Sequence[Path]) -> Ranking:
 
 def _shared_eps(runs: Sequence[Finished]) -> float:
     first = runs[0]
-    for run in runs[1:]:
+    for run in runs:
+        run.require_a_search()
+        if (run.summary.headline.queries is None) != (first.summary.headline.queries is None):
+            raise AlmaError(
+                f"Only one of {first.store.folder} and {run.store.folder} was searched by queries, "
+                "and its model would look tougher for that. Give both the same --queries."
+            )
         if found := difference(run.identity, first.identity):
             raise AlmaError(
                 f"{run.store.folder} cannot be compared with {first.store.folder}: {found}."

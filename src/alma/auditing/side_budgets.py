@@ -73,6 +73,8 @@ class SideBudgets:
         )
 
     def _checking(self, with_ladder: bool) -> float:
+        if self.attack.by_queries:  # rivals would spend more of them than were allowed
+            return 0
         return rivals.cost_for_each(self.attack.settings, with_ladder)
 
     def _allowed(self, share: float) -> float:

@@ -34,6 +34,7 @@ def summarise(
     results: list[BudgetResult],
     unfinished: bool,
     progress: Progress,
+    with_kappa: bool = True,
 ) -> Summary:
     shards = Shards.at(store, max(result.eps for result in results))
     scores = shards.scores()
@@ -61,11 +62,13 @@ def summarise(
         trusted=not unfinished and all(result.trusted for result in results),
         results=tuple(results),
         warnings=tuple(dict.fromkeys(_warnings(job, tracer))),
-        clean_psnr=similarity.psnr(clean_error) if job.samples.bounded else None,
+        clean_psnr=similarity.psnr(clean_error) if job.has_psnr else None,
         input_shape=job.samples.shape,
         pictures=job.samples.are_pictures,
         worst_cases=tuple(map(job.samples.name, worst)),
-        conditioning=_conditioning(job, attack, unfinished, part_of(progress, 0.5, 0.5)),
+        conditioning=_conditioning(
+            job, attack, with_kappa and not unfinished, part_of(progress, 0.5, 0.5)
+        ),
         origin=replace(origin, settings=origin.settings | {"steps": steps}),
         sample_rate=job.samples.sample_rate,
         explained=None if left is None else 1 - left,
@@ -77,12 +80,13 @@ def summarise(
     )
 
 
-def _conditioning(job: Job, attack: Attack, unfinished: bool, progress: Progress) -> Conditioning:
+def _conditioning(job: Job, attack: Attack, wanted: bool, progress: Progress) -> Conditioning:
     """Measure as much of κ as is asked for, or costs little."""
     settings, shares = job.settings, SideBudgets(attack)
+    wanted = wanted and not job.model.is_closed
     asked = settings.estimator != Settings.estimator or settings.kappa_cap is not None
-    layers = not unfinished and (asked or shares.pays_for_weights)
-    halves = not unfinished and (asked or shares.pays_for_jacobians)
+    layers = wanted and (asked or shares.pays_for_weights)
+    halves = wanted and (asked or shares.pays_for_jacobians)
     return job.conditioning(attack.problem.tracer, progress, layers, halves)
 
 
@@ -94,7 +98,7 @@ def _columns(job: Job) -> tuple[Column, ...]:
 def _cases(job: Job, scores: Scores, examples: Examples) -> tuple[Case, ...]:
     def decibels(lengths: Tensor, row: int) -> float | None:
         error = float(squared_errors(job, scores.index, lengths)[row])
-        return similarity.psnr(error) if job.samples.bounded else None
+        return similarity.psnr(error) if job.has_psnr else None
 
     def detail(name: str, row: int) -> float | None:
         return float(examples.details[name][row]) if name in examples.details else None

@@ -89,6 +89,10 @@ class BudgetResult:
     proved: int | None = None
     """With a proof: how many inputs no legal change can take across the threshold."""
     shares: Shares | None = None
+    queries: int | None = None
+    """For a search by queries: how many it spent, on all the inputs."""
+    query_budget: int | None = None
+    """The most that one input was allowed."""
 
     @property
     def candidates(self) -> int:
@@ -130,6 +134,10 @@ class Origin:
     conditional: bool
     """Whether each input has arguments of its own, and so cannot be cut into crops."""
     from_picture_files: bool
+    is_trainable: bool = True
+    """False for a model that other code serves, since a defence could not be put into that."""
+    returns_score: bool = False
+    """Whether the model's output is one score, and no reconstruction."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +172,8 @@ class Summary:
     seconds_wanted: float | None = None
     """What the rest of an unfinished run will take."""
     plan: TimePlan | None = None
+    is_replay: bool = False
+    """Whether it scores the changes of the run in `baseline`, with no search and no checks."""
 
     @property
     def explains_too_little(self) -> bool:

@@ -21,6 +21,8 @@ def blamed(
 
     So many inputs are followed, as crops of that `side` or else whole.
     """
+    if attack.problem.tracer.model.is_closed:
+        return _none("The model can only be asked, and its layers cannot be seen")
     if not attack.problem.tracer.layers():
         return _none("The model calls no submodule that can be tapped, as with TorchScript")
     moved = scores.index[scores.damage != 0].tolist()

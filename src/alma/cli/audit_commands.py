@@ -22,6 +22,7 @@ from alma.cli.inputs import open_job
 from alma.cli.terminal import working
 from alma.errors import choose
 from alma.loading.named_goals import Question
+from alma.loading.transfer import Transfer
 from alma.option_groups import pick, takes
 from alma.problem.goals.alarms import Hide
 from alma.problem.threats.threat import Threat
@@ -64,6 +65,7 @@ def _picture_demo(device: torch.device, command: str) -> Job:
 
 @takes(Gate)
 @takes(Proving)
+@takes(Transfer)
 @takes(Settings)
 @takes(Threat)
 @takes(Question)

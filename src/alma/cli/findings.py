@@ -32,12 +32,15 @@ def show_audit(summary: Summary, out: Path) -> None:
         terminal.show_table(*proof_wording.table(summary))
     _show_causes(summary)
     if summary.baseline:
-        say(f"Against the baseline {summary.baseline.folder}:", "bold")
+        say(f"Against {wording.other_run(summary)} {summary.baseline.folder}:", "bold")
         for change in summary.baseline.changes:
             say(f"  {against_baseline(summary, change)}{wording.its_interval(change)}.")
         for note in summary.baseline.notes:
             say(f"  {note}", "yellow")
-    terminal.show_doubts(wording.doubts(summary))
+    if summary.is_replay:
+        say(wording.REPLAYED, "bold")
+    else:
+        terminal.show_doubts(wording.doubts(summary))
     for warning in wording.warnings(summary):
         say(warning, "yellow")
     if summary.gate and not any(ruling.code for ruling in summary.gate):

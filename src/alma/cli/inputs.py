@@ -12,6 +12,7 @@ from alma.api.jobs import job_for
 from alma.auditing.job import Job, Labels
 from alma.cli import options as o
 from alma.cli.terminal import complain, show_losses, working
+from alma.data.data_options import parse_size
 from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 from alma.loading.models import load
 from alma.problem.threats.eps import DEFAULT_EPS
@@ -20,7 +21,7 @@ from alma.search.workers import Workers
 
 
 def open_job(context: Context, workers: Workers | None = None, **changed: Any) -> Job:
-    given: Any = context.params | {"size": o.parse_size(context.params["size"])} | changed
+    given: Any = context.params | {"size": parse_size(context.params.get("size"))} | changed
     device, workers = o.parse_device(given["device"], workers is not None), workers or Workers()
     with working("Reading", workers.leads) as progress:
         model = load(given["model"], **o.parse_hints(given))

@@ -16,9 +16,9 @@ from typer import Argument, Context, Option
 from alma.auditing.call import Call
 from alma.auditing.gate import Gate
 from alma.data import DataOptions
-from alma.data.data_options import OWN
 from alma.errors import AlmaError
 from alma.loading.named_goals import Question
+from alma.loading.transfer import Transfer
 from alma.option_groups import takes
 from alma.problem.threats.threat import Threat
 from alma.proofs.proof_options import Proving
@@ -71,6 +71,7 @@ _PANELS = {
     Question: "Attack",
     Threat: "Attack",
     Settings: "Attack",
+    Transfer: "Attack",
     Proving: "Proof",
     Gate: "Gate",
 }
@@ -106,7 +107,7 @@ def command_line(context: Context) -> str:
 
 def call_of(context: Context) -> Call:
     """Return the options that the user typed, as the command has parsed them."""
-    given, arguments = context.params, ("model", "data")
+    given, arguments = context.params, ("run", "model", "data")
     options = {}
     for name, value in given.items():
         source = context.get_parameter_source(name)
@@ -114,19 +115,8 @@ def call_of(context: Context) -> Call:
             options[name] = str(value) if isinstance(value, Path) else value
             if isinstance(value, tuple):
                 options[name] = list(value)
-    typed = tuple(given[name] for name in arguments if name in given)
+    typed = tuple(str(given[name]) for name in arguments if given.get(name) is not None)
     return Call(str(context.info_name), typed).given(**options)
-
-
-def parse_size(text: str | None) -> tuple[int, int] | str | None:
-    if text is None or text == OWN:
-        return text
-    match = re.fullmatch(r"(\d{1,9})(?:[x×](\d{1,9}))?", text.strip().lower())
-    if match is None:
-        raise AlmaError(
-            f"--size is {text!r}. Give a side such as 64, WIDTHxHEIGHT such as 96x64, or own."
-        )
-    return int(match[2] or match[1]), int(match[1])
 
 
 def best_device() -> str:

@@ -9,6 +9,7 @@ from typer import Argument, Context
 from alma.cli import options as o
 from alma.cli.terminal import say, show_losses, working
 from alma.data import DataOptions, open_samples
+from alma.data.data_options import parse_size
 from alma.data.image import similarity
 from alma.errors import AlmaError
 from alma.option_groups import pick, takes
@@ -31,7 +32,7 @@ def train(context: Context, data: Pictures, out: o.Out = Path("model"), **option
     Example: alma train fashion-mnist --family tc-vae --out model
     """
     recipe, place = pick(zoo_training.Recipe, options), o.parse_device(options["device"])
-    reading = pick(DataOptions, options, size=o.parse_size(options["size"]))
+    reading = pick(DataOptions, options, size=parse_size(options["size"]))
     with working("Reading") as progress:
         samples = open_samples(data, reading, progress)
         if not samples.are_pictures or len(samples) * samples.values_each > MOST_VALUES:

@@ -1,6 +1,7 @@
 """The options that say how data is read."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -67,6 +68,17 @@ class DataOptions:
         for name in options:
             if getattr(self, name) is not None:
                 raise AlmaError(f"--{name.replace('_', '-')} does not apply to {what}. Omit it.")
+
+
+def parse_size(text: str | None) -> tuple[int, int] | str | None:
+    if text is None or text == OWN:
+        return text
+    match = re.fullmatch(r"(\d{1,9})(?:[x×](\d{1,9}))?", text.strip().lower())
+    if match is None:
+        raise AlmaError(
+            f"--size is {text!r}. Give a side such as 64, WIDTHxHEIGHT such as 96x64, or own."
+        )
+    return int(match[2] or match[1]), int(match[1])
 
 
 def _checked_size(size: Any) -> Any:

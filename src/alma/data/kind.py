@@ -1,7 +1,7 @@
 """What every kind of data offers to a report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from alma.data.examples import Examples
@@ -32,3 +32,13 @@ class Kind:
 
     def show(self, examples: Examples, row: int) -> Shown:
         raise NotImplementedError
+
+    def show_inputs(self, examples: Examples, row: int) -> Shown:
+        """Show a case of a model that returns no reconstruction."""
+        same = {"original_output": examples.original, "attacked_output": examples.attacked}
+        shown = self.show(replace(examples, **same, details={}), row)
+        return Shown(
+            [panel for panel in shown.panels if not panel.of_output],
+            [sound for sound in shown.sounds if not sound.of_output],
+            [column[:3] for column in shown.columns],
+        )

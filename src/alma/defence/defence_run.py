@@ -20,6 +20,7 @@ from alma.defence.time_sharing import plan_in_time
 from alma.defence.weights import require_storable
 from alma.model import Autoencoder
 from alma.model.fingerprints import weights_digest
+from alma.model.served import require_trainable
 from alma.problem.problem import Problem
 from alma.progress import Progress, part_of, silent
 from alma.search.settings import Settings
@@ -93,6 +94,7 @@ def _fitting(job: Job, plan: Plan) -> DefenceMaker:
         with own.traced() as tracer:
             yield own.attack(tracer).problem
 
+    require_trainable(job.model.module)
     fitting = DefenceMaker(job.model, job.samples, posed, plan, job.workers)
     fitting.check()
     return fitting

@@ -79,14 +79,24 @@ class Question:
         return goal
 
 
-def _named(text: str, threshold: float | None) -> Any:
+def names_code(text: str) -> bool:
+    """Whether reading this goal would import a file or a module."""
+    name = _parts(text)[0]
+    return name not in _PLAIN and name not in _WITH_VALUE and names_a_factory(text)
+
+
+def _parts(text: str) -> tuple[str, str]:
     name, _, value = text.partition(":")
-    name = name.strip().lower().replace("_", "-")
+    return name.strip().lower().replace("_", "-"), value
+
+
+def _named(text: str, threshold: float | None) -> Any:
+    name, value = _parts(text)
     if name in _PLAIN and not value:
         return _PLAIN[name]()
     if name in _WITH_VALUE and (value or name in ("hide", "false-alarm")):
         return _WITH_VALUE[name](value or threshold)
-    if name not in _PLAIN and names_a_factory(text):
+    if names_code(text):
         return find(text)
     raise AlmaError(f"The goal is {text!r}. Give one of: {_FORMS}.")
 

@@ -25,7 +25,7 @@ class Ledger:
         self._values_each = values_each
         self._progress: Progress = silent
         self._begun, self._expected = 0.0, 1.0
-        self._deadline = math.inf
+        self.deadline = math.inf
 
     def steps_for(self, inputs: Tensor) -> float:
         """Return the cost of one gradient for all of `inputs`."""
@@ -33,7 +33,7 @@ class Ledger:
 
     def charge(self, inputs: Tensor, share: float = 1.0) -> None:
         """Call this before a pass through `share` of the model."""
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self.deadline:
             raise OutOfTime
         self._progress(_short_of_one((self.spent - self._begun) / self._expected))
         self.spent += share * self.steps_for(inputs) * (1 if inputs.requires_grad else 0.5)
@@ -51,11 +51,11 @@ class Ledger:
     @contextmanager
     def until(self, deadline: float) -> Iterator[None]:
         """Raise `OutOfTime` for a pass that would begin after `deadline`, by `time.monotonic`."""
-        outer, self._deadline = self._deadline, deadline
+        outer, self.deadline = self.deadline, deadline
         try:
             yield
         finally:
-            self._deadline = outer
+            self.deadline = outer
 
 
 def _short_of_one(share: float) -> float:

@@ -75,6 +75,14 @@ class Closed(Served):
             return returned
 
 
+def require_trainable(module: nn.Module) -> None:
+    if isinstance(module, Served):
+        raise AlmaError(
+            "This model is served by other code than PyTorch's, which a defence cannot be put "
+            "into. Defend the PyTorch module that it was made from, export that, and audit it."
+        )
+
+
 def _as_tensors(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _as_tensors(member) for key, member in value.items()}

@@ -45,10 +45,11 @@ def audit_page(store: RunStore, summary: Summary) -> str:
 
 
 def _case(summary: Summary, examples: Examples, row: int) -> dict[str, Any]:
+    show = summary.kind.show_inputs if summary.origin.returns_score else summary.kind.show
     return {
         "name": summary.worst_cases[row],
         "figures": verdict.of_case(summary, summary.worst[row]),
-        "shown": summary.kind.show(examples, row),
+        "shown": show(examples, row),
     }
 
 

@@ -41,12 +41,23 @@ def next_step(summary: Summary) -> Step:
     if call.function == "defend":  # one of a defence's own audits
         reason = "This audit is one side of a defence’s test. Its report sets both side by side:"
         return Step(reason, shlex.join(["alma", "report", call.value("out") or "defended"]))
+    if summary.is_replay:
+        return Step(
+            "A replay is no worst case. This searches the model itself:", _own_audit(summary)
+        )
     if summary.unfinished:
         if summary.origin.settings.get("time") and summary.seconds_wanted:
             call = call.given(time=as_option(1.5 * summary.seconds_wanted + 60))
         return Step("The run is unfinished. This carries on:", str(call.without("overwrite")))
     step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
     return step or _to_act(summary, call.without("overwrite", "json"))
+
+
+def _own_audit(summary: Summary) -> str:
+    call = summary.origin.call
+    eps = ",".join(str(_eps(summary, result.eps)) for result in summary.results)
+    audit = replace(call, function="audit", arguments=call.arguments[1:]).given(eps=eps)
+    return _step("", audit.without("overwrite", "json"), "audit").command
 
 
 def after_defence(summary: DefenceSummary) -> Step:
@@ -136,6 +147,8 @@ def _harder(reason: str, summary: Summary, call: Call) -> Step:
     steps, call = _budget(summary), call.without("baseline", "fail_worse")
     if seconds := summary.origin.settings.get("time"):
         return _step(reason, call.given(time=as_option(4 * seconds)), "longer")
+    if queries := summary.origin.settings.get("queries"):
+        return _step(reason, call.given(queries=4 * queries), "longer")
     if steps >= _THOROUGH:
         return _step(reason, call.without("effort").given(steps=4 * steps), "longer")
     effort = "standard" if _was_short(summary) else "thorough"
@@ -143,7 +156,7 @@ def _harder(reason: str, summary: Summary, call: Call) -> Step:
 
 
 def _was_short(summary: Summary) -> bool:
-    return _budget(summary) < _STANDARD
+    return _budget(summary) < _STANDARD and not summary.origin.settings.get("queries")
 
 
 def _budget(summary: Summary) -> int:
@@ -182,7 +195,7 @@ def _defence(summary: Summary, call: Call) -> Call | None:
     """Return the call that defends against this attack, if there is data to train on."""
     eps = max(result.eps if result.eps < math.inf else 0 for result in summary.results)
     has_weights = any(layer.kappa != 1 for layer in summary.conditioning.layers)
-    if not eps or not has_weights or summary.origin.goal.steers:
+    if not (eps and has_weights and summary.origin.is_trainable) or summary.origin.goal.steers:
         return None
     result, origin = summary.headline, summary.origin
     quiet = result.candidates if origin.goal.higher_is_worse else result.images - result.candidates

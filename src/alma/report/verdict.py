@@ -53,6 +53,8 @@ def _is_scaled(summary: Summary) -> bool:
 
 def sentence(summary: Summary) -> str:
     said = _sentence(summary, summary.headline, _change(summary))
+    if summary.is_replay:
+        return f"Replayed: {said}"
     return f"Unfinished: so far, {said}" if summary.unfinished else said[0].upper() + said[1:]
 
 
@@ -92,7 +94,8 @@ def _count(summary: Summary, result: BudgetResult, change: str) -> str:
     if not result.candidates:
         return f"nothing was tested: all {result.images:,} {summary.kind.noun} {words.already}."
     if not result.succeeded:  # which does not show that none can be
-        return f"{count} {words.candidates} were {words.outcome} by {change}, in our search."
+        search = "" if summary.is_replay else ", in our search"
+        return f"{count} {words.candidates} were {words.outcome} by {change}{search}."
     said = f"{count} {words.candidates} can be {words.outcome} by {change}"
     if result.win_rate is not None:
         said += f", with a probability of {percent(result.win_rate)} in each pass"
@@ -105,6 +108,8 @@ def meaning(summary: Summary) -> str:
     said = [f"We searched for the worst change to each of {result.candidates:,} {noun}."]
     if settings["universal"]:
         said = [f"We fitted one change to some {noun}, and tried it on {result.images:,} others."]
+    if summary.is_replay:
+        said = [f"We tried another run’s changes on {result.candidates:,} {noun}."]
     size = f"{budget(summary, result.eps)}, the budget called eps"
     if _is_scaled(summary):
         size += ", in units of each column’s std"
@@ -144,7 +149,7 @@ def figures(summary: Summary) -> list[Figure]:
 def _of_a_mean(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
     goal = summary.origin.goal
     yield _worst_case(summary)
-    yield _amplification(result)
+    yield from _amplification(summary)
     noise = score(summary, result.mean_noise_score, False)
     if goal.is_damage:
         yield Figure(number(result.mean_damage), f"mean damage; random noise does {noise}")
@@ -173,7 +178,7 @@ def _of_a_count(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
         yield Figure(
             f"{result.already:,}", f"other {summary.kind.noun} {words.already}: not counted"
         )
-    yield _amplification(result)
+    yield from _amplification(summary)
 
 
 def _worst_case(summary: Summary) -> Figure:
@@ -187,9 +192,10 @@ def _worst_case(summary: Summary) -> Figure:
     return Figure(move, f"{goal.label} in the worst case, where it moved most")
 
 
-def _amplification(result: BudgetResult) -> Figure:
+def _amplification(summary: Summary) -> Iterator[Figure]:
     meaning = "amplification: the output’s change over the input’s. A faithful model has 1."
-    return Figure(f"{number(result.mean_amplification)}×", meaning)
+    if not summary.origin.returns_score:
+        yield Figure(f"{number(summary.headline.mean_amplification)}×", meaning)
 
 
 def _clean_quality(summary: Summary) -> Iterator[Figure]:

@@ -13,6 +13,7 @@ from alma.text import percent
 LOWER_BOUND = "What an attack finds is a lower bound, never a proof: a stronger attack may do more."
 SOUND = "Our measurement passed its own checks. They test the attack, and do not grade the model."
 DOUBTED = "This measurement cannot be trusted: the harm is probably understated."
+REPLAYED = "This is a replay: nothing was searched, so the model’s own worst case may be far worse."
 CHECK_TITLES = {
     "finite": "The outputs could be measured",
     "reconstructs": "The outputs follow the inputs",
@@ -37,6 +38,10 @@ def baseline_in_brief(summary: Summary) -> list[str]:
         against_baseline(summary, c) + (", within chance." if c.low < 0 < c.high else ".")
         for c in shown
     ]
+
+
+def other_run(summary: Summary) -> str:
+    return "the run that was replayed" if summary.is_replay else "the baseline"
 
 
 def its_interval(change: Change) -> str:
@@ -66,7 +71,21 @@ def doubts(summary: Summary | DefenceSummary) -> list[str]:
 
 
 def warnings(summary: Summary) -> list[str]:
-    return [*summary.warnings, *summary.origin.losses, *filter(None, [summary.proof_refusal])]
+    others = _weaker_attacker(summary), summary.proof_refusal
+    return [*summary.warnings, *summary.origin.losses, *filter(None, others)]
+
+
+def _weaker_attacker(summary: Summary) -> str:
+    result = summary.headline
+    if result.queries is None:
+        return ""
+    each = f"{round(result.queries / max(result.candidates, 1)):,} for each input on average"
+    each = "" if summary.origin.settings["universal"] else f", {each}"
+    return (
+        f"The model was searched by queries alone: {result.queries:,} in all{each}, with "
+        f"{result.query_budget:,} allowed for each. This is a weaker attacker than one who has the "
+        "model’s weights and gradients."
+    )
 
 
 def change(ratio: float) -> str:

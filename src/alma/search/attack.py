@@ -18,8 +18,10 @@ from alma.search import smallest
 from alma.search.batch import Batch
 from alma.search.batch_size import BatchSize
 from alma.search.outcome import Outcome
+from alma.search.queries.query_search import QuerySearch
 from alma.search.record import Record
-from alma.search.search import FOR_COLUMNS, Found, Known, Search
+from alma.search.search import FOR_COLUMNS, Search
+from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.universal import MINIBATCH, Universal, split
 from alma.search.workers import Workers
@@ -57,7 +59,7 @@ class Attack:
         """The universal perturbation, once it is fitted."""
         self.on_pace: Callable[[float], None] | None = None
         """Is told once, after the first steps, how many seconds a step takes."""
-        self._search: Search | None = None
+        self._search: Searcher | None = None
         self._in_hand: tuple[Sequence[int], float] | None = None
         """The rows that are being searched, and the ledger's count when they were begun."""
 
@@ -81,14 +83,25 @@ class Attack:
         return other
 
     @property
-    def search(self) -> Search:
+    def by_queries(self) -> bool:
+        """Whether the attacker may only ask the model, and has none of its gradients."""
+        tracer = self.problem.tracer
+        return bool(tracer.model.is_closed or self.settings.queries or tracer.transfer_from)
+
+    @property
+    def search(self) -> Searcher:
         return self._search or self._prepare()
 
-    def _prepare(self) -> Search:
+    def _prepare(self) -> Searcher:
         problem, samples = self.problem, self.samples
         probes = BatchSize.whole(problem.tracer, samples, len(samples.probed))
         count = min(len(self.fitted), MINIBATCH) or len(self.scored)
-        make = partial(Search, problem, self.settings, samples, count, self.fitted or self.scored)
+
+        def make() -> Searcher:
+            if self.by_queries:
+                return QuerySearch(problem, self.settings, samples, count)
+            return Search(problem, self.settings, samples, count, self.fitted or self.scored)
+
         self._search = probes.retrying(make)
         return self._search
 
@@ -112,6 +125,8 @@ class Attack:
         if threat.smallest:
             judging = SURE_DRAWS if self.problem.tracer.random else 2
             search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + judging)
+        if self.by_queries:  # whose budget covers the columns and the bisection too
+            search = settings.query_budget // 2
         scoring = SCORING * (settings.scoring_draws if self.problem.tracer.random else 1)
         searched = min(len(self.fitted), MINIBATCH) if settings.universal else inputs
         return self._mean_size * (searched * search + inputs * scoring)
@@ -244,18 +259,28 @@ class Attack:
 
         def fit() -> Found:
             whole = search.batch(inputs[:1].to(self.device), self.fitted[:1])
-            return find(Universal(whole, inputs, self.fitted, self.batches.size, workers), [0])
+            shared = Universal(whole, inputs, self.fitted, self.batches.size, workers)
+            return self._with_queries(find, shared, [0])
 
         # A worker that started over by itself would be out of step with the others' sums.
         return self.batches.retrying(fit) if workers.count == 1 else fit()
 
     def _attacked(self, rows: list[int], find: Find) -> Outcome:
         inputs = self.inputs(rows)
-        found = find(self.search.batch(inputs, rows), rows)
+        found = self._with_queries(find, self.search.batch(inputs, rows), rows)
         methods = found.methods * (len(rows) // len(found.methods))
         return replace(
             self._scored(inputs, rows, found.delta), methods=methods, record=found.record
         )
+
+    def _with_queries(self, find: Find, batch: Batch, rows: Sequence[int]) -> Found:
+        begun = self.ledger.spent
+        found = find(batch, rows)
+        if not self.by_queries:
+            return found
+        # The ledger charges half a step for a pass with no gradient.
+        queries = 2 * (self.ledger.spent - begun) / self.ledger.steps_for(batch.region.low[:1])
+        return replace(found, record=replace(found.record, queries=round(queries)))
 
     def _scored(
         self, inputs: Tensor, indices: Sequence[int], delta: Tensor, detailed: bool = False

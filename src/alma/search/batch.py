@@ -121,15 +121,21 @@ class PerInput:
 
     @torch.no_grad()
     def judge(self, delta: Tensor) -> Tensor:
-        gains, wanted = [], self.problem.goal.wanted
-        if self._is_inexact:
-            wanted = replace(wanted, served=True)
+        gains, wanted = [], self._judged
         for draw in range(self.judging_draws if self.noisy else 1):
             clean = self._clean(wanted, ("judge", draw), keep=True)
             reading = self.problem.reading(wanted, clean)
             trace = clean.tracer.trace(self.inputs + delta, reading, clean.seeds)
             gains.append(self._gain(trace, clean))
         return torch.stack(gains).mean(0)
+
+    def clean_for_judging(self) -> Clean:
+        return self._clean(self._judged, ("judge", 0), keep=True)
+
+    @property
+    def _judged(self) -> Wanted:
+        wanted = self.problem.goal.wanted
+        return replace(wanted, served=True) if self._is_inexact else wanted
 
     def noise(self, *label: object) -> Tensor:
         drawn = normal_rows(self.inputs.shape[1:], self.indices, self.seed, *label)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from alma.problem.scores import Scores
@@ -51,13 +52,11 @@ def checks_of(
     if problem.goal.threshold is not None and problem.goal.met(scores.clean_score).all():
         return finite, Check("has_inputs", False, _NONE_TO_ATTACK)
     against, noise = _Against(attack), replace(scores, score=scores.noise_score)
-    checks = [
-        finite,
-        _reconstructs(attack, scores),
-        _gradient(attack, record),
-        _switches(attack, record, rivals.record if rivals else None, methods, harder),
-        against.beats("beats_noise", "Random noise", noise, scores),
-    ]
+    checks = [finite, _reconstructs(attack, scores)]
+    if not attack.by_queries:
+        checks.append(_gradient(attack, record))
+        checks.append(_switches(attack, record, rivals.record if rivals else None, methods, harder))
+    checks.append(against.beats("beats_noise", "Random noise", noise, scores))
     if problem.tracer.depends_on_batch:
         checks.append(Check("independent", False, MIXES_ROWS))
     own = scores.of_inputs(rivals.sample if rivals else [])
@@ -91,6 +90,8 @@ def _finite(damage: Tensor) -> Check:
 
 def _reconstructs(attack: Attack, scores: Scores) -> Check:
     """Catch missing weights or a wrong range: a model that ignores its input looks robust."""
+    if attack.problem.tracer.model.hints.returns_score:
+        return _tells_inputs_apart(scores)
     left = unexplained(attack, scores)
     if left is None:
         return Check("reconstructs", True, "Not judged: most of these inputs raise an alarm.")
@@ -102,6 +103,14 @@ def _reconstructs(attack: Attack, scores: Scores) -> Check:
         "The model reconstructs these inputs worse than one constant value would. "
         "Check its weights, value range and normalisation."
     )
+    return Check("reconstructs", False, detail)
+
+
+def _tells_inputs_apart(scores: Scores) -> Check:
+    seen = torch.cat([scores.clean_score, scores.score, scores.noise_score])
+    if seen.min() < seen.max():
+        return Check("reconstructs", True, "Its score varies with its input.")
+    detail = "The model gives every input the same score. Check its weights and the data's scaling."
     return Check("reconstructs", False, detail)
 
 
@@ -175,7 +184,7 @@ def _converged(record: Record, harder: str) -> Check:
         return Check("converged", False, f"{detail} {harder}")
     allowed = CLEAR_LEAD * min(record.steps / _SETTLING, 1)
     passed, gained = _gained(record.early, record.climbed, allowed)
-    detail = f"The last third of the final climb {gained}."
+    detail = f"The last third of the {'queries' if record.queries else 'final climb'} {gained}."
     return Check("converged", passed, detail if passed else f"{detail} {harder}")
 
 

@@ -17,6 +17,8 @@ def unexplained(attack: Attack, scores: Scores, least_variance: float = 0.01) ->
     raise an alarm, the few others are no sample of normal data, and there is no answer.
     """
     goal, samples, tracer = attack.problem.goal, attack.samples, attack.problem.tracer
+    if tracer.model.hints.returns_score:
+        return None
     judged = torch.ones_like(scores.index, dtype=torch.bool)
     if goal.stops_at_threshold:
         judged = goal.met(scores.clean_score) != goal.higher_is_worse

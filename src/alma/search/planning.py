@@ -1,12 +1,18 @@
 """Choose the steps, and if need be a sample of the inputs, that fit into a given time."""
 
+import copy
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
+from alma.model.ledger import OutOfTime
 from alma.search.attack import Attack
 from alma.search.best import Best
 from alma.search.climb import Climb
+from alma.search.queries.query_search import QuerySearch
 from alma.search.search import Search
 from alma.search.time_plan import TimePlan
 from alma.search.universal import MINIBATCH
@@ -17,12 +23,14 @@ inputs, which says more than a weaker attack on all."""
 _MOST_STEPS = 100_000
 _USED = 0.92
 """The share of the time that is planned. The rest is for a machine whose speed varies."""
-_TIMING = 0.01
-"""The share of the time for measuring a step."""
+_TIMING, _TIMING_QUERIES = 0.01, 0.05
+"""The shares of the time for measuring a step, and for measuring a round of queries."""
 
 
 def seconds_per_step(attack: Attack, seconds: float) -> float:
     """Time some real steps on one batch. The first is left out, since it sets much up."""
+    if attack.by_queries:
+        return attack.batches.retrying(lambda: _seconds_by_queries(attack, seconds))
     settings = replace(attack.settings, steps=FEWEST_STEPS)
 
     def measure() -> float:
@@ -43,6 +51,26 @@ def seconds_per_step(attack: Attack, seconds: float) -> float:
         return (time.monotonic() - begun) / (attack.ledger.spent - spent)
 
     return attack.batches.retrying(measure)
+
+
+def _seconds_by_queries(attack: Attack, seconds: float) -> float:
+    """Time the start of a real search, and add the share of the model to transfer from."""
+    tracer, ledger = copy.copy(attack.problem.tracer), attack.ledger
+    source, tracer.transfer_from = tracer.transfer_from, None
+    settings = replace(attack.settings, steps=FEWEST_STEPS)
+    search = QuerySearch(replace(attack.problem, tracer=tracer), settings, attack.samples, 1)
+    rows = (attack.fitted[:MINIBATCH] or attack.scored)[: attack.batches.size]
+    batch = search.batch(attack.inputs(rows), rows)
+    batch.stops = False
+    begun, spent = time.monotonic(), ledger.spent
+    batch.judge(torch.zeros_like(batch.inputs))
+    with suppress(OutOfTime), ledger.until(begun + _TIMING_QUERIES * seconds):
+        search.run(batch)
+    each = (time.monotonic() - begun) / (ledger.spent - spent)
+    if source is None:
+        return each
+    on_source = attack.like(replace(attack.problem, tracer=source), settings)
+    return each + seconds_per_step(on_source, seconds) * 2 * settings.budget / settings.query_budget
 
 
 def largest_plan(inputs: int, work: float, work_of: Callable[[TimePlan], float]) -> TimePlan:

@@ -38,6 +38,8 @@ class Record:
     """The switches that the steps did not suffice for."""
     blockers: tuple[Blocker, ...] = ()
     """Those that only some inputs met."""
+    queries: int = 0
+    """How many a search by queries spent, on all these inputs."""
 
     def __add__(self, other: "Record") -> "Record":
         sides = self.reachable, other.reachable
@@ -55,6 +57,7 @@ class Record:
             },
             tuple(dict.fromkeys(self.unexplored + other.unexplored)),
             tuple(sorted({*self.blockers, *other.blockers}, key=str)),
+            self.queries + other.queries,
         )
 
 

@@ -15,7 +15,7 @@ from alma.search.best import Best
 from alma.search.outcome import Outcome, scores_of
 from alma.search.random_search import random_search
 from alma.search.record import Record, total
-from alma.search.search import Found
+from alma.search.searcher import Found
 from alma.search.settings import Settings
 
 _LADDER = (0.25, 0.5)

@@ -1,7 +1,7 @@
 """A search that is ready for one Problem, and takes batch after batch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,8 +21,9 @@ from alma.search.examination import GradientTrials, Sample, examined, require_a_
 from alma.search.losses import ROUGH, Method, methods_for
 from alma.search.race import Race
 from alma.search.random_search import random_search
-from alma.search.record import Record, Standing, total
+from alma.search.record import Record, total
 from alma.search.rediagnosis import DIAGNOSING, TESTING, rediagnosed
+from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.steppers import SignSteps
 from alma.search.switches.routes import Routes, find_routes
@@ -40,24 +41,7 @@ _WITHOUT_GRADIENT, _IF_HIDDEN, _FINE = 0.05, 0.3, 0.15
 model is opaque, and for `_fine_steps` on a model whose gradient oscillates."""
 
 
-@dataclass(frozen=True)
-class Found:
-    delta: Tensor
-    methods: list[str]
-    record: Record = field(default_factory=Record)
-
-
-@dataclass(frozen=True)
-class Known:
-    """What other searches have found for a batch."""
-
-    smaller: Tensor | None = None
-    """At a smaller eps."""
-    earlier: Tensor | None = None
-    """By this search, before it was cut short."""
-
-
-class Search:
+class Search(Searcher):
     """Diagnoses the model on a few of the `samples`, and chooses the repairs and the methods.
 
     `count` is the number of inputs that will be attacked, which sets how much that may cost. The
@@ -73,10 +57,9 @@ class Search:
         count: int,
         among: Sequence[int] | None = None,
     ) -> None:
-        self.problem, self.settings, tracer = problem, settings, problem.tracer
+        super().__init__(problem, settings)
+        tracer = problem.tracer
         self._samples, self._among, self._whole_budget = samples, among, settings.budget * count
-        self.race: Race | None = None
-        """The race of the current batch, from which an interrupted search takes its best points."""
         keep_freed_memory()
         begun = tracer.ledger.spent
         whole = Sample(samples.probe().to(tracer.device), samples.probed)
@@ -94,10 +77,6 @@ class Search:
         each = spent / (count * tracer.ledger.steps_for(whole.inputs[:1]))
         self._examining = max(each - _FREE_LOOK, 0)
 
-    @property
-    def can_explore(self) -> bool:
-        return self.problem.threat.eps > 0 and not self.problem.tracer.encoder_only
-
     def _found_routes(self, budget: float) -> Routes:
         among = self._among or range(len(self._samples))
 
@@ -109,13 +88,7 @@ class Search:
         known = self.problem, self.diagnosis, self.methods[0].loss
         return find_routes(*known, take, self._screen, budget)
 
-    def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
-        seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
-        region = self.problem.threat.around(self.execution.arrange(inputs), indices)
-        return PerInput(self.problem, self.execution, inputs, indices, seed, draws, region)
-
     def run(self, batch: Batch, known: Known | None = None, budget: int | None = None) -> Found:
-        """Find each row's worst perturbation."""
         budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
         if self.problem.threat.eps == 0:
             return Found(nothing.contiguous(), ["none"] * len(nothing))
@@ -132,15 +105,7 @@ class Search:
         found = Found(race.leader.best.delta.contiguous(), race.leader.methods, record)
         return replace(found, record=replace(record, steps=budget))
 
-    def so_far(self) -> Found:
-        """Return the best that the last `run` had found when it was cut short."""
-        assert self.race is not None
-        with self.execution.applied_to(self.problem.tracer.model.module):
-            self.race.settle()
-        return Found(self.race.leader.best.delta.contiguous(), self.race.leader.methods)
-
     def carried_on(self, batch: Batch, start: Tensor, steps: int, width: float = 1.0) -> Found:
-        """Climb from a point that was found for a larger region."""
         method, region = self.methods[0], batch.region.settled_on(start)
         begin, widths = Best.unjudged(region.project(start)), start.new_full((len(start),), width)
         optimizer = method.loss.optimizer(0.6)
@@ -238,10 +203,6 @@ class Search:
             unexplored=tuple(entries.unexplored),
             blockers=tuple(blockers),
         )
-
-    def _standing(self, gain: Tensor) -> Standing:
-        wins = int((gain >= WON).sum()) if self.problem.stops else 0
-        return Standing(float(gain.double().sum()), wins)
 
     def _for_rivals(self, entries: Entries, budget: int) -> tuple[int, int]:
         """Set aside the tries with no gradient and the fine steps, and return their numbers."""

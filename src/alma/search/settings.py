@@ -12,6 +12,8 @@ from alma.search.steppers import OPTIMIZERS
 
 EFFORTS = {"quick": 40, "standard": 400, "thorough": 1600}
 """The steps per input that each effort allows."""
+_QUERIES_FOR_A_STEP = 12.5
+"""Which gives the efforts 500, 5,000 and 20,000 queries."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Settings:
     effort: Annotated[str, "quick, standard or thorough: 40, 400 or 1,600 steps."] = "standard"
     steps: Annotated[int | None, "The whole budget of steps per input, in place of effort."] = None
     time: Annotated[Any, "The time for the whole run, such as 10m, in place of effort."] = None
+    queries: Annotated[int | None, "Search with no gradient, in so many queries per input."] = None
     optimizer: Annotated[str, "sign, adam, momentum or lbfgs."] = "sign"
     repairs: Annotated[bool, "Put surrogate derivatives where the gradient dies."] = True
     encoder_only: Annotated[bool, "Search through the encoder alone."] = False
@@ -41,6 +44,7 @@ class Settings:
         choose("estimator", self.estimator, ESTIMATORS)
         choose("precision", self.precision, ("auto", "float32"))
         require_positive("steps", self.steps)
+        require_positive("queries", self.queries)
         require_positive("batch_size", self.batch_size)
         check_cap(self.kappa_cap)
         if self.time is not None:
@@ -49,6 +53,11 @@ class Settings:
     @property
     def budget(self) -> int:
         return self.steps or EFFORTS[self.effort]
+
+    @property
+    def query_budget(self) -> int:
+        """For each input, where the model is searched by queries."""
+        return self.queries or round(_QUERIES_FOR_A_STEP * self.budget)
 
     @property
     def scoring_draws(self) -> int:

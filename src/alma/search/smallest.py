@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from alma.search.batch import Batch
-from alma.search.search import Found, Search
+from alma.search.searcher import Found, Searcher
 
 _PRECISION = 1.004
 """The bisection ends when a failed and a successful eps are within this ratio."""
-_MOST_ROUNDS = 20
+MOST_ROUNDS = 20
 """Enough to drop a millionfold, and still bisect to that precision."""
 _FIRST_DROP = 4
 """The factor by which eps is divided in each round until an attack first fails. Most inputs need
 far less than the given eps."""
-
-
 USUAL_ROUNDS = 12
 
 
@@ -26,7 +24,7 @@ def steps_of_a_round(budget: int) -> int:
 
 
 def shrunk(
-    search: Search, batch: Batch, found: Found, succeeds: Callable[[Tensor, Tensor], Tensor]
+    search: Searcher, batch: Batch, found: Found, succeeds: Callable[[Tensor, Tensor], Tensor]
 ) -> Found:
     """Shrink the perturbations that succeed. `succeeds(rows, delta)` is the exact verdict."""
     region, best = batch.region, found.delta.clone()
@@ -34,7 +32,7 @@ def shrunk(
     rows = rows[succeeds(rows, best)]
     high = region.size_of(best)
     low, steps = torch.zeros_like(high), steps_of_a_round(search.settings.budget)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         rows = rows[high[rows] > _PRECISION * low[rows]]
         if not len(rows):
             break

@@ -1,7 +1,7 @@
 """Show an array as lines: one channel against time, and the same one in every panel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Arrays(Kind):
             caption, last = "Flipped tokens, at 1", examples.details["flipped"][row].flatten()
         panels = [
             _lines(f"Input{name}", original, attacked, step),
-            _lines(f"Reconstruction{name}", before, after, step),
+            replace(_lines(f"Reconstruction{name}", before, after, step), of_output=True),
             _lines(caption, torch.zeros_like(last), last, step),
         ]
         return Shown(panels)

@@ -1,6 +1,7 @@
 """Show a picture and its outputs, side by side."""
 
 import io
+from dataclasses import replace
 
 import torch
 from PIL import Image
@@ -54,9 +55,9 @@ class Pictures(Kind):
             Panel("Original", picture(original)),
             Panel("Attacked", picture(attacked)),
             magnified("Input difference", attacked - original),
-            Panel("Original’s output", picture(before)),
-            Panel("Attacked output", picture(after)),
-            last,
+            Panel("Original’s output", picture(before), of_output=True),
+            Panel("Attacked output", picture(after), of_output=True),
+            replace(last, of_output=True),
         ]
         return Shown(panels)
 

@@ -34,8 +34,10 @@ def _players(examples: Examples, row: int, sample_rate: int) -> list[Panel]:
     peak = max(1.0, *(float(sound.abs().max()) for sound in heard))
     captions = ("Original", "Attacked", "Original’s output", "Attacked output")
     return [
-        Panel(caption, data_uri(_wav(sound / peak, sample_rate), "wav", "audio"))
-        for caption, sound in zip(captions, heard, strict=True)
+        Panel(
+            caption, data_uri(_wav(sound / peak, sample_rate), "wav", "audio"), of_output=place > 1
+        )
+        for place, (caption, sound) in enumerate(zip(captions, heard, strict=True))
     ]
 
 

@@ -1,0 +1,1 @@
+"""Search a model that has no gradient, by asking it."""
