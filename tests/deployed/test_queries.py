@@ -53,9 +53,12 @@ def faults():
     return rows[error_of(rows) > demo.DETECTOR_THRESHOLD][::2][:48]
 
 
+DETECTOR = demo.detector()
+
+
 @torch.no_grad()
 def error_of(rows):
-    return (demo.detector()(rows) - rows).square().mean(1)
+    return (DETECTOR(rows) - rows).square().mean(1)
 
 
 def test_the_worst_case_of_a_linear_function_is_found():

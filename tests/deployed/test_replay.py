@@ -91,7 +91,7 @@ def test_the_command_takes_the_question_from_the_run(cli, tmp_path):
 
     suggested = next(line for line in output.splitlines() if line.startswith("  alma audit"))
     assert cli(*shlex.split(suggested)[1:], "--steps", 20)[0] == 0
-    searched, replayed = (summary_of(tmp_path / name) for name in ("replay-audit", "replay"))
+    searched, replayed = (summary_of(tmp_path / name) for name in ("run-audit", "replay"))
     assert searched["results"][1]["already"] == replayed["results"][1]["already"]
 
     assert cli("replay", "run", "releases.py:new", "--threshold", 0.01, "--out", "own")[0] == 0

@@ -37,7 +37,9 @@ def other_ways(
     ran = isinstance(error, NoReconstruction)
     if ran:
         yield from _with_one_row(model, samples, rows)
-    if ran and samples.layout in WINDOW_LAYOUTS:
+    # A score that averages over an axis would pass for a reconstruction, once given another axis.
+    scores = isinstance(error, NoReconstruction) and error.has_a_number_each(len(rows))
+    if scores or (ran and samples.layout in WINDOW_LAYOUTS):
         formed = {name: way for name, way in formed.items() if name in TIME_FIRST}
     for name, way in formed.items():
         ways = [way] if _runs_twice(way, rows) else _with_one_row(way, samples, rows)

@@ -26,6 +26,9 @@ class NoReconstruction(AlmaError):
     def has_a_row_each(self, count: int) -> bool:
         return all(shape[:1] in ((count,), ()) for shape in self.shapes)
 
+    def has_a_number_each(self, count: int) -> bool:
+        return self.shapes in ([(count,)], [(count, 1)])
+
     def has_a_vector_each(self, count: int) -> bool:
         """Whether it returned only a list of numbers for each input, as a classifier does."""
         return self.has_a_row_each(count) and all(len(shape) <= 2 for shape in self.shapes)
