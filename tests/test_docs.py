@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import typer
 
 import alma
@@ -46,6 +47,16 @@ def make_detector():
 """
 
 
+def write_deployed_files():
+    from alma.deployed.keras.backend import import_keras
+    from model import make_detector
+
+    torch.onnx.export(make_detector().eval(), (torch.zeros(1, 20),), "detector.onnx", dynamo=False)
+    keras = import_keras()
+    layers = [keras.Input((20,)), keras.layers.Dense(4), keras.layers.Dense(20)]
+    keras.Sequential(layers).save("detector.keras")
+
+
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
     return [words[words.index("alma") + 1 :] for words in lines if "alma" in words]
@@ -64,6 +75,8 @@ def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monk
     (tmp_path / "columns.csv").write_text("\n".join(["column", *names]))
     save_pictures(images[:1].flip(1), tmp_path, ["target.png"])
     save_pictures(images, tmp_path / "photos")
+    if "detector.onnx" in page.read_text():
+        write_deployed_files()
     known = typer.main.get_command(app_with(COMMANDS)).commands
     for skipped, language, block in BLOCK.findall(page.read_text()):
         if language == "python" and not skipped:

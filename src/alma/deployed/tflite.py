@@ -27,12 +27,8 @@ class _Interpreter:
 
     def __init__(self, path: Path, contents: bytes) -> None:
         litert = framework("ai_edge_litert.interpreter", "tflite")
-        # The delegate for desktop CPUs rounds integers otherwise than the kernels that ship.
-        kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         try:
-            self._interpreter = litert.Interpreter(
-                model_content=contents, num_threads=1, experimental_op_resolver_type=kernels
-            )
+            self._interpreter = litert.Interpreter(model_content=contents, num_threads=1)
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError) as error:
             raise AlmaError(
