@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -29,13 +30,25 @@ def new_chart(width: float = 4.8, height: float = 3.3) -> "tuple[Figure, Axes]":
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(width, height), layout="constrained")
-    axes = figure.add_subplot()
+    return figure, _styled(figure.add_subplot())
+
+
+def stacked_charts(heights: Sequence[float]) -> "tuple[Figure, list[Axes]]":
+    """Return wide charts, one below the other, that share their horizontal axis."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9.6, 0.7 + sum(heights)), layout="constrained")
+    grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
+    return figure, [_styled(axes) for axes in grid[:, 0]]
+
+
+def _styled(axes: "Axes") -> "Axes":
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#94a3b8")
     axes.tick_params(color="#94a3b8", labelcolor=INK)
     axes.grid(axis="y", color="#e2e8f0")
     axes.set_axisbelow(True)
-    return figure, axes
+    return axes
 
 
 def encoded(figure: "Figure", kind: str) -> bytes:

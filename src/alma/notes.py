@@ -35,6 +35,9 @@ class Caution(Enum):
     NO_COLUMNS = auto()
     UNREADABLE_ROWS = auto()
     LEFTOVER_ROWS = auto()
+    ROWS_WITHOUT_GROUP = auto()
+    SPLIT_GROUPS = auto()
+    SHORT_GROUPS = auto()
     OTHER_WINDOW_ORDER = auto()
 
 

@@ -30,6 +30,13 @@ def spread(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
+def tiled(values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeat the values until they fill `shape`, as a window's do a whole incident."""
+    sides = [1] * (len(shape) - values.ndim) + list(values.shape)
+    repeats = [math.ceil(wanted / side) for wanted, side in zip(shape, sides, strict=True)]
+    return values.tile(repeats)[tuple(map(slice, shape))]
+
+
 def derive_seed(*parts: object) -> int:
     """Return a seed that depends on every part, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

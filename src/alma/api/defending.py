@@ -33,7 +33,7 @@ from alma.search.settings import Settings
 @takes(DataOptions, *DATA_KEYWORDS, "crops")
 @takes(Settings, "effort", "time", "seed")
 @takes(Plan)
-@takes(Question, "threshold", "error", "normal")
+@takes(Question, "threshold", "error", "normal", "alarm")
 @takes(Threat, *LIMITS)
 def defend(
     model: nn.Module,

@@ -13,14 +13,16 @@ from alma.auditing.job import Job
 from alma.data import DataOptions, Samples
 from alma.data.data_options import WINDOW_LAYOUTS
 from alma.data.table.table_sources import is_table
-from alma.errors import AlmaError
+from alma.errors import AlmaError, tolerating
 from alma.loading.fit_data import samples_for
 from alma.loading.fit_model import fitted, require_arguments
+from alma.loading.incidents import incidents_of
 from alma.loading.models import wrap
 from alma.loading.named_goals import Question
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
 from alma.loading.thresholds import at_quantile
 from alma.loading.transfer import Transfer
+from alma.model import Autoencoder
 from alma.model.feeding import has_rows
 from alma.notes import Conversion
 from alma.option_groups import pick
@@ -35,7 +37,7 @@ from alma.search.settings import Settings
 
 DATA_KEYWORDS = (
     *("size", "channels", "layout", "limit", "skip_unreadable", "pixel_range", "sample_rate"),
-    *("columns", "window", "decimal"),
+    *("columns", "window", "stride", "group", "decimal"),
 )
 """The options of `DataOptions` that are keywords of the functions too."""
 
@@ -66,6 +68,9 @@ def job_for(
     if masks:
         reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
+    limit, has_incidents = reading.limit, _asks_for_incidents(wrapped, goal, data, reading)
+    if has_incidents:  # of which the limit counts
+        reading = replace(reading, limit=None)
     samples = samples_for(wrapped, data, reading, progress)
     if wrapped.value_range is not None and not samples.bounded:  # sounds are raw for any model
         wrapped = wrapped.changed(value_range=None)
@@ -90,9 +95,30 @@ def job_for(
             if isinstance(goal, Alarm) and goal.quantile is not None:
                 normal = _normal_samples(job, options["normal"], reading)
                 goal = at_quantile(goal, tracer, normal)
+            if isinstance(goal, Alarm) and has_incidents:
+                samples = incidents_of(samples, goal, threats[0], tracer)
+                goal = goal.for_incidents()
+                samples = (
+                    samples.subset(range(limit)) if limit and limit < len(samples) else samples
+                )
     files = (*samples.files, *masks, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+
+
+def _asks_for_incidents(model: Autoencoder, goal: Goal, data: Any, reading: DataOptions) -> bool:
+    rows = (reading.window or 1) + bool(model.hints.forecast and reading.window)
+    overlap = (reading.stride or 1) < rows
+    if not isinstance(goal, Alarm):
+        if overlap:
+            raise AlmaError(
+                "Windows that overlap share their rows, which only hide and false-alarm allow "
+                f"for. Give one of those as --goal, or --stride {rows}."
+            )
+        return False
+    if goal.alarm is not None and not (is_table(data) or model.about.scaler):
+        raise AlmaError("--alarm needs the rows of a table, in their order. Give a CSV file.")
+    return overlap or goal.alarm is not None or reading.group is not None
 
 
 def _normal_samples(job: Job, data: Any, reading: DataOptions) -> Samples:
@@ -106,7 +132,11 @@ def _normal_samples(job: Job, data: Any, reading: DataOptions) -> Samples:
         reading = replace(reading, columns=columns, layout=layout)
     elif reading.columns is not None and not job.model.about.scaler:
         raise AlmaError("The data is a table with --columns. Give a table as --normal too.")
-    normal = samples_for(job.model, data, reading)
+    normal = None
+    if reading.group is not None:  # which the normal table need not have
+        with tolerating(AlmaError):
+            normal = samples_for(job.model, data, reading)
+    normal = normal or samples_for(job.model, data, replace(reading, group=None))
     if normal.shape != job.samples.shape and not job.samples.own_size:
         raise AlmaError(
             f"The normal inputs have the shape {normal.shape}, and the others "

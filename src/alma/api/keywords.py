@@ -28,6 +28,8 @@ class Data(Shape, total=False):
     sample_rate: int | None
     columns: str | PathLike[str] | Sequence[str] | Any
     window: int | None
+    stride: int | None
+    group: str | None
     decimal: Literal[".", ","] | None
 
 
@@ -55,6 +57,7 @@ class ReplayKeywords(Data, Limits, total=False):
     threshold: float | None
     error: Literal["mse", "mae", "l2", "max"] | None
     normal: Any
+    alarm: str | Callable[[Tensor], Tensor] | None
 
 
 class _Searching(ReplayKeywords, total=False):

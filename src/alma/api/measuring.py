@@ -34,7 +34,7 @@ from alma.search.settings import Settings
 @takes(Transfer)
 @takes(Settings)
 @takes(Threat)
-@takes(Question, "threshold", "error", "normal")
+@takes(Question, "threshold", "error", "normal", "alarm")
 def attack(
     model: Any,
     images: Any,
@@ -93,7 +93,7 @@ def conditioning(
 @takes(Transfer)
 @takes(Settings)
 @takes(Threat)
-@takes(Question, "threshold", "error", "normal")
+@takes(Question, "threshold", "error", "normal", "alarm")
 @takes(Proving)
 def audit(
     model: Any,

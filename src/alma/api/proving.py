@@ -25,7 +25,7 @@ from alma.search.settings import Settings
 @takes(DataOptions, *DATA_KEYWORDS)
 @takes(Settings, "effort", "steps", "seed", "batch_size")
 @takes(Threat)
-@takes(Question, "threshold", "error", "normal")
+@takes(Question, "threshold", "error", "normal", "alarm")
 @takes(Proving, "splits", "tighten")
 def prove(
     model: nn.Module,

@@ -35,7 +35,7 @@ _OF_THE_QUESTION = {
 @one_at_a_time()
 @takes(DataOptions, *DATA_KEYWORDS)
 @takes(Threat, *LIMITS)
-@takes(Question, "threshold", "error", "normal")
+@takes(Question, "threshold", "error", "normal", "alarm")
 def replay(
     run: str | os.PathLike[str] | Audit,
     model: Any,
@@ -90,7 +90,7 @@ def as_it_was_asked(
             f"Give it again, as in alma.replay(run, model, data, {missing[0]}=...)."
         )
     # A folder may be a stranger's, and must not choose code to run.
-    for name in ("goal", "through"):
+    for name in ("goal", "through", "alarm"):
         if name not in given and (code := _code_in(name, stored.get(name))):
             raise AlmaError(
                 f"The run in {folder} names {code} as its {name}, and a folder may run no code. "

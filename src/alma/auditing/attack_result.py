@@ -11,7 +11,8 @@ from alma.gradients.blocker import Blocker
 class AttackResult:
     """Every tensor has one row per image, except a universal perturbation, which has one row.
 
-    For pictures at their own size, `adversarial` and `perturbation` are lists of pictures.
+    For pictures at their own size, and for incidents that differ in length, `adversarial` and
+    `perturbation` are lists.
     """
 
     adversarial: Tensor
@@ -44,6 +45,8 @@ class AttackResult:
     """Each row's file, or its rows in a table."""
     data_notes: tuple[str, ...] = ()
     """What was done to the data on the way in."""
+    delay: Tensor | None = None
+    """For an incident: by how many rows its first alarm comes later. Infinity if it is hidden."""
     queries: int | None = None
     """For a search by queries: how many it spent, on all the inputs."""
 

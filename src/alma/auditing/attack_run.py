@@ -61,7 +61,7 @@ def _outcomes(
             yield last
 
 
-def _as_given(attack: Attack, attacked: Any) -> Any:
+def _as_given(attack: Attack, attacked: Tensor) -> Tensor:
     """Undo the model's own scaler, so that the user's pipeline can be given these inputs."""
     table = attack.samples.table
     if table is None or attack.problem.tracer.model.about.scaler is None:
@@ -85,7 +85,7 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         raise AlmaError("The time ran out before one input was attacked. Give more.")
 
     def stacked(batches: list[Tensor]) -> Any:
-        if attack.samples.own_size:
+        if attack.samples.own_size or attack.samples.mixed:
             return [picture for batch in batches for picture in batch]
         return torch.cat(batches)
 
@@ -94,7 +94,7 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         delta, record = attack.shared.delta.to(home), attack.shared.record
         perturbation = attack.problem.threat.apply(torch.zeros_like(delta), None, delta)
     return AttackResult(
-        adversarial=_as_given(attack, stacked(attacked)),
+        adversarial=stacked([_as_given(attack, batch) for batch in attacked]),
         perturbation=perturbation,
         damage=scores.damage,
         noise_damage=scores.noise_damage,
@@ -109,6 +109,7 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         already=None if goal.threshold is None else goal.met(scores.clean_score),
         radius=scores.radius,
         win_rate=scores.win_rate,
+        delay=scores.delay,
         names=tuple(map(attack.samples.name, scores.index.tolist())),
         data_notes=tuple(notes),
         queries=record.queries if attack.by_queries else None,

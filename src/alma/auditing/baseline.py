@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from alma.auditing.intervals import paired_change
@@ -18,6 +19,7 @@ from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
 from alma.auditing.summary import Summary
 from alma.data.image import similarity
+from alma.data.table.incidents import as_incidents
 from alma.errors import AlmaError
 from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.goal import Goal
@@ -147,6 +149,7 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
         raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
     earlier = Finished.open(folder)
     earlier.require_a_search()
+    job = on_its_incidents(job, earlier)
     has_own_steps = job.settings.steps or job.settings.effort != Settings.effort
     if job.settings.time or (earlier.summary.plan and not has_own_steps):
         job = replace(job, plan=earlier.plan())
@@ -159,6 +162,18 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
     for eps in job.budgets:
         earlier.scores(eps)
     return earlier, job
+
+
+def on_its_incidents(job: Job, earlier: Finished) -> Job:
+    """Take over an earlier run's incidents, where its own model's alarms decided them."""
+    series, windows = earlier.summary.series, job.samples.windows
+    if not (series and series.spans and windows):
+        return job
+    spans = np.array(series.spans)
+    if spans.max() >= len(windows):  # other data, which is refused next
+        return job
+    samples = as_incidents(windows, spans[:, :2], spans[:, 2:])
+    return replace(job, samples=replace(samples, files=job.samples.files))
 
 
 def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
@@ -222,5 +237,7 @@ def _change(figure: str, unit: str, eps: float | None, pair: list[Tensor], sign:
 def _notes(job: Job, earlier: Summary) -> Iterator[str]:
     if not earlier.trusted:
         yield "The baseline failed its own checks, so its figures may be understated."
+    if earlier.series and earlier.series.spans:
+        yield "The incidents are that run’s. Alarms that only this model raises were not attacked."
     if (theirs := earlier.origin.goal.threshold) != job.goal.threshold:
         yield f"Each model is judged at its own threshold. The baseline’s is {theirs:g}."

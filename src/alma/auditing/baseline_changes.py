@@ -58,8 +58,10 @@ def _replayed(attack: Attack, shard: Shard, deltas: Deltas) -> Outcome:
 
 def _leads(attack: Attack, new: Scores, stored: Scores) -> Tensor:
     problem = attack.problem
-    ours = problem.gain(stored.score, stored.clean_score)
-    leads = problem.gain(new.score, stored.clean_score) > ours + _ROUNDING * ours.abs()
+    ours = problem.merit(stored)
+    leads = (
+        problem.merit(replace(new, clean_score=stored.clean_score)) > ours + _ROUNDING * ours.abs()
+    )
     # A sampling model's least change is chosen to hold on other draws than these.
     if new.radius is not None and stored.radius is not None and not problem.tracer.random:
         leads |= new.radius < (1 - _ROUNDING) * stored.radius

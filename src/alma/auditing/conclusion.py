@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from alma.auditing.incident_results import incident_results
 from alma.auditing.job import Job
 from alma.auditing.listing import squared_errors
 from alma.auditing.side_budgets import SideBudgets
@@ -27,6 +28,8 @@ from alma.search.rivals import Rivals, run_rivals
 
 _MOST_EXAMINED = 512
 """How many attacks show which columns are used."""
+_MOST_WINDOWS = 2**14
+"""The most in all of those, where they are incidents."""
 
 
 def conclude(job: Job, attack: Attack, shards: Shards, smaller: Shards | None) -> BudgetResult:
@@ -49,8 +52,8 @@ def conclude(job: Job, attack: Attack, shards: Shards, smaller: Shards | None) -
     used = scores.index if won is None else scores.index[won]
     if not len(used) or column_axis(attack) is None:
         return result
-    examined = _some(used, _MOST_EXAMINED)
-    return replace(result, columns=column_uses(attack, examined, shards.perturbations(examined)))
+    examined = _some(used, max(min(_MOST_EXAMINED, int(_MOST_WINDOWS / attack.mean_size)), 4))
+    return replace(result, columns=column_uses(attack, examined, shards.holding(examined)))
 
 
 def conclude_unfinished(job: Job, attack: Attack, shards: Shards, why: str) -> BudgetResult:
@@ -102,6 +105,8 @@ def _figures(job: Job, attack: Attack, shards: Shards, scores: Scores) -> Budget
     if attack.by_queries:
         queries, most = shards.record().queries, attack.settings.query_budget
         result = replace(result, queries=queries, query_budget=most)
+    if job.samples.windows:
+        result = replace(result, incidents=incident_results(job, scores))
     return _with_counts(result, job.goal, scores)
 
 

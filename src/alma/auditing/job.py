@@ -28,9 +28,11 @@ from alma.model.restore import seeded
 from alma.model.served import Served
 from alma.paper.conditioning.measured import Conditioning
 from alma.paper.conditioning.profile import profile
+from alma.problem.goals.alarms import Alarm
 from alma.problem.goals.damage import Damage
 from alma.problem.goals.goal import Goal
 from alma.problem.goals.words import GoalWords
+from alma.problem.incident_problem import IncidentProblem
 from alma.problem.problem import Problem
 from alma.problem.threats.fingerprint import rule_digest
 from alma.problem.threats.threat import Threat
@@ -39,6 +41,7 @@ from alma.progress import Progress, silent
 from alma.proofs.proof_options import Proving
 from alma.search.attack import Attack
 from alma.search.batch_size import BatchSize
+from alma.search.incidents.incident_attack import IncidentAttack
 from alma.search.settings import EFFORTS, Settings
 from alma.search.time_plan import TimePlan
 from alma.search.workers import Workers
@@ -127,28 +130,34 @@ class Job:
     @contextmanager
     def traced(self) -> Iterator[Tracer]:
         how = self.settings.encoder_only, passage(self.threats[0].through)
+        probe = self.samples.for_model.probe()
         with ExitStack() as held:
-            tracer = held.enter_context(traced(self.model, self.samples.probe(), *how))
+            tracer = held.enter_context(traced(self.model, probe, *how))
             if self.transfer_from is not None:
-                source = traced(self.transfer_from, self.samples.probe(), *how)
+                source = traced(self.transfer_from, probe, *how)
                 tracer.transfer_from = held.enter_context(source)
             yield tracer
 
     def attack(self, tracer: Tracer, number: int = 0) -> Attack:
-        problem = Problem(tracer, self.goal, self.threats[number])
-        if self.plan is None:
-            return Attack(problem, self.samples, self.settings)
-        settings = replace(self.settings, steps=self.plan.steps)
-        return Attack(problem, self.samples, settings, self.plan.inputs)
+        samples, goal, threat = self.samples, self.goal, self.threats[number]
+        settings = replace(self.settings, steps=self.plan.steps) if self.plan else self.settings
+        sample = self.plan.inputs if self.plan else None
+        if samples.windows is None:
+            return Attack(Problem(tracer, goal, threat), samples, settings, sample)
+        assert isinstance(goal, Alarm)
+        size = BatchSize.suited_to(tracer, samples.windows, settings.batch_size).size
+        problem = IncidentProblem(tracer, goal, threat, samples.incidents, size)
+        return IncidentAttack(problem, samples, settings, sample)
 
     def conditioning(
         self, tracer: Tracer, progress: Progress = silent, weights: bool = True, halves: bool = True
     ) -> Conditioning:
         estimator, cap = self.settings.estimator, self.settings.kappa_cap
+        samples = self.samples.for_model
         work = partial(
-            profile, tracer, self.samples.take([0]), estimator, cap, progress, weights, halves
+            profile, tracer, samples.take([0]), estimator, cap, progress, weights, halves
         )
-        return BatchSize.whole(tracer, self.samples, 1).retrying(work)
+        return BatchSize.whole(tracer, samples, 1).retrying(work)
 
     @contextmanager
     def claimed(
@@ -172,7 +181,7 @@ class Job:
                 identity[TRANSFER] = digest_of(self.transfer_from)
             if self.settings.steps or self.settings.time:  # effort then means nothing
                 del identity["effort"]
-            behaviour = behaviour_of(tracer, self.samples.take([0]))
+            behaviour = behaviour_of(tracer, self.samples.for_model.take([0]))
             code = code_digest(self.model, self.goal, self.threats[0])
             run = {"kind": kind, "identity": identity, **behaviour, "code": code}
             defaults = {k: v for group in groups for k, v in options_of(type(group)).items()}

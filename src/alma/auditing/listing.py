@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 4096
 
 def squared_errors(job: Job, indices: Tensor, lengths: Tensor) -> Tensor:
     """Turn these inputs' distances into mean squared errors."""
-    if not job.samples.mixed:
+    if not (job.samples.mixed or job.samples.windows):
         one = job.model.reconstructed(torch.empty(1, *job.samples.shape, device="meta"))
         return lengths.square() / one.numel()
     shapes = torch.tensor([job.samples.shape_of(index) for index in indices.tolist()])
@@ -28,6 +28,7 @@ def squared_errors(job: Job, indices: Tensor, lengths: Tensor) -> Tensor:
 def write_listing(job: Job, store: RunStore) -> None:
     table, later = job.samples.table, ["score", "clean_score"]
     later += ["succeeded", "already"] * (job.goal.threshold is not None)
+    later += ["delay"] * bool(job.samples.windows and not job.goal.higher_is_worse)
     later += ["radius"] * job.threats[0].smallest
     later += ["win_rate"] * any(
         next(iter(s)).scores.win_rate is not None for s in _with_results(job, store)

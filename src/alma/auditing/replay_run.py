@@ -31,6 +31,7 @@ _OF_THE_SEARCH = {
 def run_replay(
     job: Job, earlier: baseline.Finished, folder: Path | None, overwrite: bool, progress: Progress
 ) -> Audit:
+    job = baseline.on_its_incidents(job, earlier)
     _require_the_same_question(job, earlier, folder)
     scratch = None
     if folder is None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from alma.auditing import png_export
+from alma.auditing.incident_results import series_of
 from alma.auditing.job import Job
 from alma.auditing.listing import squared_errors
 from alma.auditing.side_budgets import WORST_CASES, SideBudgets
@@ -77,6 +78,7 @@ def summarise(
         worst=_cases(job, of_worst, examples),
         unfinished=unfinished,
         plan=job.plan,
+        series=series_of(job),
     )
 
 

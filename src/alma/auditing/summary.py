@@ -8,6 +8,7 @@ from alma.auditing.rulings import LEAST_EXPLAINED, Baseline, Ruling
 from alma.blame.blame_results import Blame, ColumnUse
 from alma.data.kind import Kind
 from alma.data.kinds import kind_of_data
+from alma.data.table.incident_charts import Incidents
 from alma.data.table.scaled_column import Column
 from alma.gradients.blocker import Blocker
 from alma.paper.conditioning.measured import Conditioning
@@ -29,6 +30,35 @@ class Case:
     real_score: float | None = None
     """For the goal rate: from the length of the stream that the codec really writes."""
     real_clean_score: float | None = None
+
+
+@dataclass(frozen=True)
+class IncidentResult:
+    """Times are as the table spells them, and empty if it has none."""
+
+    name: str
+    begins: str
+    succeeded: bool
+    clean_score: float
+    score: float
+    radius: float | None = None
+    alarm_row: int | None = None
+    """Where its first alarm is raised with no attack, counted from 1."""
+    alarm_time: str = ""
+    delay: int | None = None
+    """If it was not hidden: by how many rows that alarm was put off."""
+    delay_seconds: float | None = None
+    delayed_time: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    """How a table was cut into incidents."""
+
+    window: int | None
+    stride: int
+    spans: tuple[tuple[int, ...], ...] = ()
+    """Where the model's own alarms decided them: the `own` and the `watched` windows of each."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +123,8 @@ class BudgetResult:
     """For a search by queries: how many it spent, on all the inputs."""
     query_budget: int | None = None
     """The most that one input was allowed."""
+    incidents: tuple[IncidentResult, ...] = ()
+    """Up to 200, with those most at risk first."""
 
     @property
     def candidates(self) -> int:
@@ -172,6 +204,7 @@ class Summary:
     seconds_wanted: float | None = None
     """What the rest of an unfinished run will take."""
     plan: TimePlan | None = None
+    series: Series | None = None
     is_replay: bool = False
     """Whether it scores the changes of the run in `baseline`, with no search and no checks."""
 
@@ -181,6 +214,10 @@ class Summary:
 
     @property
     def kind(self) -> Kind:
+        if self.series:
+            return Incidents(
+                self.columns, "stretches" if self.origin.goal.higher_is_worse else "incidents"
+            )
         stored = self.input_shape, self.sample_rate, self.columns, self.column_axis
         return kind_of_data(self.pictures, *stored)
 

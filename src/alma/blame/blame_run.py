@@ -25,6 +25,7 @@ def blamed(
         return _none("The model can only be asked, and its layers cannot be seen")
     if not attack.problem.tracer.layers():
         return _none("The model calls no submodule that can be tapped, as with TorchScript")
+    attack, scores, deltas = attack.attacked_passes(scores, deltas, count)
     moved = scores.index[scores.damage != 0].tolist()
     if not moved:
         return _none("The attack did not change the output")

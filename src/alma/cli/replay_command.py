@@ -38,7 +38,7 @@ def replay(
     Example: alma replay run detector_int8.tflite --out on-the-chip
     """
     earlier = Finished.open(run)
-    names = ("goal", "threshold", "error", "normal", "through", "columns")
+    names = ("goal", "threshold", "error", "normal", "alarm", "through", "columns")
     data, eps, asked = as_it_was_asked(earlier, data, {name: options[name] for name in names})
     job = open_job(context, data=data, eps=eps, mixed_sizes=True, **asked)
     # With the whole question, from which the report makes its next step.

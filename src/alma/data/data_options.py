@@ -37,7 +37,9 @@ class DataOptions:
     """A path, or in Python also a DataFrame or a list of names."""
     scaling: tuple[Any, Any] | None = None
     """The mean and the std of each column, where the model brings a scaler of its own."""
-    window: Annotated[int | None, "Make each input of so many consecutive rows of a table."] = None
+    window: Annotated[int | None, "The model reads so many consecutive rows of a table."] = None
+    stride: Annotated[int | None, "The rows between the starts of windows, as it is served."] = None
+    group: Annotated[str | None, "The column that names each row's incident."] = None
     decimal: Annotated[str | None, "A table's decimal mark, where it is unclear: . or ,"] = None
     pixel_range: Annotated[Any, "For pictures of over 8 bits: their range, such as 0,4095."] = None
     mixed_sizes: bool = False
@@ -45,8 +47,16 @@ class DataOptions:
     sample_rate: Annotated[int | None, "For sounds, in Hz. The default is the model's."] = None
 
     def __post_init__(self) -> None:
-        for name in ("limit", "crops", "channels", "window", "sample_rate"):
+        for name in ("limit", "crops", "channels", "window", "stride", "sample_rate"):
             require_positive(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.window and self.window > 1 and self.stride is None:
+            raise AlmaError(
+                "--window needs --stride, since a wrong guess would make the detector look safe. "
+                "If its window slides by one row, give --stride 1. If the windows do not overlap, "
+                f"give --stride {self.window}."
+            )
+        if self.stride not in (None, 1) and self.window is None:
+            raise AlmaError("--stride needs --window. Give the rows that the model reads at once.")
         if self.layout is not None:
             choose("layout", self.layout, LAYOUTS)
         if self.decimal is not None and self.decimal not in (".", ","):

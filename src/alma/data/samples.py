@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from alma.errors import AlmaError
 from alma.notes import Caution, Conversion, Note
 from alma.progress import Progress, silent
 from alma.rows import evenly_spaced
+
+if TYPE_CHECKING:
+    from alma.data.table.incidents import IncidentTable
 
 MOST_VALUES_EACH = 4 * 4096 * 4096
 MOST_ROWS = 100_000_000
@@ -63,7 +66,9 @@ class Samples:
     own_size: bool = False
     """Whether the user asked for, or needs, each picture as it is."""
     sizes: Sequence[tuple[int, int]] = ()
-    """Each picture's height and width, only where they differ. `shape` is then the first one's."""
+    """The last two sides of each input, only where they differ. `shape` is then the first one's."""
+    windows: "Samples | None" = None
+    """Where an input is an incident: all the table's windows, which are what the model reads."""
     decoded: bool = False
     """Whether alma made the pixels, and so may give them the channels that a model wants."""
     with_alpha: "Samples | None" = None
@@ -88,7 +93,17 @@ class Samples:
         return bool(self.sizes)
 
     def shape_of(self, index: int) -> tuple[int, ...]:
-        return (self.shape[0], *self.sizes[index]) if self.sizes else self.shape
+        return (*self.shape[:-2], *self.sizes[index]) if self.sizes else self.shape
+
+    @property
+    def incidents(self) -> "IncidentTable":
+        assert self.windows is not None
+        return cast("IncidentTable", self.table)
+
+    @property
+    def for_model(self) -> "Samples":
+        """The inputs of single passes, on which the model is examined."""
+        return self.windows or self
 
     def take(self, indices: Sequence[int]) -> Tensor:
         """Return a private copy of some rows, checked."""
@@ -126,6 +141,8 @@ class Samples:
     def digest(self) -> str:
         """Identify the contents. Reading them all also finds bad values before any work is done."""
         digest = hashlib.sha256(f"{self.count} {self.shape} {self.known_digest}".encode())
+        if self.windows:
+            digest.update(self.incidents.digest())
         digest.update(b"".join(repr(size).encode() for size in self.sizes))
         for chunk in () if self.known_digest else self.chunks():
             digest.update(chunk.cpu().numpy().tobytes())

@@ -39,7 +39,7 @@ def open_samples(source: Any, reading: DataOptions, progress: Progress = silent)
         return source
     if is_table(source):
         return open_table(source, reading)
-    reading.refuse("data that is not a table", "columns", "window", "decimal")
+    reading.refuse("data that is not a table", "columns", "window", "stride", "group", "decimal")
     if is_path(source):
         return _open_path(os.fspath(source), reading, progress)
     if isinstance(source, Tensor | np.ndarray):

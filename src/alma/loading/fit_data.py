@@ -40,7 +40,8 @@ def samples_for(
                 "a model with an argument for each input, if some may be skipped", "limit"
             )
     if model.hints.forecast and reading.window:
-        reading = replace(reading, window=reading.window + 1)  # for the row that it predicts
+        # With the row that it predicts.
+        reading = replace(reading, window=reading.window + 1, stride=reading.stride or 1)
     if model.about.scaler and not isinstance(data, Samples):
         data, reading = _for_scaler(model.about.scaler, data, reading)
     if is_table(data):
@@ -68,17 +69,17 @@ def samples_for(
 
 def _for_scaler(scaler: Scaler, data: Any, reading: DataOptions) -> tuple[Any, DataOptions]:
     """Return the data as a table, and the options that scale it."""
-    columns, window = reading.columns, reading.window
+    columns, window, stride = reading.columns, reading.window, reading.stride
     if not is_table(data):
         data, length = as_table(data, scaler.names, len(scaler.mean))
         if length:
-            reading.refuse("an array of windows", "window")
-            window = length
+            reading.refuse("an array of windows", "window", "stride")
+            window = stride = length
         columns = data.column_names if columns is None else columns
     elif columns is None and scaler.names:
         columns = list(scaler.names)
     scaling = scaler.mean, scaler.std
-    return data, replace(reading, columns=columns, window=window, scaling=scaling)
+    return data, replace(reading, columns=columns, window=window, stride=stride, scaling=scaling)
 
 
 def _with_accepted_channels(model: Autoencoder, samples: Samples) -> Samples:
@@ -97,15 +98,15 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
     assert samples.table is not None
     raw, names = model.changed(value_range=None), samples.table.names
     is_open = reading.window is not None and reading.layout not in WINDOW_LAYOUTS
-    errors, refusals = {}, []
+    ways, refusals = {}, []
     for axis in (1, 0) if is_open else (samples.table.column_axis,):
         try:
-            errors[axis] = _squared_error(raw, with_column_axis(samples, axis))
+            ways[axis] = fitted(raw, with_column_axis(samples, axis), limited=True)
         except UnclearOutput:
             raise
         except AlmaError as refusal:
             refusals.append(refusal)
-    if not errors:
+    if not ways:
         kind = "numeric columns" if reading.columns is None else "columns"
         cause = refusals[0].__cause__
         cause = None if isinstance(cause, AlmaError) else cause
@@ -115,6 +116,10 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
             "and if it reads sequences give their length with --window. "
             f"It said: {first_line(cause) if cause else refusals[0]}"
         ) from refusals[0]
+    if {way.hints.form for way in ways.values()} == {None, "flat"}:
+        # It returns one order whichever it is given, and that is the order that it means.
+        ways = {axis: way for axis, way in ways.items() if way.hints.form is None}
+    errors = {axis: _squared_error(way, with_column_axis(samples, axis)) for axis, way in ways.items()}
     axis = min(errors, key=lambda axis: errors[axis])
     if len(errors) == 2 and not _is_settled(errors[axis], errors[1 - axis], _spread(samples)):
         raise AlmaError(
@@ -147,7 +152,6 @@ def _some(samples: Samples) -> Tensor:
 
 def _squared_error(model: Autoencoder, samples: Samples) -> float:
     inputs = _some(samples)
-    model = fitted(model, samples, limited=True)
     with traced(model, samples.probe()) as tracer, torch.no_grad():
         output = tracer.trace(inputs.to(tracer.device), Wanted(), range(len(inputs))).output
     return float((output.cpu() - model.reconstructed(inputs)).square().mean().nan_to_num(torch.inf))

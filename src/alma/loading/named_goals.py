@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from alma.errors import AlmaError, choose
 from alma.loading.factories import find, names_a_factory
+from alma.problem.goals.alarm_rules import rule_named
 from alma.problem.goals.alarms import ERRORS, Alarm, FalseAlarm, Hide
 from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.damage import Damage
@@ -37,6 +38,7 @@ class Question:
     threshold: Annotated[float | None, "Count the inputs whose score crosses this."] = None
     error: Annotated[str | None, "A detector's error: mse, the default, mae, l2 or max."] = None
     normal: Annotated[Any, "Normal data, for a threshold at its quantile, as in hide:q0.99."] = None
+    alarm: Annotated[Any, "What raises an alarm: 3/5 scores in a row, or their mean:3."] = None
 
     def as_goal(self) -> Goal:
         goal, threshold = self.goal, checked_threshold(self.threshold)
@@ -45,7 +47,7 @@ class Question:
         if isinstance(goal, type) or not (isinstance(goal, Goal) or callable(goal)):
             raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
         goal = goal if isinstance(goal, Goal) else Function(goal)
-        goal = self._with_error(goal)
+        goal = self._with_alarm(self._with_error(goal))
         if threshold in (None, goal.threshold):
             return goal
         if self.normal is not None:
@@ -56,6 +58,16 @@ class Question:
             raise AlmaError(f"The goal's threshold is {goal.threshold:g} already. Give only one.")
         goal = copy.copy(goal)
         goal.threshold = threshold
+        return goal
+
+    def _with_alarm(self, goal: Goal) -> Goal:
+        if self.alarm is None:
+            return goal
+        if not isinstance(goal, Alarm):
+            raise AlmaError("--alarm belongs to hide and false-alarm. Give one as --goal.")
+        goal, is_code = copy.copy(goal), isinstance(self.alarm, str) and ".py:" in self.alarm
+        goal.alarm = find(self.alarm) if is_code else self.alarm
+        rule_named(goal.alarm)
         return goal
 
     def _with_error(self, goal: Goal) -> Goal:

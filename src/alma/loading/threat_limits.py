@@ -57,7 +57,7 @@ def _is_number(text: Any) -> bool:
 
 def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str | None) -> Threat:
     threat = _with_limits(threat, samples)
-    for shape in {(samples.shape[0], *size) for size in samples.sizes} or [samples.shape]:
+    for shape in {(*samples.shape[:-2], *size) for size in samples.sizes} or [samples.shape]:
         threat.check((len(samples), *shape))
     if threat.max_changed:
         threat = replace(threat, column_axis=window_axis(threat, model, samples, layout))

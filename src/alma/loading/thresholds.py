@@ -13,17 +13,21 @@ from alma.problem.goals.alarms import Alarm
 from alma.search.batch_size import BatchSize
 
 
-def at_quantile(goal: Alarm, tracer: Tracer, normal: Samples) -> Alarm:
-    """Interpolate between scores, as `numpy.quantile` does."""
-    assert goal.quantile is not None
+def scores_on(goal: Alarm, tracer: Tracer, samples: Samples) -> torch.Tensor:
     wanted = replace(goal.wanted, served=True)
 
     def scored(rows: list[int]) -> torch.Tensor:
-        inputs = normal.take(rows).to(tracer.device)
+        inputs = samples.take(rows).to(tracer.device)
         return goal.clean(tracer, inputs, rows, rows, wanted).score.cpu()
 
-    batches = BatchSize.suited_to(tracer, normal, 1 if normal.mixed else None)
-    scores = torch.cat(list(batches.over(range(len(normal)), scored))).double().numpy()
+    batches = BatchSize.suited_to(tracer, samples, 1 if samples.mixed else None)
+    return torch.cat(list(batches.over(range(len(samples)), scored)))
+
+
+def at_quantile(goal: Alarm, tracer: Tracer, normal: Samples) -> Alarm:
+    """Interpolate between scores, as `numpy.quantile` does."""
+    assert goal.quantile is not None
+    scores = scores_on(goal, tracer, normal).double().numpy()
     if not np.isfinite(scores).all():
         raise AlmaError("The model returns NaN or infinity for some normal inputs. Remove those.")
     settled = copy.copy(goal)

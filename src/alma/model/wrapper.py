@@ -134,6 +134,11 @@ class Autoencoder(nn.Module):
         """Whether code other than its `module`'s forward gives the figures that are reported."""
         return isinstance(self.module, Served) and not self.is_closed
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether only the model as it is served can say which of two inputs is worse."""
+        return isinstance(self.module, Served) and not self.module.is_exact
+
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         set_mode(self.module, mode)

@@ -1,6 +1,6 @@
 """Problem = Model + Goal + Threat. Every figure that alma reports is scored here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -51,6 +51,10 @@ class Problem:
         share = goal.gain(score, clean_score) / goal.gain(past, clean_score).clamp(min=1e-30)
         return torch.where(goal.met(clean_score), WON, share.clamp(max=1) + goal.met(score))
 
+    def merit(self, scores: Scores) -> Tensor:
+        """Return what decides which of two attacks on the same inputs did more."""
+        return self.gain(scores.score, scores.clean_score)
+
     def clean(
         self, inputs: Tensor, indices: Sequence[int], seeds: Sequence[int], wanted: Wanted
     ) -> Clean:
@@ -60,18 +64,27 @@ class Problem:
         """Return `wanted`, with the goal's readings."""
         return replace(wanted, read=partial(self.goal.read, clean=clean))
 
-    @torch.no_grad()
+    def scorer(
+        self, inputs: Tensor, indices: Sequence[int], draw: object
+    ) -> Callable[[Tensor], Tensor]:
+        """Return the goal's score as a function of the changed inputs, for one draw of noise."""
+        seeds = [derive_seed(draw, index) for index in indices if self.tracer.random]
+        wanted = replace(self.goal.wanted, served=True)
+        clean = self.clean(inputs, indices, seeds, wanted)
+        reading = self.reading(wanted, clean)
+
+        @torch.no_grad()
+        def score(attacked: Tensor) -> Tensor:
+            return self.goal.score(clean.tracer.trace(attacked, reading, seeds), clean)
+
+        return score
+
     def surely_won(
         self, inputs: Tensor, indices: Sequence[int], attacked: Tensor, seed: int
     ) -> Tensor:
         """Tell which inputs a sampling model puts past the threshold on all but rare draws."""
-        goal, found = self.goal, []
-        for draw in range(SURE_DRAWS):
-            seeds = [derive_seed(seed, "sure", index, draw) for index in indices]
-            clean = self.clean(inputs, indices, seeds, goal.wanted)
-            hit = clean.tracer.trace(attacked, self.reading(goal.wanted, clean), seeds)
-            found.append(goal.score(hit, clean))
-        scores = torch.stack(found)
+        goal, draws = self.goal, ((seed, "sure", draw) for draw in range(SURE_DRAWS))
+        scores = torch.stack([self.scorer(inputs, indices, draw)(attacked) for draw in draws])
         unlucky = scores.mean(0) - goal.sign * _DEVIATIONS * scores.std(0)
         return goal.met(unlucky) & goal.met(scores).all(0)
 
@@ -86,9 +99,7 @@ class Problem:
         detailed: bool = False,
     ) -> tuple[Examples, Scores]:
         """Score in full precision on the untouched model, over `draws` that no search saw."""
-        noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
-        region = self.threat.around(inputs, indices)
-        noisy = self.threat.apply(inputs, indices, region.at_full_budget(noise))
+        noisy = self.with_noise(inputs, indices, seed)
         goal, wanted = self.goal, replace(self.goal.wanted, output=True, served=True)
         drawn = []
         for draw in reversed(range(draws if self.tracer.random else 1)):  # the first is shown
@@ -101,7 +112,6 @@ class Problem:
             drawn.append(figures + [Damage().score(trace, clean) for trace in (hit, control)])
         each = [torch.stack(values) for values in zip(*drawn, strict=True)]
         score, clean_score, noise_score, damage, noise_damage = (part.mean(0) for part in each)
-        length = row_norm(attacked - inputs)
         original = self.tracer.model.reconstructed(inputs)
         scores = Scores(
             index=torch.tensor(indices, device=inputs.device),
@@ -110,15 +120,36 @@ class Problem:
             noise_score=noise_score,
             damage=damage,
             noise_damage=noise_damage,
-            amplification=torch.where(length > 0, damage / length, 0),
+            amplification=torch.zeros_like(damage),
             input_error=row_norm(self.tracer.model.reconstructed(attacked) - hit.output),
             error_to_original=row_norm(original - hit.output),
             clean_error=row_norm(original - clean.output),
         )
-        won = goal.succeeded(score, clean_score)
-        if won is not None and self.tracer.random:
-            scores = replace(scores, win_rate=goal.met(each[0]).float().mean(0))
-        if won is not None and self.threat.smallest:
-            scores = replace(scores, radius=region.size_of(attacked - inputs).where(won, torch.inf))
         details = goal.details(hit, clean) if detailed else {}
-        return Examples(inputs, attacked, clean.output, hit.output, details), scores
+        examples = Examples(inputs, attacked, clean.output, hit.output, details)
+        return examples, self.completed(scores, inputs, indices, attacked, each[0])
+
+    def with_noise(self, inputs: Tensor, indices: Sequence[int], seed: int) -> Tensor:
+        """Return the inputs with a random change at the full budget."""
+        noise = normal_rows(inputs.shape[1:], indices, seed, "noise")
+        change = self.threat.around(inputs, indices).at_full_budget(noise)
+        return self.threat.apply(inputs, indices, change)
+
+    def completed(
+        self,
+        scores: Scores,
+        inputs: Tensor,
+        indices: Sequence[int],
+        attacked: Tensor,
+        drawn: Tensor,
+    ) -> Scores:
+        """Add the figures that follow from the change, and from the score in each draw."""
+        length = row_norm(attacked - inputs)
+        scores = replace(scores, amplification=torch.where(length > 0, scores.damage / length, 0))
+        won = self.goal.succeeded(scores.score, scores.clean_score)
+        if won is not None and self.tracer.random:
+            scores = replace(scores, win_rate=self.goal.met(drawn).float().mean(0))
+        if won is not None and self.threat.smallest:
+            size = self.threat.around(inputs, indices).size_of(attacked - inputs)
+            scores = replace(scores, radius=size.where(won, torch.inf))
+        return scores

@@ -1,7 +1,7 @@
 """The figures of some attacked inputs. x is an input, x′ its attacked form, and Y the model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ class Scores:
     """With `smallest`: the least eps that was seen to succeed, or infinity."""
     win_rate: Tensor | None = None
     """For a model that samples: the share of its draws that end past the threshold."""
+    delay: Tensor | None = None
+    """For an incident: by how many rows its first alarm comes later. Infinity if it never does."""
+    noise_delay: Tensor | None = None
+    alarm_row: Tensor | None = None
+    """The table's row at which that alarm is raised, counted from 0, or −1."""
+    clean_alarm_row: Tensor | None = None
     ssim: Tensor | None = None
     """Between Y(x′) and Y(x). `ssim_to_original` compares Y(x′) with x, and `clean_ssim` Y(x)."""
     ssim_to_original: Tensor | None = None
@@ -62,6 +68,10 @@ class Scores:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
         return Scores(**{name: change(value) for name, value in self.named().items()})
+
+    def under_noise(self) -> "Scores":
+        """Return these with random noise in the place of the attack."""
+        return replace(self, score=self.noise_score, delay=self.noise_delay)
 
     def rows(self, chosen: Tensor | slice) -> "Scores":
         return self.map(lambda values: values[chosen])

@@ -55,6 +55,8 @@ def prover_or_refusal(attack: Attack, options: Proving) -> tuple[Prover | None, 
 def _prover_for(attack: Attack, options: Proving) -> Prover:
     if attack.settings.universal:
         raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
+    if attack.samples.windows:
+        raise refusal("the inputs are incidents", "Prove single windows that do not overlap.")
     if attack.samples.mixed:
         raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
     batch = min(attack.batches.size, len(attack.samples))

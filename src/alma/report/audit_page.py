@@ -11,7 +11,14 @@ from alma.auditing.store.shards import Shards
 from alma.auditing.summary import Summary
 from alma.data.examples import Examples
 from alma.problem.scores import Scores
-from alma.report import charts, layer_charts, proof_chart, threshold_charts, verdict
+from alma.report import (
+    charts,
+    incident_wording,
+    layer_charts,
+    proof_chart,
+    threshold_charts,
+    verdict,
+)
 from alma.report.next_step import next_step
 from alma.report.rendering import render
 from alma.tensor_files import read_tensors
@@ -29,6 +36,7 @@ def audit_page(store: RunStore, summary: Summary) -> str:
         summary,
         result=result,
         verdict=verdict,
+        incident_wording=incident_wording,
         step=next_step(summary),
         unit=summary.kind.noun,
         kind=summary.kind,

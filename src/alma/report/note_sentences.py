@@ -36,6 +36,9 @@ SENTENCES: dict[Caution | Conversion, str] = {
     ),
     Caution.UNREADABLE_ROWS: "Unreadable rows were left out: {count:,}. The first: {fault}",
     Caution.LEFTOVER_ROWS: "Rows that fill no window of {window} were left out: {count:,}",
+    Caution.ROWS_WITHOUT_GROUP: "Rows that name no group were left out: {count:,}",
+    Caution.SPLIT_GROUPS: "Groups whose rows lie apart in the table were each joined in order",
+    Caution.SHORT_GROUPS: "Groups that are too short to raise an alarm were left out",
     Caution.OTHER_WINDOW_ORDER: (
         f"{_WINDOW}. The model takes both orders. The other was left out, as its squared error is "
         "{other_error:.3g} against {error:.3g}; --layout {other_layout} chooses it"

@@ -118,6 +118,8 @@ def meaning(summary: Summary) -> str:
     elif result.eps < math.inf:
         scaled = "" if settings.get("tolerance") is None else "its tolerance times "
         said.append(f"No {summary.kind.value} moves by more than {scaled}{size}.")
+    if summary.series and summary.series.window:
+        said.append(f"Windows of {summary.series.window} rows slide by {summary.series.stride}.")
     if settings.get("max_changed"):
         said.append(f"At most {settings['max_changed']} {summary.kind.column} change.")
     if through := settings.get("through"):
@@ -194,7 +196,7 @@ def _worst_case(summary: Summary) -> Figure:
 
 def _amplification(summary: Summary) -> Iterator[Figure]:
     meaning = "amplification: the output’s change over the input’s. A faithful model has 1."
-    if not summary.origin.returns_score:
+    if not (summary.origin.returns_score or summary.series):
         yield Figure(f"{number(summary.headline.mean_amplification)}×", meaning)
 
 

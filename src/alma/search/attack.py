@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from alma.data import Samples
 from alma.gradients.blocker import Blocker
 from alma.problem.problem import SURE_DRAWS, Problem
+from alma.problem.scores import Scores
 from alma.progress import Progress, part_of, silent
 from alma.rows import evenly_spaced
 from alma.search import smallest
-from alma.search.batch import Batch
+from alma.search.batch import Batch, PerInput
 from alma.search.batch_size import BatchSize
 from alma.search.outcome import Outcome
 from alma.search.queries.query_search import QuerySearch
@@ -36,6 +38,14 @@ _EXAMINING = 2
 """The steps per input that a time plan reserves for diagnosing the model before the search."""
 
 
+class Passes(NamedTuple):
+    """Attacked inputs of single passes through the model."""
+
+    attack: "Attack"
+    scores: Scores
+    deltas: Deltas
+
+
 class Attack:
     """Searches and scores a data set at one eps.
 
@@ -48,7 +58,7 @@ class Attack:
         self.problem, self.samples, self.settings = problem, samples, settings
         self.device, self.ledger = problem.tracer.device, problem.tracer.ledger
         size = 1 if samples.mixed else settings.batch_size or (1 if samples.own_size else None)
-        self.batches = BatchSize.suited_to(problem.tracer, samples, size)
+        self.batches = BatchSize.suited_to(problem.tracer, samples.for_model, size)
         self.fitted: list[int] = []
         self.scored: Sequence[int] = range(len(samples))
         if settings.universal:
@@ -65,7 +75,7 @@ class Attack:
 
     def like(self, problem: Problem, settings: Settings) -> "Attack":
         """Return another attack on these inputs, in batches that are known to fit."""
-        other = Attack(problem, self.samples, settings)
+        other = type(self)(problem, self.samples, settings)
         other.batches = self.batches
         return other
 
@@ -93,17 +103,29 @@ class Attack:
         return self._search or self._prepare()
 
     def _prepare(self) -> Searcher:
-        problem, samples = self.problem, self.samples
+        problem, samples = self.problem, self.samples.for_model
         probes = BatchSize.whole(problem.tracer, samples, len(samples.probed))
-        count = min(len(self.fitted), MINIBATCH) or len(self.scored)
+        count, among = self.examined()
 
         def make() -> Searcher:
             if self.by_queries:
                 return QuerySearch(problem, self.settings, samples, count)
-            return Search(problem, self.settings, samples, count, self.fitted or self.scored)
+            return Search(problem, self.settings, samples, count, among)
 
         self._search = probes.retrying(make)
         return self._search
+
+    def examined(self) -> tuple[int, Sequence[int]]:
+        """Return how many inputs of the model are searched, and those to look for switches on."""
+        return min(len(self.fitted), MINIBATCH) or len(self.scored), self.fitted or self.scored
+
+    def clean_passes(self, scores: Scores) -> tuple["Attack", Scores]:
+        """Return an attack and scores that tell how well the model reconstructs."""
+        return self, scores
+
+    def attacked_passes(self, scores: Scores, deltas: Deltas, most: int) -> Passes:
+        """Return some of the results, at least `most` if there are so many, to assign blame on."""
+        return Passes(self, scores, deltas)
 
     @property
     def is_prepared(self) -> bool:
@@ -129,13 +151,17 @@ class Attack:
             search = settings.query_budget // 2
         scoring = SCORING * (settings.scoring_draws if self.problem.tracer.random else 1)
         searched = min(len(self.fitted), MINIBATCH) if settings.universal else inputs
-        return self._mean_size * (searched * search + inputs * scoring)
+        return self.mean_size * (searched * search + inputs * scoring)
 
     @cached_property
-    def _mean_size(self) -> float:
+    def mean_size(self) -> float:
         """The mean size of an input relative to the first, which is the ledger's unit of work."""
         sizes = [math.prod(size) for size in self.samples.sizes] or [1]
         return sum(sizes) / len(sizes) / sizes[0]
+
+    def size_of(self, rows: Sequence[int]) -> float:
+        """Return that for the inputs of one batch."""
+        return math.prod(self.samples.shape_of(rows[0])) / self.samples.values_each
 
     def fit_shared(self, workers: Workers, progress: Progress, known: Known | None = None) -> Found:
         with self.ledger.reporting(self._paced(progress), self.work(0) / workers.count):
@@ -171,9 +197,7 @@ class Attack:
             if self.shared:
                 return replace(self.shared, record=Record())
             self._begin(rows)
-            return self._smallest(
-                batch, rows, find(batch, rows) if find else self.search.run(batch)
-            )
+            return self._refined(batch, rows, find(batch, rows) if find else self.search.run(batch))
 
         for outcome in self.batches.over(indices, attacked):
             done += len(outcome.indices)
@@ -186,7 +210,7 @@ class Attack:
         if self._in_hand is None or self.search.race is None:
             return None
         rows, begun = self._in_hand
-        steps = int((self.ledger.spent - begun) / (len(rows) * self._mean_size))
+        steps = int((self.ledger.spent - begun) / (len(rows) * self.mean_size))
         found = self.search.so_far()
         methods = found.methods * (len(rows) // len(found.methods))
         places = [place for place, method in enumerate(methods) if method != "none"]
@@ -240,7 +264,7 @@ class Attack:
 
         return report
 
-    def _smallest(self, batch: Batch, rows: Sequence[int], found: Found) -> Found:
+    def _refined(self, batch: Batch, rows: Sequence[int], found: Found) -> Found:
         if not self.problem.threat.smallest:
             return found
         return smallest.shrunk(self.search, batch, found, partial(self._succeeds, rows))
@@ -259,6 +283,7 @@ class Attack:
 
         def fit() -> Found:
             whole = search.batch(inputs[:1].to(self.device), self.fitted[:1])
+            assert isinstance(whole, PerInput)
             shared = Universal(whole, inputs, self.fitted, self.batches.size, workers)
             return self._with_queries(find, shared, [0])
 
@@ -279,7 +304,7 @@ class Attack:
         if not self.by_queries:
             return found
         # The ledger charges half a step for a pass with no gradient.
-        queries = 2 * (self.ledger.spent - begun) / self.ledger.steps_for(batch.region.low[:1])
+        queries = 2 * (self.ledger.spent - begun) / self.size_of(rows)
         return replace(found, record=replace(found.record, queries=round(queries)))
 
     def _scored(

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from alma.gradients import Relaxation
 from alma.gradients.trials import input_gradient
-from alma.model import Trace, Wanted
+from alma.model import Trace, Tracer, Wanted
 from alma.model.execution import Execution
 from alma.model.memory import recomputed
-from alma.model.served import Served
 from alma.problem.goals.goal import Clean
 from alma.problem.problem import Problem
 from alma.problem.threats.region import Region
@@ -26,6 +25,12 @@ class StepCosts(NamedTuple):
 
     slope: float
     judge: float
+
+
+def step_costs(tracer: Tracer, judging_draws: int) -> StepCosts:
+    if tracer.random:  # each new draw needs a clean pass of its own
+        return StepCosts(1.5, judging_draws / 2)
+    return StepCosts(1.5 if tracer.model.is_inexact else 1, 0.5)
 
 
 class Batch(Protocol):
@@ -79,17 +84,12 @@ class PerInput:
         """Whether the model samples. Each gradient then uses fresh noise, so its pass gives no gain
         that could be compared with another's."""
         self.stops = self.problem.stops and not self.noisy
-        module = self.problem.tracer.model.module
-        self._is_inexact = isinstance(module, Served) and not module.is_exact
-        """Whether only the model as it is served can say which of two points is worse."""
+        self._is_inexact = self.problem.tracer.model.is_inexact
         self._kept: dict[tuple[Wanted, object], Clean] = {}
 
     @property
     def costs(self) -> StepCosts:
-        # Each new draw needs a clean pass of its own.
-        if self.noisy:
-            return StepCosts(1.5, self.judging_draws / 2)
-        return StepCosts(1.5 if self._is_inexact else 1, 0.5)
+        return step_costs(self.problem.tracer, self.judging_draws)
 
     def slope(
         self, delta: Tensor, loss: Loss, relaxation: Relaxation, draw: object, coarse: bool = False

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -51,7 +50,7 @@ def checks_of(
         return (finite,)
     if problem.goal.threshold is not None and problem.goal.met(scores.clean_score).all():
         return finite, Check("has_inputs", False, _NONE_TO_ATTACK)
-    against, noise = _Against(attack), replace(scores, score=scores.noise_score)
+    against, noise = _Against(attack), scores.under_noise()
     checks = [finite, _reconstructs(attack, scores)]
     if not attack.by_queries:
         checks.append(_gradient(attack, record))
@@ -222,7 +221,7 @@ class _Against:
 
     def _gain(self, scores: Scores) -> float:
         problem, clean = self._problem, scores.clean_score
-        gains = problem.gain(scores.score, clean)
+        gains = problem.merit(scores)
         return float((gains[~problem.goal.met(clean)] if problem.stops else gains).mean())
 
     def _worded(self, what: str, rival: Scores, own: Scores) -> str:

@@ -16,6 +16,7 @@ def unexplained(attack: Attack, scores: Scores, least_variance: float = 0.01) ->
     A detector is meant to reconstruct faults badly, so only its quiet inputs count. Where most
     raise an alarm, the few others are no sample of normal data, and there is no answer.
     """
+    attack, scores = attack.clean_passes(scores)
     goal, samples, tracer = attack.problem.goal, attack.samples, attack.problem.tracer
     if tracer.model.hints.returns_score:
         return None

@@ -34,7 +34,7 @@ def seconds_per_step(attack: Attack, seconds: float) -> float:
     settings = replace(attack.settings, steps=FEWEST_STEPS)
 
     def measure() -> float:
-        search = Search(attack.problem, settings, attack.samples, 1)
+        search = Search(attack.problem, settings, attack.samples.for_model, 1)
         rows = (attack.fitted[:MINIBATCH] or attack.scored)[: attack.batches.size]
         batch, loss = search.batch(attack.inputs(rows), rows), search.methods[0].loss
         batch.stops = False
@@ -58,12 +58,14 @@ def _seconds_by_queries(attack: Attack, seconds: float) -> float:
     tracer, ledger = copy.copy(attack.problem.tracer), attack.ledger
     source, tracer.transfer_from = tracer.transfer_from, None
     settings = replace(attack.settings, steps=FEWEST_STEPS)
-    search = QuerySearch(replace(attack.problem, tracer=tracer), settings, attack.samples, 1)
+    search = QuerySearch(
+        replace(attack.problem, tracer=tracer), settings, attack.samples.for_model, 1
+    )
     rows = (attack.fitted[:MINIBATCH] or attack.scored)[: attack.batches.size]
     batch = search.batch(attack.inputs(rows), rows)
     batch.stops = False
     begun, spent = time.monotonic(), ledger.spent
-    batch.judge(torch.zeros_like(batch.inputs))
+    batch.judge(torch.zeros_like(batch.region.low))
     with suppress(OutOfTime), ledger.until(begun + _TIMING_QUERIES * seconds):
         search.run(batch)
     each = (time.monotonic() - begun) / (ledger.spent - spent)

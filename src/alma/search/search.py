@@ -11,7 +11,7 @@ from alma.data import Samples
 from alma.gradients import Diagnosis
 from alma.model.execution import Execution, keep_freed_memory
 from alma.problem.problem import WON, Problem
-from alma.rows import evenly_spaced, marked
+from alma.rows import evenly_spaced, marked, tiled
 from alma.search.batch import Batch, PerInput
 from alma.search.best import Best, Leader
 from alma.search.climb import Climb
@@ -179,8 +179,8 @@ class Search(Searcher):
         tries, fine = self._for_rivals(entries, budget)
         if self._routes:
             entries.add_far_sides(self._routes)
-            shared = not isinstance(entries.batch, PerInput)
-            entries.add_patterns(self._routes.shared_ways if shared else ())
+            ways = () if isinstance(entries.batch, PerInput) else self._routes.shared_ways
+            entries.add_patterns([tiled(way, region.low.shape[1:]) for way in ways])
         rounds = entries.rounds(region)
         early = race.run(entries.first, entries.later, rounds)[rows]
         climbed = race.leader.best.gain[rows]

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from alma.gradients import Diagnosis
 from alma.model.execution import Execution
+from alma.problem.incident_problem import IncidentProblem
 from alma.problem.problem import WON, Problem
 from alma.search.batch import Batch, PerInput
+from alma.search.incidents.incident_batch import IncidentBatch
 from alma.search.race import Race
 from alma.search.record import Record, Standing
 from alma.search.settings import Settings
@@ -46,8 +48,14 @@ class Searcher:
     def can_explore(self) -> bool:
         return self.problem.threat.eps > 0 and not self.problem.tracer.encoder_only
 
-    def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput:
-        seed, draws = self.settings.seed, min(max(self.settings.budget // 50, 1), 4)
+    def batch(self, inputs: Tensor, indices: Sequence[int]) -> PerInput | IncidentBatch:
+        seed, draws = self.settings.seed, self.settings.judging_draws
+        if isinstance(self.problem, IncidentProblem):
+            sliding, own = (
+                self.problem.sliding(indices),
+                self.problem.threat.around(inputs, indices),
+            )
+            return IncidentBatch(self.problem, sliding, inputs, seed, draws, own, sliding.counts)
         region = self.problem.threat.around(self.execution.arrange(inputs), indices)
         return PerInput(self.problem, self.execution, inputs, indices, seed, draws, region)
 

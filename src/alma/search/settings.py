@@ -60,6 +60,11 @@ class Settings:
         return self.queries or round(_QUERIES_FOR_A_STEP * self.budget)
 
     @property
+    def judging_draws(self) -> int:
+        """How many fixed draws of a sampling model decide between two points."""
+        return min(max(self.budget // 50, 1), 4)
+
+    @property
     def scoring_draws(self) -> int:
         """How many noise draws a sampling model's score is averaged over. A short search gets
         fewer, so that scoring does not cost more than searching."""

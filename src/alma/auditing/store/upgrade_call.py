@@ -16,8 +16,13 @@ _REPEATED = ("eps", "latent", "option", "place")
 
 
 def call_of(origin: dict[str, Any]) -> Call:
-    if origin["command"].startswith("alma."):
-        return _from_python(origin)
+    call = (_from_python if origin["command"].startswith("alma.") else _from_command)(origin)
+    if window := call.value("window"):  # which never overlapped
+        return call.given(window=int(window), stride=int(window))
+    return call
+
+
+def _from_command(origin: dict[str, Any]) -> Call:
     function, *words = shlex.split(origin["command"])[1:] or ["audit"]
     options: dict[str, Any] = {}
     while words:

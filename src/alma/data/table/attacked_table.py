@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import math
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ Batches = Iterable[tuple[Sequence[int], Tensor]]
 
 
 def write_attacked(path: Path, samples: Samples, batches: Batches) -> None:
-    """Write every row of the table, whole or not at all. `batches` come in rising order."""
+    """Write every row of the table, whole or not at all."""
     table = samples.table
     assert table is not None
     with writing(path, "w", encoding=table.encoding, newline="") as file:
@@ -32,30 +34,18 @@ def write_attacked(path: Path, samples: Samples, batches: Batches) -> None:
 
 def _by_block(table: Table, batches: Batches) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the clean and the attacked values of each block of the table's rows."""
-    changes = _changes(table, batches)
-    change = next(changes, None)
-    for first, end in itertools.pairwise(table.spool.firsts):
-        clean = table.spool.values(slice(first, end))
-        values = clean.copy()
-        while change is not None:
-            rows, attacked = change
-            low, high = np.searchsorted(rows, [first, end])
-            values[rows[low:high] - first] = attacked[low:high]
-            if high < len(rows):
-                break
-            change = next(changes, None)
-        yield clean, values
-
-
-def _changes(table: Table, batches: Batches) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    last = -1
-    for indices, attacked in batches:
-        if len(indices):
+    shape, is_attacked = (len(table.spool), len(table.names)), np.zeros(len(table.spool), bool)
+    # On disk, since the rows of one group may lie anywhere in the table.
+    with tempfile.TemporaryFile() as file:
+        file.truncate(math.prod(shape) * np.float64().itemsize)
+        for indices, attacked in batches:
             rows = table.rows_of(indices).ravel()
-            if (np.diff(rows, prepend=last) <= 0).any():
-                raise ValueError("The attacked inputs must come in the table's order.")
-            last = rows[-1]
-            yield rows, table.in_file_units(indices, attacked).reshape(len(rows), -1)
+            values = table.in_file_units(indices, attacked).reshape(len(rows), shape[1])
+            np.memmap(file, np.float64, "r+", 0, shape)[rows], is_attacked[rows] = values, True
+        for first, end in itertools.pairwise(table.spool.firsts):
+            clean = table.spool.values(slice(first, end))
+            stored = np.memmap(file, np.float64, "r", 0, shape)[first:end]
+            yield clean, np.where(is_attacked[first:end, None], stored, clean)
 
 
 def _rows(table: Table, block: Any, clean: np.ndarray, values: np.ndarray) -> list[list[str]]:

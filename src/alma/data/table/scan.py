@@ -11,9 +11,11 @@ from alma.data.data_options import WINDOW_LAYOUTS, DataOptions
 from alma.data.samples import Samples, check_size
 from alma.data.table.cells import are_numbers, booleans, complaint, decimal_mark, numbers
 from alma.data.table.columns import Columns, read_columns
+from alma.data.table.groups import Groups
 from alma.data.table.sheets import Block, Sheet
 from alma.data.table.table import Table
 from alma.data.table.table_sources import open_sheet
+from alma.data.table.windows import NO_GROUP, cut_into_windows, rows_read
 from alma.data.temporary_copies import Spool
 from alma.errors import AlmaError
 from alma.notes import Caution, Conversion, Note
@@ -29,15 +31,16 @@ def open_table(source: Any, reading: DataOptions) -> Samples:
     first = next(sheet.blocks(), None)
     if first is None:
         raise AlmaError(f"{sheet.what} has a header and no rows. Give at least one row.")
-    columns = columns or _numeric_columns(sheet, first.cells)
+    groups = Groups(sheet, reading.group)
+    columns = columns or _numeric_columns(sheet, first.cells, groups.place)
     if reading.scaling:
         columns = columns.with_scaling(*reading.scaling)
-    scan = _Scan(sheet, columns, reading, first)
+    scan = _Scan(sheet, columns, groups, reading, first)
     for block, following in itertools.pairwise(itertools.chain(sheet.blocks(), [None])):
         assert block is not None
         scan.add(block, is_last=following is None)
     table = scan.table()
-    notes = tuple(dict.fromkeys((*columns.notes, *sheet.notes, *scan.notes(table))))
+    notes = tuple(dict.fromkeys((*columns.notes, *sheet.notes, *scan.notes)))
     samples = Samples(len(table.starts), table.shape, table.read, False, table.name, notes)
     samples = replace(samples, files=[*sheet.files, *columns.files], table=table)
     return with_column_axis(samples, table.column_axis)
@@ -59,14 +62,14 @@ def _mostly(cells: Any, marks: np.ndarray, width: int) -> np.ndarray:
     return 2 * marks.reshape(-1, width).sum(0) >= np.maximum(filled, 1)
 
 
-def _numeric_columns(sheet: Sheet, rows: Any) -> Columns:
+def _numeric_columns(sheet: Sheet, rows: Any, group: int | None) -> Columns:
     """Name the columns whose first cells are mostly numbers. Their stray text is then an error."""
     width, cells = len(sheet.header), _whole_rows(sheet, rows)
     numeric = _mostly(cells, are_numbers(cells) | ~np.isnan(booleans(cells)), width)
     names = [
         name
-        for name, mostly in zip(sheet.header, numeric, strict=True)
-        if mostly and name and name not in sheet.index
+        for place, name in enumerate(sheet.header)
+        if numeric[place] and name and name not in sheet.index and place != group
     ]
     if not names and len(cells):
         raise AlmaError(
@@ -90,43 +93,44 @@ def _ends_in_a_total(rows: Any) -> bool:
 class _Scan:
     """One pass over a sheet. A window never spans a row that could not be read."""
 
-    def __init__(self, sheet: Sheet, columns: Columns, reading: DataOptions, first: Block) -> None:
-        self.sheet, self.columns, self.reading = sheet, columns, reading
+    def __init__(
+        self, sheet: Sheet, columns: Columns, groups: Groups, reading: DataOptions, first: Block
+    ) -> None:
+        self.sheet, self.columns, self.groups, self.reading = sheet, columns, groups, reading
         self.places, self.window = columns.places_in(sheet), reading.window or 1
         self.spool = Spool(len(self.places))
         self.mark = self._decimal_mark()
         cells = _whole_rows(sheet, first.cells)
         self.worded = _mostly(cells, ~np.isnan(booleans(cells)), len(sheet.header))[self.places]
         """The Boolean columns. In any other, "off" is a sensor that gave no reading."""
-        self.starts: list[np.ndarray] = []
-        self.count, self.skipped, self.last_bad, self.first_fault = 0, 0, -1, ""
+        self.readable: list[np.ndarray] = []
+        self.first_fault: tuple[int, str] | None = None
+        """The first row that could not be read, and why."""
+        self.notes = [Note(Conversion.DECIMAL_COMMAS)] if self.mark == "," else []
+        if (columns.std != 1).any():
+            self.notes.append(Note(Conversion.SCALED))
 
     def add(self, block: Block, is_last: bool) -> None:
         values, first = self._values(block), len(self.spool)
         values[~np.isfinite(self.columns.scaled(values)).all(1)] = np.nan
         if is_last and _ends_in_a_total(block.cells):
             values[-1] = np.nan
-        rows, bad = first + np.arange(len(values)), np.isnan(values[:, 0])
         self.spool.append(block.cells, values)
-        wanted = (self.reading.limit or np.inf) - self.count
-        if not wanted:
-            return
-        last_bad = np.maximum.accumulate(np.where(bad, rows, self.last_bad))
-        ends = rows[~bad & ((rows - last_bad) % self.window == 0)]
-        if len(ends) >= wanted:
-            ends = ends[: int(wanted)]
-            bad &= rows < ends[-1]
+        self.readable.append(~np.isnan(values[:, 0]))
+        bad = ~self.readable[-1] & (self.groups.add(block.cells) != NO_GROUP)
         if bad.any() and not self.first_fault:
-            self.first_fault = self._fault(block, int(bad.argmax()), first)
-            if not self.reading.skip_unreadable:
-                raise AlmaError(
-                    f"In {self.sheet.what}, {self.first_fault}. Correct it, or leave such rows "
-                    "out with --skip-unreadable."
-                )
-        self.starts.append(ends - self.window + 1)
-        self.count, self.skipped = self.count + len(ends), self.skipped + int(bad.sum())
-        self.last_bad = int(last_bad[-1])
-        check_size(self.sheet.what, self.count or 1, (self.window, len(self.places)))
+            position = int(bad.argmax())
+            self.first_fault = first + position, self._fault(block, position, first)
+            if self.reading.limit is None:  # or else the row may never be used
+                self._refuse_the_fault()
+        check_size(self.sheet.what, len(self.spool), (self.window, len(self.places)))
+
+    def _refuse_the_fault(self) -> None:
+        if self.first_fault and not self.reading.skip_unreadable:
+            raise AlmaError(
+                f"In {self.sheet.what}, {self.first_fault[1]}. Correct it, or leave such rows "
+                "out with --skip-unreadable."
+            )
 
     def _decimal_mark(self) -> str:
         sheet = self.sheet
@@ -174,35 +178,62 @@ class _Scan:
         return f"{row}, column {self.columns.names[column]!r}, {cause}"
 
     def table(self) -> Table:
-        if not self.count and self.skipped == len(self.spool):
-            raise AlmaError(
-                f"No row of {self.sheet.what} is readable: {self.first_fault}. Correct it."
-            )
-        if not self.count:
-            raise AlmaError(
-                f"{self.sheet.what} has {len(self.spool):,} rows, and no {self.window:,} readable "
-                "ones in a row. Give more rows, or a smaller --window."
-            )
-        axis = int(self.reading.window is not None and self.reading.layout != "nct")
-        header, starts = tuple(self.sheet.header), np.concatenate(self.starts)
-        window, places = self.reading.window, tuple(self.places)
-        table = Table(self.columns, header, places, self.spool, starts, window, axis, self.mark)
-        form: dict[str, Any] = {
-            "separator": self.sheet.separator or ",",
-            "encoding": self.sheet.encoding,
-        }
-        return replace(table, worded=tuple(self.worded.tolist()), **form)
+        readable, groups = np.concatenate(self.readable), self.groups.of_rows()
+        stride, limit = self.reading.stride or 1, self.reading.limit
+        order, starts, of_windows = cut_into_windows(readable, groups, self.window, stride)
+        is_cut = limit is not None and len(starts) >= limit
+        starts, of_windows = starts[:limit], of_windows[:limit]
+        seen = int(order[starts + self.window - 1].max()) + 1 if is_cut else len(readable)
+        if self.first_fault and self.first_fault[0] < seen:
+            self._refuse_the_fault()
+        if not len(starts):
+            raise self._without_a_window(readable, groups)
+        self._note_what_is_left_out(readable[:seen], groups[:seen], starts)
+        return Table(
+            self.columns,
+            tuple(self.sheet.header),
+            tuple(self.places),
+            self.spool,
+            order,
+            starts,
+            of_windows,
+            window=self.reading.window,
+            stride=stride,
+            column_axis=int(self.reading.window is not None and self.reading.layout != "nct"),
+            group_place=self.groups.place,
+            group_names=self.groups.names,
+            decimal_mark=self.mark,
+            separator=self.sheet.separator or ",",
+            encoding=self.sheet.encoding,
+            worded=tuple(self.worded.tolist()),
+        )
 
-    def notes(self, table: Table) -> list[Note]:
-        notes = [Note(Conversion.DECIMAL_COMMAS)] if self.mark == "," else []
-        if (self.columns.std != 1).any():
-            notes.append(Note(Conversion.SCALED))
-        if self.skipped:
-            notes.append(
-                Note.of(Caution.UNREADABLE_ROWS, count=self.skipped, fault=self.first_fault)
+    def _without_a_window(self, readable: np.ndarray, groups: np.ndarray) -> AlmaError:
+        what = self.sheet.what
+        if (groups == NO_GROUP).all():
+            return AlmaError(
+                f"In {what}, the column of --group is empty. Name each row's incident."
             )
-        limited = self.count == self.reading.limit
-        seen = int(table.starts[-1]) + self.window if limited else len(self.spool)
-        if leftover := seen - self.skipped - self.count * self.window:
-            notes.append(Note.of(Caution.LEFTOVER_ROWS, window=self.window, count=leftover))
-        return notes
+        if self.first_fault and not readable.any():
+            return AlmaError(f"No row of {what} is readable: {self.first_fault[1]}. Correct it.")
+        where = "in a row" if self.groups.place is None else "in a row in one group"
+        return AlmaError(
+            f"{what} has {len(readable):,} rows, and no {self.window:,} readable ones {where}. "
+            "Give more rows, or a smaller --window."
+        )
+
+    def _note_what_is_left_out(
+        self, readable: np.ndarray, groups: np.ndarray, starts: np.ndarray
+    ) -> None:
+        named = groups != NO_GROUP
+        if self.first_fault and (skipped := int((named & ~readable).sum())):
+            fault = self.first_fault[1]
+            self.notes.append(Note.of(Caution.UNREADABLE_ROWS, count=skipped, fault=fault))
+        if not named.all():
+            self.notes.append(Note.of(Caution.ROWS_WITHOUT_GROUP, count=int((~named).sum())))
+        if (leftover := int((named & readable).sum()) - rows_read(starts, self.window)) > 0:
+            self.notes.append(Note.of(Caution.LEFTOVER_ROWS, window=self.window, count=leftover))
+        stretches = groups[np.diff(groups, prepend=NO_GROUP) != 0]
+        split = np.flatnonzero(np.bincount(stretches[stretches != NO_GROUP]) > 1)
+        names = self.groups.names
+        self.notes += Note(Caution.SPLIT_GROUPS).about(names[number] for number in split)

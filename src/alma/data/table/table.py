@@ -19,11 +19,16 @@ class Table:
     places: tuple[int, ...]
     """Where each of the model's columns is in the header."""
     spool: Spool
+    order: np.ndarray
     starts: np.ndarray
-    """The first row of each input, counted from 0."""
+    groups: np.ndarray
+    """These three are as in `windows.Windows`. Rows are counted from 0."""
     window: int | None = None
+    stride: int = 1
     column_axis: int = 0
     """The axis of one input along which the columns lie."""
+    group_place: int | None = None
+    group_names: tuple[str, ...] = ()
     decimal_mark: str = "."
     separator: str = ","
     encoding: str = "utf-8"
@@ -61,43 +66,55 @@ class Table:
 
     @property
     def label_names(self) -> tuple[str, ...]:
-        return tuple(self.header[place] for place in self._label_places())
+        return tuple(self.header[place] for place in self.label_places())
 
     def labels(self, indices: Sequence[int]) -> list[list[str]]:
         """Return the other cells of each input's row, or of a window's first row."""
-        places, rows = self._label_places(), self.rows_of(indices)[:, 0]
+        return self.cells(self.first_rows(indices), self.label_places())
+
+    def cells(self, rows: np.ndarray, places: list[int]) -> list[list[str]]:
         if not places or not len(rows):
             return [[] for _ in rows]
         order = rows.argsort()  # so that each block is unpacked once
         found = list(self.spool.cells(rows[order], places))
         return [found[position] for position in order.argsort()]
 
-    def _label_places(self) -> list[int]:
+    def label_places(self) -> list[int]:
         return sorted(set(range(len(self.header))) - set(self.places))
 
     def rows_of(self, indices: Sequence[int]) -> np.ndarray:
         """Return the table's rows that make each input, as inputs × time."""
-        return self.starts[np.asarray(indices, np.int64), None] + np.arange(self.window or 1)
+        starts = self.starts[np.asarray(indices, np.int64), None]
+        return self.order[starts + np.arange(self.window or 1)]
+
+    def first_rows(self, indices: Sequence[int]) -> np.ndarray:
+        return self.order[self.starts[np.asarray(indices, np.int64)]]
 
     def name(self, index: int) -> str:
-        first, window = int(self.starts[index]) + 1, self.window or 1
-        return f"row {first}" if window == 1 else f"rows {first}-{first + window - 1}"
+        first, last = (self.rows_of([index])[0, [0, -1]] + 1).tolist()
+        return f"row {first}" if first == last else f"rows {first}-{last}"
 
     def read(self, indices: Sequence[int]) -> Tensor:
-        return self._as_inputs(self.spool.values(self.rows_of(indices)))
+        inputs = self.scaled(self.rows_of(indices))
+        return (inputs.mT if self.has_time_last else inputs).reshape(-1, *self.shape).contiguous()
 
-    def _as_inputs(self, values: np.ndarray) -> Tensor:
-        inputs = torch.from_numpy(self.columns.scaled(values))
-        return (inputs if self.column_axis else inputs.mT).reshape(-1, *self.shape).contiguous()
+    def scaled(self, rows: np.ndarray) -> Tensor:
+        """Return some rows of the table in the model's units, with the columns last."""
+        return torch.from_numpy(self.columns.scaled(self.spool.values(rows)))
+
+    @property
+    def has_time_last(self) -> bool:
+        return self.window is not None and not self.column_axis
 
     def subset(self, indices: Sequence[int]) -> "Table":
-        return replace(self, starts=self.starts[np.asarray(indices, np.int64)])
+        chosen = np.asarray(indices, np.int64)
+        return replace(self, starts=self.starts[chosen], groups=self.groups[chosen])
 
     def in_file_units(self, indices: Sequence[int], attacked: Tensor) -> np.ndarray:
         """Return the plainest numbers that scale to `attacked`, as inputs × time × columns."""
         columns, clean = self.columns, self.spool.values(self.rows_of(indices))
         given = attacked.detach().cpu().float()
-        wanted = (given.mT if self.window and not self.column_axis else given).numpy()
+        wanted = (given.mT if self.has_time_last else given).numpy()
         wanted, start = wanted.reshape(clean.shape), columns.scaled(clean)
         exact = wanted * columns.std + columns.mean
 

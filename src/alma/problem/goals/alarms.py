@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from typing import ClassVar
 
 from torch import Tensor
 
 from alma.data import Samples
 from alma.errors import AlmaError, choose
 from alma.model import Trace, Tracer
+from alma.problem.goals.alarm_rules import AlarmRule, rule_named
 from alma.problem.goals.goal import Clean, Goal, checked_threshold, one_per_input
 from alma.problem.goals.words import Phrases
 from alma.problem.threats.eps import parse_number
@@ -28,6 +31,10 @@ _SOFT_MAXIMUM = 0.02
 class Alarm(Goal):
     quantity = "reconstruction error"
     stops_at_threshold = True
+    alarm: str | Callable[[Tensor], Tensor] | None = None
+    """The rule that raises an alarm, if it reads more than one score."""
+    of_incidents: ClassVar[dict[str, str]]
+    """The `phrases` that differ where an input is an incident."""
     _quantile: float | None = None
 
     def __init__(
@@ -46,6 +53,17 @@ class Alarm(Goal):
     def quantile(self) -> float | None:
         """Of normal data, at which the threshold lies."""
         return self._quantile
+
+    @property
+    def rule(self) -> AlarmRule:
+        return rule_named(self.alarm)
+
+    def for_incidents(self) -> "Alarm":
+        goal = copy.copy(self)
+        rule = self.rule.words.replace("{", "{{").replace("}", "}}")
+        meaning = f"An alarm takes {rule} above {{threshold:.4g}}."
+        goal.phrases = replace(self.phrases, meaning=meaning, **self.of_incidents)
+        return goal
 
     def fitted(self, tracer: Tracer, samples: Samples) -> "Alarm":
         model, goal = tracer.model, copy.copy(self)
@@ -113,6 +131,14 @@ class Hide(Alarm):
     name = "hide"
     higher_is_worse = False
     opposite = "false-alarm"
+    of_incidents: ClassVar = {
+        "candidates": "incidents",
+        "held": "count of incidents still caught",
+        "harm": "share of incidents hidden",
+        "despite_defence": (
+            "a fresh attack at {eps} hides {after} of the incidents, against {before} before"
+        ),
+    }
     phrases = Phrases(
         meaning=_MEANING,
         candidates="alarms",
@@ -134,6 +160,7 @@ class FalseAlarm(Alarm):
     name = "false-alarm"
     rewards_distortion = True
     opposite = "hide"
+    of_incidents: ClassVar = {"candidates": "quiet stretches"}
     phrases = Phrases(
         meaning=_MEANING,
         candidates="normal {noun}",

@@ -9,6 +9,7 @@ from alma.errors import AlmaError, tolerating
 from alma.model import Trace
 from alma.problem.goals.goal import Clean
 from alma.search.batch import Batch, PerInput
+from alma.search.incidents.incident_batch import IncidentBatch
 
 
 class Asker:
@@ -72,8 +73,26 @@ class OutputAsker(Asker):
         return False
 
 
+class ScoresAsker(Asker):
+    """An answer is the score of each window of an incident."""
+
+    batch: IncidentBatch
+
+    @property
+    def width(self) -> int:
+        return self.batch.sliding.starts.shape[1]
+
+    def answer(self, delta: Tensor) -> Tensor:
+        return self.batch.scores(delta)
+
+    def loss(self, delta: Tensor, answer: Tensor) -> Tensor:
+        return self.batch.loss_of(answer)
+
+
 def asker_for(batch: Batch, widest: int) -> Asker:
     """Ask for whole outputs where the goal and the threat allow it, and they are not too wide."""
+    if isinstance(batch, IncidentBatch) and ScoresAsker(batch).width <= widest:
+        return ScoresAsker(batch)
     if isinstance(batch, PerInput) and not (batch.noisy or batch.problem.threat.through):
         asker = OutputAsker(batch)
         if batch.problem.goal.wanted.output and asker.width <= widest and asker.is_enough():

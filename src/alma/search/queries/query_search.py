@@ -15,6 +15,7 @@ from alma.search.batch import Batch, PerInput
 from alma.search.best import Best, Leader
 from alma.search.climb import Climb
 from alma.search.column_search import ColumnSearch
+from alma.search.incidents.incident_batch import IncidentBatch
 from alma.search.losses import Loss, Method
 from alma.search.queries.asking import Asker, asker_for
 from alma.search.queries.cells import cells_of
@@ -61,7 +62,9 @@ class QuerySearch(Searcher):
             goal, threat = copy.copy(problem.goal), replace(problem.threat, smallest=False)
             goal.stops_at_threshold = False
             own = replace(settings, queries=None)
-            self._transfer = Search(Problem(source, goal, threat), own, samples, count)
+            self._transfer = Search(
+                replace(problem, tracer=source, goal=goal, threat=threat), own, samples, count
+            )
         # What fitting the model, scoring and the report ask is a part of the budget.
         columns = min(samples.shape[-1], _MOST_COLUMNS) if len(samples.shape) < 3 else 0
         kept = 10 + columns + 100 / count + 4 * MOST_ROUNDS * problem.threat.smallest
@@ -98,7 +101,9 @@ class QuerySearch(Searcher):
         return Found(leader.best.delta.contiguous(), [ESTIMATED] * len(start))
 
     def _transferred(self, batch: Batch, rows: Tensor) -> Tensor | None:
-        if self._transfer is None or not isinstance(batch, PerInput) or not len(rows):
+        if self._transfer is None or not len(rows):
+            return None
+        if not isinstance(batch, PerInput | IncidentBatch):
             return None
         search, part = copy.copy(self._transfer), batch.select(rows)
         source = search.problem.tracer

@@ -1,0 +1,1 @@
+"""Search whole incidents, through a sliding window and an alarm rule."""
