@@ -1,20 +1,25 @@
-"""Simulate a hot-water pumping station, train the demo's detector on it, and write its files.
+"""Simulate a hot-water pumping station, train two detectors on it, and write the demo's files.
 
     python scripts/train_demo_detector.py src/alma/demo/model
 
 A pump draws from a tank through a strainer, and sends the water through a heater and a valve.
-A booster pump and the heater are each on or off. Every row is a steady state.
+A booster pump and the heater are each on or off. Every row is a steady state. In a log, which
+has a row a minute, that state drifts and a fault grows.
 """
 
 import argparse
 import csv
+from collections.abc import Callable
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
-from alma.demo.networks import Detector
+from alma.demo import WINDOW
+from alma.demo.networks import Detector, SlidingDetector
 
 # Each sensor's noise (one standard deviation), its range, and the decimals that it reports.
 SENSORS = {
@@ -35,16 +40,44 @@ SWITCHES = ("booster_on", "heater_on")
 FAULTS = ("leak", "blocked strainer", "worn bearing", "scaled heater", "level drift")
 
 
+LOGGED_FAULTS = (
+    ("leak", 0.9), ("worn bearing", 0.3), ("blocked strainer", 1.0), ("level drift", 0.25),
+    ("scaled heater", 0.8), ("leak", 0.15), ("worn bearing", 1.0), ("level drift", 0.9),
+)  # fmt: skip
+"""Each incident of the log, and the severity that it reaches."""
+MINUTES, FIRST_FAULTY = 60, 15
+
+
 def simulate(labels: list[str], random: np.random.Generator) -> np.ndarray:
     """Return one row of readings for each label. Faults range from slight to severe."""
     count = len(labels)
     severity = random.uniform(0.2, 1, count)
-    leak, blocked, worn, scaled, drift = (severity * (np.array(labels) == f) for f in FAULTS)
+    faults = [severity * (np.array(labels) == fault) for fault in FAULTS]
     level, speed = random.uniform(1.5, 5, count), random.uniform(0.65, 1, count)
     valve, air = random.uniform(0.45, 0.95, count), random.uniform(2, 30, count)
     booster = random.random(count) < 0.35
-    heater = (random.random(count) < 0.6) | (scaled > 0)
+    heater = (random.random(count) < 0.6) | (np.array(labels) == "scaled heater")
+    return measure([level, speed, valve, air, booster, heater], faults, random)
 
+
+def simulate_log(fault: str, severity: float, random: np.random.Generator) -> np.ndarray:
+    """Return an hour of readings."""
+    minutes = np.arange(MINUTES)
+
+    def drifting(low: float, high: float) -> np.ndarray:
+        swing, pace, phase = 0.12 * (high - low), random.uniform(0.02, 0.1), random.uniform(0, 7)
+        return random.uniform(low + swing, high - swing) + swing * np.sin(pace * minutes + phase)
+
+    state = [drifting(1.5, 5), drifting(0.65, 1), drifting(0.45, 0.95), drifting(2, 30)]
+    switches = random.random() < 0.35, random.random() < 0.6 or fault == "scaled heater"
+    growth = severity * (minutes - FIRST_FAULTY).clip(0) / (MINUTES - FIRST_FAULTY)
+    faults = [growth * (name == fault) for name in FAULTS]
+    return measure([*state, *(np.full(MINUTES, on) for on in switches)], faults, random)
+
+
+def measure(state: list, faults: list, random: np.random.Generator) -> np.ndarray:
+    level, speed, valve, air, booster, heater = state
+    leak, blocked, worn, scaled, drift = faults
     # The pumps' curve, head − droop·flow², meets the pipework's, resistance·flow².
     tank = 1.013 + 0.0981 * level
     head, droop, strainer = 5.5 * speed**2 + 1.2 * booster, 1.4e-4, 2e-5 * (1 + 3 * blocked)
@@ -74,8 +107,7 @@ def simulate(labels: list[str], random: np.random.Generator) -> np.ndarray:
     return np.stack([*columns, booster, heater], axis=1)
 
 
-def train(rows: torch.Tensor, steps: int = 6000) -> Detector:
-    model = Detector()
+def train(model: nn.Module, rows: torch.Tensor, steps: int = 6000) -> nn.Module:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     for _ in range(steps):
@@ -93,6 +125,27 @@ def write(path: Path, rows: list[list[object]]) -> None:
         csv.writer(file, lineterminator="\n").writerows(rows)
 
 
+def make_sliding(out: Path, scale: Callable[[np.ndarray], torch.Tensor]) -> None:
+    random = np.random.default_rng(1)
+    torch.manual_seed(1)
+
+    def normal_windows() -> torch.Tensor:
+        logs = np.stack([simulate_log("normal", 0, random) for _ in range(2000)])
+        return scale(logs).unfold(1, WINDOW, 1).flatten(0, 1).mT
+
+    model, held_out = train(SlidingDetector(), normal_windows()), normal_windows()
+    errors = (model(held_out) - held_out).square().mean((1, 2))
+    print(f"SLIDING_THRESHOLD = {errors.quantile(0.999):.2g}, which 1 window in 1,000 passes")
+    save_file(model.state_dict(), out / "sliding.safetensors")
+    rows: list[list[object]] = [["time", "incident", *SENSORS, *SWITCHES]]
+    for number, (fault, severity) in enumerate(LOGGED_FAULTS):
+        begins = datetime(2024, 3, 4, 6) + number * timedelta(days=9, hours=5)
+        for minute, row in enumerate(simulate_log(fault, severity, random)):
+            time = f"{begins + timedelta(minutes=minute):%Y-%m-%d %H:%M}"
+            rows.append([time, f"{number + 1} ({fault})", *(f"{value:g}" for value in row)])
+    write(out / "sliding-log.csv", rows)
+
+
 def main(out: Path) -> None:
     random = np.random.default_rng(0)
     torch.manual_seed(0)
@@ -102,7 +155,7 @@ def main(out: Path) -> None:
     def scale(rows: np.ndarray) -> torch.Tensor:
         return torch.tensor((rows - mean) / std, dtype=torch.float32)
 
-    model = train(scale(training)).requires_grad_(False)
+    model = train(Detector(), scale(training)).requires_grad_(False)
 
     def error(rows: np.ndarray) -> torch.Tensor:
         return (model(scale(rows)) - scale(rows)).square().mean(1)
@@ -127,6 +180,7 @@ def main(out: Path) -> None:
     for label in ("normal", *FAULTS):
         alarms = error(shown[np.array(labels) == label]) > threshold
         print(f"{label}: {alarms.sum()} alarms in {len(alarms)} rows")
+    make_sliding(out, scale)
 
 
 if __name__ == "__main__":

@@ -66,15 +66,18 @@ def test_file_and_layer_names_stay_text(browser, vae, images, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_detectors_report_leads_with_the_alarms_that_can_be_hidden(browser, cli, tmp_path):
+def test_the_detectors_first_screen_names_the_incidents_at_risk(browser, cli, tmp_path):
     assert cli("demo", "--kind", "detector", "--out", tmp_path)[0] == 0
-    rows = table_of(tmp_path)
-    hidden, alarms = (
-        sum(r[k] == v for r in rows) for k, v in [("succeeded", "1"), ("already", "0")]
-    )
+    rows = [row for row in table_of(tmp_path) if (row["eps"], row["already"]) == ("0.2", "0")]
+    hidden = [row["name"] for row in rows if row["succeeded"] == "1"]
+    assert 0 < len(hidden) < len(rows)
     for width in (1200, 360):
         page = opened(browser, tmp_path / "report.html", width)
-        assert f"{hidden} of {alarms} alarms can be hidden" in page.locator("#verdict").inner_text()
+        verdict, at_risk = page.locator("#verdict"), page.locator("#at-risk")
+        assert f"{len(hidden)} of {len(rows)} incidents can be hidden" in verdict.inner_text()
+        assert f"At risk: {', '.join(hidden)}." in at_risk.inner_text()
+        assert " min)" in at_risk.inner_text()
+        assert at_risk.bounding_box()["y"] + at_risk.bounding_box()["height"] < 600
         assert "flow_m3_h" in page.locator("#columns").inner_text()
 
 

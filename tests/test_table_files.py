@@ -218,4 +218,4 @@ def test_an_unclear_number_that_is_stored_as_text_is_asked_about(tmp_path, write
 def test_a_square_window_of_faults_is_asked_about():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)), columns=NAMES)
     with pytest.raises(alma.AlmaError, match="--layout ntc or --layout nct"):
-        alma.attack(nn.Conv1d(3, 3, 1), frame, 0.1, columns=NAMES, window=3)
+        alma.attack(nn.Conv1d(3, 3, 1), frame, 0.1, columns=NAMES, window=3, stride=3)

@@ -163,7 +163,7 @@ def test_a_bad_cell_is_named_or_its_row_skipped(saved, tmp_path, content, messag
         ("", {}, "no rows"),
         (CLEAN.replace(",", " "), {}, "no column of plain numbers"),
         (CLEAN.replace("08:15", '"08:15'), {}, "line 3.*quotation"),
-        (CLEAN, {"window": 4}, "smaller --window"),
+        (CLEAN, {"window": 4, "stride": 4}, "smaller --window"),
         (CLEAN, {"size": 8}, "--size"),
     ],
 )
@@ -188,7 +188,9 @@ def test_a_mistake_in_the_columns_file_is_refused(saved, old, new, message):
 
 
 def test_windows_are_consecutive_rows_and_never_span_a_gap(saved):
-    samples = opened(saved(counting(12).replace("r4,4", "r4,")), window=3, skip_unreadable=True)
+    samples = opened(
+        saved(counting(12).replace("r4,4", "r4,")), window=3, stride=3, skip_unreadable=True
+    )
     assert everything(samples)[..., 0].tolist() == [[0, 1, 2], [5, 6, 7], [8, 9, 10]]
     assert samples.table.labels([2, 0]) == [["r8"], ["r0"]] and samples.name(1) == "rows 6-8"
     assert "no window of 3 were left out: 2." in notes_of(samples)[-1]
@@ -200,7 +202,10 @@ def test_the_model_decides_which_way_round_a_window_is(saved):
     def fitted(module, **options):
         return samples_for(alma.Autoencoder(module), path, DataOptions(columns=columns, **options))
 
-    by_time, by_column = fitted(nn.Linear(2, 2), window=3), fitted(nn.Conv1d(2, 2, 1), window=3)
+    by_time, by_column = (
+        fitted(nn.Linear(2, 2), window=3, stride=3),
+        fitted(nn.Conv1d(2, 2, 1), window=3, stride=3),
+    )
     assert by_time.take([1]).tolist() == [[[3, -3], [4, -4], [5, -5]]]
     assert by_column.take([1]).tolist() == [[[3, 4, 5], [-3, -4, -5]]]
     assert (by_time.table.column_axis, by_column.table.column_axis) == (1, 0)
@@ -208,9 +213,9 @@ def test_the_model_decides_which_way_round_a_window_is(saved):
     assert by_column.limits["increment"].tolist() == [[1], [0]]
     mirror = nn.Conv1d(2, 2, 1, bias=False)  # it knows that b = −a
     mirror.weight.data = -torch.eye(2).flip(0)[..., None]
-    square = fitted(mirror, window=2)
+    square = fitted(mirror, window=2, stride=2)
     assert square.table.column_axis == 0 and "--layout ntc" in notes_of(square)[-1]
-    assert fitted(mirror, window=2, layout="ntc").table.column_axis == 1
+    assert fitted(mirror, window=2, stride=2, layout="ntc").table.column_axis == 1
 
 
 def test_columns_that_do_not_fit_the_model_are_listed(saved):
@@ -227,7 +232,11 @@ def test_the_written_table_gives_the_attacked_inputs_back(tmp_path_factory, seed
     scales = 10.0 ** random.integers(-6, 7, 3)
     frame = pd.DataFrame(random.normal(5, 1, (23, 3)) * scales, columns=list("abc"))
     columns = pd.DataFrame({"column": list("cab"), "mean": 5 * scales[[2, 0, 1]]})
-    options = {"columns": columns.assign(std=scales[[2, 0, 1]] / 3), "window": form[0]}
+    options = {
+        "columns": columns.assign(std=scales[[2, 0, 1]] / 3),
+        "window": form[0],
+        "stride": form[0],
+    }
     samples = opened(frame, layout=form[1], **options)
     expected, chosen = everything(samples), np.flatnonzero(random.random(len(samples)) < 0.7)
     moves = random.normal(size=expected.shape) * (random.random(expected.shape) < 0.5)
@@ -252,14 +261,16 @@ def test_written_values_are_whole_steps_within_their_bounds_and_text_stays_text(
     assert second[:2] == ["0", "0"] and second[3:] == ['x,"y', "'+A1"]
     assert 2.1234567 <= float(second[2]) <= 2.123456789
     back = everything(opened(out, columns=columns))
-    written = samples.table._as_inputs(samples.table.in_file_units([0, 1], attacked))
+    written = torch.from_numpy(
+        samples.table.columns.scaled(samples.table.in_file_units([0, 1], attacked))
+    )[:, 0]
     assert torch.equal(back, written)
     torch.testing.assert_close(back, attacked, rtol=0, atol=3e-7)
 
 
 def test_a_failed_write_leaves_no_file(saved, tmp_path):
-    batches = [([1], torch.ones(1, 3)), ([0], torch.ones(1, 3))]
-    with pytest.raises(ValueError, match="order"):
+    batches = [([0], torch.ones(1, 3)), ([1], torch.ones(1, 2))]
+    with pytest.raises(ValueError, match="reshape"):
         write_attacked(tmp_path / "out" / "attacked.csv", opened(saved(CLEAN)), batches)
     assert not list((tmp_path / "out").iterdir())
 

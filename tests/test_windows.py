@@ -36,7 +36,7 @@ WINDOWS = torch.randn(12, 5, 3, generator=torch.Generator().manual_seed(0))
 DATA = {
     "tensor": (WINDOWS, {}),
     "tensor, ntc": (WINDOWS, {"layout": "ntc"}),
-    "table": (as_table(WINDOWS), {"window": 5, "columns": list("abc")}),
+    "table": (as_table(WINDOWS), {"window": 5, "stride": 5, "columns": list("abc")}),
 }
 
 

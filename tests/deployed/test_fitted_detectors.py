@@ -177,7 +177,7 @@ def extrapolating():
 
 def test_a_forecast_is_set_against_the_next_row():
     model = alma.Autoencoder(extrapolating(), value_range=None, forecast=True)
-    result = alma.attack(model, ramps(), 0.1, goal=FalseAlarm(9), window=4, steps=100)
+    result = alma.attack(model, ramps(), 0.1, goal=FalseAlarm(9), window=4, stride=5, steps=100)
     assert result.adversarial.shape == (12, 5, 2) and not result.clean_score.any()
     # The three rows that it involves have the weights −1, 2 and −1.
     assert result.score.tolist() == pytest.approx([0.4**2] * 12, rel=1e-3)
@@ -185,7 +185,9 @@ def test_a_forecast_is_set_against_the_next_row():
 
 def test_a_forecast_is_not_taken_for_the_last_row():
     with pytest.raises(alma.AlmaError, match="--forecast"):
-        alma.attack(extrapolating(), ramps(), 0.1, goal=FalseAlarm(9), window=5, layout="ntc")
+        alma.attack(
+            extrapolating(), ramps(), 0.1, goal=FalseAlarm(9), window=5, stride=5, layout="ntc"
+        )
 
 
 @pytest.mark.parametrize("shape", [(5,), (4, 3), (1, 8, 8)])

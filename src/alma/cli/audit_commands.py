@@ -34,7 +34,7 @@ from alma.search.workers import launched_workers
 @takes(o.Running, "device", "overwrite")
 def demo(
     context: Context,
-    kind: Annotated[str, "pictures, or detector for an anomaly detector on a table."] = "pictures",
+    kind: Annotated[str, "pictures, or detector for incidents in a log of sensors."] = "pictures",
     out: o.Out = Path("alma-demo"),
     **options: Any,
 ) -> None:
@@ -51,8 +51,9 @@ def demo(
 
 
 def _detector_demo(device: torch.device, command: str) -> Job:
-    asked = {"goal": Hide(bundled.DETECTOR_THRESHOLD), "columns": bundled.COLUMNS, "smallest": True}
-    job = job_for(bundled.detector().to(device), bundled.READINGS, 0.2, asked)
+    asked = {"goal": Hide(bundled.SLIDING_THRESHOLD), "columns": bundled.COLUMNS}
+    asked |= {"window": bundled.WINDOW, "stride": 1, "alarm": "3/5", "group": "incident"}
+    job = job_for(bundled.sliding_detector().to(device), bundled.LOG, "0.05,0.1,0.2", asked)
     return replace(job, labels=Labels("the demo detector", "a simulated pumping station", command))
 
 

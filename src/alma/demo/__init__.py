@@ -8,7 +8,7 @@ from torch import device, nn
 
 from alma.data import DataOptions, Samples
 from alma.data.image.pictures import open_pictures
-from alma.demo.networks import Detector, PictureAutoencoder
+from alma.demo.networks import Detector, PictureAutoencoder, SlidingDetector
 from alma.progress import silent
 
 MODEL = Path(__file__).parent / "model"
@@ -23,6 +23,9 @@ READINGS = MODEL / "detector-readings.csv"
 COLUMNS = MODEL / "detector-columns.csv"
 DETECTOR_THRESHOLD = 0.0041
 """The mean squared error, on scaled rows, that one normal row in a thousand passes."""
+LOG = MODEL / "sliding-log.csv"
+WINDOW, SLIDING_THRESHOLD = 6, 0.0048
+"""The rows that `sliding_detector` reads, and the error that one window in a thousand passes."""
 
 
 def photograph_folder() -> Path:
@@ -47,6 +50,11 @@ def shown_crops(count: int = 12) -> Samples:
 def detector() -> nn.Module:
     """Return the anomaly detector of a simulated pumping station. It reads scaled rows."""
     return _trained(Detector, "detector.safetensors")
+
+
+def sliding_detector() -> nn.Module:
+    """Return that station's detector for windows of its `LOG`."""
+    return _trained(SlidingDetector, "sliding.safetensors")
 
 
 def _trained(network: type[nn.Module], weights: str) -> nn.Module:

@@ -15,6 +15,19 @@ class Detector(nn.Module):
         return self.decoder(self.encoder(rows))
 
 
+class SlidingDetector(nn.Module):
+    """The same for windows of (time, columns). Each code also sees its neighbours in time."""
+
+    def __init__(self, columns: int = 14, width: int = 32, latent: int = 7) -> None:
+        super().__init__()
+        first = nn.Conv1d(columns, width, 3, padding=1, padding_mode="replicate")
+        self.encoder = nn.Sequential(first, nn.Tanh(), nn.Conv1d(width, latent, 1))
+        self.decoder = nn.Sequential(nn.Linear(latent, width), nn.Tanh(), nn.Linear(width, columns))
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return self.decoder(self.encoder(windows.mT).mT)
+
+
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()

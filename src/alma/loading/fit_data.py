@@ -119,7 +119,9 @@ def _as_accepted(model: Autoencoder, samples: Samples, reading: DataOptions) -> 
     if {way.hints.form for way in ways.values()} == {None, "flat"}:
         # It returns one order whichever it is given, and that is the order that it means.
         ways = {axis: way for axis, way in ways.items() if way.hints.form is None}
-    errors = {axis: _squared_error(way, with_column_axis(samples, axis)) for axis, way in ways.items()}
+    errors = {
+        axis: _squared_error(way, with_column_axis(samples, axis)) for axis, way in ways.items()
+    }
     axis = min(errors, key=lambda axis: errors[axis])
     if len(errors) == 2 and not _is_settled(errors[axis], errors[1 - axis], _spread(samples)):
         raise AlmaError(

@@ -13,7 +13,7 @@ from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 
 _MOST_SCORES = 100_000
 _VALUES_AT_ONCE = 2**22
-_ALIKE = 0.1
+_ALIKE = 0.03
 """Scores within about this share of the deciding one are moved together with it."""
 
 
