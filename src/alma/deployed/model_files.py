@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from alma.deployed.keras import read_keras
 from alma.deployed.tflite import read_tflite
 from alma.errors import AlmaError
 from alma.file_kinds import kind_of
@@ -21,6 +22,8 @@ def read_deployed(path: Path) -> Autoencoder | None:
     for kind in kinds:
         if kind == "tflite":
             return read_tflite(path)
+        if kind in ("keras", "h5"):
+            return read_keras(path)
         if kind == "pkl":
             raise _as_a_pickle(path)
     return None

@@ -238,5 +238,4 @@ def wrap(model: Any) -> Autoencoder:
         wrapped = Autoencoder(inner, encoder_only=inner.encoder_only, **names)
         note = f"It is a {inner.family} model."
         return wrapped.described(note, input_shape=inner.input_shape, units="known")
-    adapted = adapters.adapt(inner) if isinstance(inner, nn.Module) else None
-    return adapted or Autoencoder(model)
+    return adapters.adapt(inner) or Autoencoder(model)
