@@ -92,7 +92,7 @@ class Builder:
             name = name_of(each)
             if each["class_name"] == "InputLayer":
                 inputs[name] = self._input(each["config"])
-            elif is_operation(each):
+            elif is_operation(each, self._origin):
                 steps[name] = partial(_operate, each, [])
             else:
                 parts.append(self._part(each))
@@ -128,6 +128,8 @@ class Builder:
         # The weights are about to be loaded, and some initialisers are slow.
         starts = [key for key in inspect.signature(make).parameters if key.endswith("initializer")]
         layer = make(**keywords, **dict.fromkeys(starts, "zeros"))
+        if self._origin.version < (3, 0):
+            _pass_masks_on(layer)
         parts = tuple(inner.values()) if kind == "TimeDistributed" else ()
         return Built(layer, kind, name, not config.get("trainable", True), parts)
 
@@ -137,6 +139,16 @@ class Builder:
         if isinstance(value, dict) and value.get("class_name") in _ACTIVATION_LAYERS:
             return self._layer(value).layer
         return activation(value, self._origin)
+
+
+def _pass_masks_on(layer: Any) -> None:
+    """As in Keras 2. In Keras 3.16 these drop the mask, so later layers would read the padding."""
+    layers = keras_on_torch().layers
+    if isinstance(layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed):
+        layer.supports_masking = True
+    if isinstance(layer, layers.Bidirectional):
+        _pass_masks_on(layer.forward_layer)
+        _pass_masks_on(layer.backward_layer)
 
 
 def _apply(entry: dict[str, Any], layer: Any, call: Call) -> Any:

@@ -28,6 +28,9 @@ class Origin:
     version: tuple[int, int]
     backend: str = ""
 
+    def __str__(self) -> str:
+        return "{}.{}".format(*self.version)
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -48,7 +51,7 @@ def opened(path: Path) -> Iterator[Saved]:
     if is_archive:
         config, metadata, weights = _members(path)
         with h5py.File(io.BytesIO(weights), "r") as store:
-            origin = Origin(_version(json.loads(metadata)["keras_version"]))
+            origin = Origin(version_of(json.loads(metadata)["keras_version"]))
             yield Saved(json.loads(config), origin, _arrays(path, store))
         return
     with h5py.File(path, "r", locking=False) as store:
@@ -56,7 +59,7 @@ def opened(path: Path) -> Iterator[Saved]:
         if "model_config" not in store.attrs:
             raise without_a_model(path)
         said = {**store["model_weights"].attrs, **store.attrs}
-        origin = Origin(_version(text(said["keras_version"])), text(said.get("backend", "")))
+        origin = Origin(version_of(text(said["keras_version"])), text(said.get("backend", "")))
         yield Saved(json.loads(said["model_config"]), origin, arrays, store["model_weights"])
 
 
@@ -64,7 +67,7 @@ def text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _version(words: str) -> tuple[int, int]:
+def version_of(words: str) -> tuple[int, int]:
     major, minor = re.findall(r"\d+", words)[:2]
     return int(major), int(minor)
 

@@ -55,9 +55,7 @@ def _read(path: Path, saved: Saved) -> Autoencoder:
         for part in model.walk():
             if part.kind == "Normalization":
                 part.layer.finalize_state()
-    notes = [
-        "The file is read with the meaning that Keras {}.{} gave it.".format(*saved.origin.version)
-    ]
+    notes = [f"The file is read with the meaning that Keras {saved.origin} gave it."]
     if others := sorted(builder.precisions - {"float32"}):
         notes.append(f"It was saved to compute in {' and '.join(others)}, and is run in float32.")
     return from_keras(model.layer, *notes)

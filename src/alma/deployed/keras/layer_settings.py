@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from alma.deployed.keras.containers import Origin
+from alma.deployed.keras.backend import keras_on_torch
+from alma.deployed.keras.containers import Origin, version_of
 from alma.deployed.keras.refusals import Unreadable
 
 _OF_ANY_RANK = """Conv{}D Conv{}DTranspose ConvLSTM{}D SeparableConv{}D DepthwiseConv{}D Cropping{}D
@@ -61,6 +62,8 @@ def settings(kind: str, config: dict[str, Any], origin: Origin) -> dict[str, Any
         kept["axis"] = kept["axis"][0]
     if "Conv" in kind and origin.backend == "theano":
         raise Unreadable("it was saved on Theano, which flips its kernels")
+    if kind == "Masking":
+        _require_same_masking(origin)
     _require_same_resizing(kept.get("interpolation", "nearest"), origin)
     return kept
 
@@ -74,6 +77,14 @@ def precision(config: dict[str, Any]) -> str:
     if not re.fullmatch(r"(mixed_)?b?float(16|32|64)", policy):
         raise Unreadable(f"it computes in {policy}")
     return policy
+
+
+def _require_same_masking(origin: Origin) -> None:
+    installed = keras_on_torch().__version__
+    if origin.version >= (3, 0) and origin.version != version_of(installed):
+        raise Unreadable(
+            f"which layers pass a mask on may differ between its Keras {origin} and {installed}"
+        )
 
 
 def _require_same_resizing(interpolation: str, origin: Origin) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from alma.deployed.keras.backend import keras_on_torch
+from alma.deployed.keras.containers import Origin
 from alma.deployed.keras.refusals import Unreadable
 from alma.deployed.keras.values import is_of_keras, plain
 
@@ -36,9 +37,15 @@ _KEYWORDS = {
 _OF_TENSORFLOW = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 
 
-def is_operation(entry: dict[str, Any]) -> bool:
-    is_of_keras_3 = str(entry.get("module")).startswith("keras.src.ops.")
-    return is_of_keras(entry) and (is_of_keras_3 or entry["class_name"] in _OF_TENSORFLOW)
+def is_operation(entry: dict[str, Any], origin: Origin) -> bool:
+    if not is_of_keras(entry):
+        return False
+    if origin.version < (3, 0):
+        return entry["class_name"] in _OF_TENSORFLOW
+    if "module" in entry:
+        return str(entry["module"]).startswith("keras.src.ops.")
+    # An .h5 file has no modules, and gives the layer Add and the operation Add one name.
+    return not {"trainable", "layers"} & entry["config"].keys()
 
 
 def operation(entry: dict[str, Any]) -> Callable[..., Any]:

@@ -34,22 +34,40 @@ def paired(model: Built, saved: Saved) -> list[tuple[Any, Any]]:
 
 
 def _by_name(model: Built, groups: Any) -> Pairs:
-    """An .h5 file lists the weights of each layer of the outermost model, trainable ones first."""
+    """An .h5 file has one list of weights for each layer of the outermost model."""
     for part in model.parts:
-        trainable, others = [], []
-        for leaf in part.walk():
-            if not leaf.parts:
-                (others if leaf.is_frozen else trainable).extend(leaf.layer.trainable_weights)
-                others.extend(leaf.layer.non_trainable_weights)
-        arrays = _listed(groups[part.name]) if part.name in groups else []
-        yield from _checked(part, trainable + others, arrays)
+        names = _listed(groups[part.name]) if part.name in groups else []
+        leaves = [leaf for leaf in part.walk() if not leaf.parts]
+        owned = [[name for name in names if leaf.name in name.split("/")] for leaf in leaves]
+        # The order in a nested model depends on what was frozen, which old files do not all say.
+        is_named = sorted(itertools.chain(*owned)) == sorted(names) and all(
+            len(own) == len(leaf.layer.weights) for leaf, own in zip(leaves, owned, strict=True)
+        )
+        if is_named:
+            names = list(itertools.chain(*owned))
+            variables = [variable for leaf in leaves for variable in _trainable_first([leaf])]
+        else:
+            variables = _trainable_first(leaves)
+        yield from _checked(part, variables, [groups[part.name][name] for name in names])
 
 
-def _listed(group: Any) -> list[Any]:
+def _trainable_first(leaves: list[Built]) -> list[Any]:
+    trainable: list[Any] = []
+    others: list[Any] = []
+    for leaf in leaves:
+        if leaf.is_frozen:
+            others += leaf.layer.trainable_weights
+        else:
+            trainable += leaf.layer.trainable_weights
+        others += leaf.layer.non_trainable_weights
+    return trainable + others
+
+
+def _listed(group: Any) -> list[str]:
     # A list that is too long for one attribute is cut into numbered ones.
     numbered = (f"weight_names{number}" for number in itertools.count())
     keys = ["weight_names", *itertools.takewhile(group.attrs.__contains__, numbered)]
-    return [group[text(name)] for key in keys for name in group.attrs.get(key, ())]
+    return [text(name) for key in keys for name in group.attrs.get(key, ())]
 
 
 def _by_class(built: Built, arrays: dict[str, Any]) -> Pairs:
