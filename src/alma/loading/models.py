@@ -14,6 +14,7 @@ from alma.auditing.store.contents import RUN_FILE
 from alma.auditing.store.run_store import RunStore
 from alma.defence.defended import Defended, is_defence_folder, restore
 from alma.deployed.fitted_detectors import behind_scalers, from_pyod, is_of, steps_of
+from alma.deployed.keras import from_keras, is_keras_model
 from alma.deployed.model_files import read_deployed
 from alma.errors import AlmaError
 from alma.loading import adapters
@@ -231,6 +232,8 @@ def wrap(model: Any) -> Autoencoder:
     inner = innermost(model)
     if isinstance(inner, nn.Module) and any(weight.is_meta for weight in inner.parameters()):
         raise AlmaError("The model is on the meta device, with no weights. Load them (--weights).")
+    if isinstance(inner, Autoencoder) and is_keras_model(inner.module):
+        return inner.changed(from_keras(inner.module).module)  # so that its layers are seen
     if isinstance(inner, Autoencoder):
         return inner.audited if isinstance(inner, Defended) else inner
     if isinstance(inner, ZooModel):

@@ -10,15 +10,15 @@ from typing import Any
 from alma.deployed.keras.activations import activation, hard_sigmoid_of_keras_2
 from alma.deployed.keras.backend import keras_on_torch
 from alma.deployed.keras.calls import Call
-from alma.deployed.keras.containers import Origin
+from alma.deployed.keras.containers import Saved
+from alma.deployed.keras.input_shapes import MODELS, declared_shape, first_layer, sequential_shape
 from alma.deployed.keras.layer_settings import KNOWN, ONLY_IN_TRAINING, precision, settings
 from alma.deployed.keras.operations import is_operation, operation
 from alma.deployed.keras.refusals import Unreadable
-from alma.deployed.keras.values import is_of_keras, plain
+from alma.deployed.keras.values import as_mapping, is_of_keras, plain
 from alma.deployed.keras.wiring import Step, call_layer, call_operation, connected, name_of
 from alma.errors import first_line, raise_if_out_of_memory
 
-MODELS = ("Sequential", "Functional", "Model")
 _NESTED = ("layer", "backward_layer", "cell")
 _ACTIVATION_LAYERS = ("ELU", "LeakyReLU", "ReLU", "Softmax", "ThresholdedReLU")
 
@@ -45,12 +45,15 @@ class _Named(Unreadable):
 
 
 class Builder:
-    def __init__(self, origin: Origin) -> None:
-        self._keras, self._origin = keras_on_torch(), origin
+    def __init__(self, saved: Saved) -> None:
+        self._keras = keras_on_torch()
+        self._saved = saved
+        self._origin = saved.origin
         self.precisions: set[str] = set()
         """The types of numbers that the file names. All layers are built in float32."""
 
-    def model(self, entry: dict[str, Any]) -> Built:
+    def model(self) -> Built:
+        entry = self._saved.config
         if entry["class_name"] not in MODELS or not is_of_keras(entry):
             raise Unreadable(f"the model is of the custom class {entry['class_name']!r}")
         # Bidirectional copies its layer by way of a config.
@@ -58,7 +61,10 @@ class Builder:
             {hard_sigmoid_of_keras_2.__name__: hard_sigmoid_of_keras_2}
         ):
             if entry["class_name"] == "Sequential":
-                return self._sequential(entry, self._input(_first_config(entry)))
+                first = first_layer(entry)
+                with _about(first):
+                    start = self._input(sequential_shape(self._saved), first["config"])
+                return self._sequential(entry, start)
             return self._functional(entry)
 
     def _part(self, entry: dict[str, Any]) -> Built:
@@ -71,7 +77,7 @@ class Builder:
             return self._layer(entry)
 
     def _sequential(self, entry: dict[str, Any], start: Any = None) -> Built:
-        config = _as_mapping(entry["config"])
+        config = as_mapping(entry["config"])
         name = entry.get("name") or config.get("name") or "sequential"
         entries = [each for each in config["layers"] if each["class_name"] != "InputLayer"]
         parts = tuple(map(self._part, entries))
@@ -91,7 +97,8 @@ class Builder:
         for each in entry["config"]["layers"]:
             name = name_of(each)
             if each["class_name"] == "InputLayer":
-                inputs[name] = self._input(each["config"])
+                with _about(each):
+                    inputs[name] = self._input(declared_shape(each["config"]), each["config"])
             elif is_operation(each, self._origin):
                 steps[name] = partial(_operate, each, [])
             else:
@@ -100,10 +107,7 @@ class Builder:
         layer = connected(entry["config"], inputs, steps)
         return Built(layer, entry["class_name"], name_of(entry), parts=tuple(parts))
 
-    def _input(self, config: dict[str, Any]) -> Any:
-        shape = plain(config.get("batch_shape") or config.get("batch_input_shape"))
-        if not shape:
-            raise Unreadable("it does not say the shape of its input")
+    def _input(self, shape: Any, config: dict[str, Any]) -> Any:
         self.precisions.add(precision(config))
         return self._keras.Input(tuple(shape[1:]), dtype="float32")
 
@@ -166,7 +170,7 @@ def _operate(entry: dict[str, Any], earlier: list[Call], call: Call) -> Any:
 @contextmanager
 def _about(entry: dict[str, Any]) -> Iterator[None]:
     """Name the layer in whatever goes wrong with it."""
-    name = entry.get("name") or _as_mapping(entry["config"]).get("name")
+    name = entry.get("name") or as_mapping(entry["config"]).get("name")
     which = f"of the layer {name!r} ({entry['class_name']})"
     try:
         yield
@@ -177,22 +181,6 @@ def _about(entry: dict[str, Any]) -> Iterator[None]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         raise _Named(f"{which}: Keras 3 does not take it ({first_line(error)})") from error
-
-
-def _as_mapping(config: Any) -> dict[str, Any]:
-    """Before Keras 2.2.3, a Sequential's config was only the list of its layers."""
-    return {"layers": config} if isinstance(config, list) else config
-
-
-def _first_config(entry: dict[str, Any]) -> dict[str, Any]:
-    """Return a config that has the shape of a Sequential's input, wherever that was saved."""
-    config = _as_mapping(entry["config"])
-    if "layers" not in config:
-        return config
-    built = config.get("build_input_shape") or entry.get("build_config", {}).get("input_shape")
-    return {"batch_input_shape": built} | {
-        key: value for key, value in _first_config(config["layers"][0]).items() if value
-    }
 
 
 def _legal(name: str) -> str:

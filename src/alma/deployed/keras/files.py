@@ -19,7 +19,7 @@ from alma.model import Autoencoder
 from alma.model.restore import private_randomness
 
 _OF_BAD_BYTES = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
-_OF_A_BAD_CONFIG = (LookupError, ValueError, TypeError, AttributeError)
+_OF_A_BAD_CONFIG = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)
 
 
 def read_keras(path: Path) -> Autoencoder:
@@ -37,19 +37,20 @@ def read_keras(path: Path) -> Autoencoder:
 
 
 def _read(path: Path, saved: Saved) -> Autoencoder:
-    keras, builder = keras_on_torch(), Builder(saved.origin)
+    keras = keras_on_torch()
+    builder = Builder(saved)
     try:
         if saved.origin.version < (2, 0):
             raise Unreadable("it is of Keras 1")
         # First without memory, since a small file may declare layers of any size.
         with keras.device("meta"):
-            outline = builder.model(saved.config)
+            outline = builder.model()
     except Unreadable as cause:
         raise unreadable(path, cause, saved.origin.version < (3, 0)) from cause
     require_size(path, _bytes_needed(outline))
     paired(outline, saved)
     with keras.device("cpu"), torch.inference_mode(False):
-        model = builder.model(saved.config)
+        model = builder.model()
         for variable, array in paired(model, saved):
             variable.assign(array[()].astype(variable.dtype))
         for part in model.walk():

@@ -80,11 +80,10 @@ def precision(config: dict[str, Any]) -> str:
 
 
 def _require_same_masking(origin: Origin) -> None:
+    """The versions differ in which layers pass a mask on, and in what masked steps give."""
     installed = keras_on_torch().__version__
-    if origin.version >= (3, 0) and origin.version != version_of(installed):
-        raise Unreadable(
-            f"which layers pass a mask on may differ between its Keras {origin} and {installed}"
-        )
+    if not (2, 4) <= origin.version < (3, 0) and origin.version != version_of(installed):
+        raise Unreadable(f"masks may mean otherwise in its Keras {origin} than in {installed}")
 
 
 def _require_same_resizing(interpolation: str, origin: Origin) -> None:

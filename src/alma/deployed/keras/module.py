@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -34,7 +35,9 @@ class KerasLayer(nn.Module):
         taken.add(id(layer))
         for part in layer.layers if isinstance(layer, keras_on_torch().Model) else ():
             if id(part) not in taken and type(part).__name__ != "InputLayer":
-                self.add_module(self._free_name(part.name), KerasLayer(part, taken))
+                self.add_module(
+                    self._free_name(part.name), _named(type(part).__name__)(part, taken)
+                )
         for variable in layer.weights:
             if id(variable) not in taken:
                 taken.add(id(variable))
@@ -57,6 +60,12 @@ class KerasLayer(nn.Module):
         while hasattr(self, name):
             name += "_"
         return name
+
+
+@cache
+def _named(kind: str) -> type[KerasLayer]:
+    """Reports give a layer's kind by the name of its class."""
+    return type(kind, (KerasLayer,), {"__module__": __name__})
 
 
 class KerasModel(KerasLayer):

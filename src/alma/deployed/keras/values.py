@@ -18,7 +18,10 @@ def plain(value: Any, special: Callable[[Any], Any] = lambda value: None) -> Any
         return value
     if value.keys() == {"start", "stop", "step"}:
         return slice(*plain([value["start"], value["stop"], value["step"]]))
-    kind, inner = value.get("class_name"), value.get("config", value.get("items"))
+    if value.get("type") == "ndarray":
+        return value["value"]
+    kind = value.get("class_name")
+    inner: Any = value.get("config", value.get("items"))
     if kind is None:
         return {key: plain(member, special) for key, member in value.items()}
     if kind in ("__tuple__", "TensorShape"):
@@ -30,6 +33,11 @@ def plain(value: Any, special: Callable[[Any], Any] = lambda value: None) -> Any
     if kind == "__ellipsis__":
         return ...
     raise Unreadable(f"it holds an object of the class {kind!r}")
+
+
+def as_mapping(config: Any) -> dict[str, Any]:
+    """Before Keras 2.2.3, a Sequential's config was only the list of its layers."""
+    return {"layers": config} if isinstance(config, list) else config
 
 
 def is_of_keras(entry: dict[str, Any]) -> bool:

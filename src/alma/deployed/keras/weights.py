@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from alma.deployed.keras.building import MODELS, Built
+from alma.deployed.keras.building import Built
 from alma.deployed.keras.containers import Saved, text
+from alma.deployed.keras.input_shapes import MODELS
 from alma.deployed.keras.refusals import Damaged
 
 Pairs = Iterator[tuple[Any, Any]]
