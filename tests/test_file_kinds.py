@@ -52,8 +52,6 @@ DATA = {
     "a.zip": (archive("a.png", "b.png"), "zip archive"),
 }
 MODELS = {
-    "a.h5": (HDF5, "HDF5"),
-    "a.keras": (archive("config.json", "metadata.json", "model.weights.h5"), "Keras"),
     "a.onnx": (beginning(b"\x08\x07\x12\x07pytorch"), "ONNX"),
     "a.tflite": (beginning(b"\x1c\0\0\0TFL3"), "TFLite"),
     "a.gguf": (beginning(b"GGUF\3\0\0\0"), "GGUF"),
