@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from alma.deployed.onnx import read_onnx
 from alma.deployed.tflite import read_tflite
 from alma.errors import AlmaError
 from alma.file_kinds import kind_of
@@ -19,6 +20,8 @@ def read_deployed(path: Path) -> Autoencoder | None:
     # A file that is damaged from its first byte should get its own reader's message.
     kinds.append(_BY_SUFFIX.get(suffix, suffix[1:]))
     for kind in kinds:
+        if kind == "onnx":
+            return read_onnx(path)
         if kind == "tflite":
             return read_tflite(path)
         if kind == "pkl":
