@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, get_args
 
 import numpy as np
@@ -77,6 +78,12 @@ class Node(nn.Module):
         if len(self.kept) == 1:
             return outputs[self.kept[0]]
         return tuple(outputs[place] for place in self.kept)
+
+
+@cache
+def node_class(operator: str) -> type[Node]:
+    """Reports name a layer's class, and the operator says more than "Node" does."""
+    return type(operator, (Node,), {})
 
 
 def as_tuple(returned: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

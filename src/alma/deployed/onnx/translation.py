@@ -9,7 +9,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from torch import Tensor, nn
 
 from alma.deployed.declared import MOST_BYTES
-from alma.deployed.onnx.node import Node, as_tuple
+from alma.deployed.onnx.node import Node, as_tuple, node_class
 from alma.deployed.onnx.operators import OPERATORS, noise, sources
 from alma.deployed.onnx.ordering import needed_in_order
 from alma.deployed.onnx.program import Body, Kind, Program, Step
@@ -79,7 +79,7 @@ class _Translation:
         outputs = tuple(name for name in proto.output if name in self._needed)
         attributes = {each.name: self._value(each, outside) for each in proto.attribute}
         kept = [name in self._needed for name in proto.output]
-        node = Node(OPERATORS[operator], given, attributes, kept, self._opset)
+        node = node_class(proto.op_type)(OPERATORS[operator], given, attributes, kept, self._opset)
         kind = self._kind(proto, inputs)
         if kind in (Kind.SHAPE, Kind.SHAPE_ARITHMETIC):
             if not inputs:

@@ -3,7 +3,6 @@
 These are guesses. The caller compares the result with the graph as it was.
 """
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -31,7 +30,7 @@ def widen(program: Program, narrow: Mapping[str, Tensor], wide: Mapping[str, Ten
         grown = [axis for axis, side in enumerate(before) if inputs[0].shape[axis] != side]
         if not grown:
             return
-        if "batch_axis" in inspect.signature(node.function).parameters:
+        if "DynamicQuantize" in step.operator:
             node.settings["batch_axis"] = grown[0]
         elif step.operator == "Reshape" and len(inputs) == 1:
             after = list(shapes[step.outputs[0]])

@@ -10,7 +10,7 @@ from torch.nn import functional
 from alma.deployed.onnx.operators.shapes import single
 from alma.deployed.onnx.tensors import require_room
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def slice_of(
@@ -80,6 +80,15 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return flat.reshape(x.shape)
 
 
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    times = torch.arange(x.shape[time_axis], device=x.device).unsqueeze(batch_axis)
+    ends = lengths.unsqueeze(time_axis)
+    order = torch.where(times < ends, ends - 1 - times, times)
+    return x.gather(time_axis, order.reshape(*order.shape, *[1] * (x.ndim - 2)).expand_as(x))
+
+
 def one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> Tensor:
     count = int(single(depth))
     require_room([*indices.shape, count])
@@ -98,6 +107,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GatherElements": gather_elements,
     "GatherND": gather_nd,
     "OneHot": one_hot,
+    "ReverseSequence": reverse_sequence,
     "ScatterElements": scatter_elements,
     "ScatterND": scatter_nd,
     "Slice": slice_of,

@@ -98,9 +98,11 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     return functional.normalize(x, p, axis, eps=torch.finfo(x.dtype).tiny)
 
 
-def mean_variance_norm(x: Tensor, *, axes: list[int] | None = None) -> Tensor:
+def mean_variance_norm(
+    x: Tensor, *, axes: list[int] | None = None, epsilon: float = 1e-9
+) -> Tensor:
     deviation, mean = torch.std_mean(x, axes or [0, 2, 3], correction=0, keepdim=True)
-    return (x - mean) / (deviation + 1e-9)
+    return (x - mean) / (deviation + epsilon)
 
 
 def local_response_norm(

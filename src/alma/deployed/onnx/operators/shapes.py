@@ -106,9 +106,11 @@ def pad(
         before[axis] = pads[place]
         after[axis] = pads[place + len(pads) // 2]
     require_room([sum(parts) for parts in zip(x.shape, before, after, strict=True)])
+    crops = [[min(width, 0) for width in widths] for widths in (before, after)]
     if mode == "constant":
-        return padded(x, before, after, single(value or 0))
-    x = padded(x, [min(side, 0) for side in before], [min(side, 0) for side in after])
+        added = [[max(width, 0) for width in widths] for widths in (before, after)]
+        return padded(padded(x, added[0], added[1], single(value or 0)), crops[0], crops[1])
+    x = padded(x, crops[0], crops[1])
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if max(widths) > 0:
             copying: Any = mode
