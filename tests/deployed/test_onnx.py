@@ -65,7 +65,8 @@ def test_blame_names_the_node_that_amplifies(tmp_path):
     model = graph(nodes, [1, 6], same=np.eye(6, dtype=np.float32), stretch=stretch)
     inputs = torch.randn(16, 6) / torch.from_numpy(stretch.diagonal().copy())
     audit = alma.audit(alma.load(saved(model, tmp_path)), inputs, eps=0.05, effort="quick")
-    assert (audit.blame[0].name, audit.blame[0].kind) == ("culprit", "MatMul")
+    worst = audit.summary.blame[0]
+    assert (worst.name, worst.kind) == ("culprit", "MatMul")
 
 
 @pytest.mark.slow
@@ -198,6 +199,17 @@ def test_a_graph_that_wrongly_declares_any_batch_is_attacked(tmp_path):
     model = alma.load(saved(graph(nodes, ["n", 4], one_row=np.int64([1, 4])), tmp_path))
     found = alma.attack(model, torch.randn(5, 4), 0.1, steps=10)
     assert found.damage.tolist() == pytest.approx([0.4] * 5, rel=1e-3)
+
+
+@pytest.mark.parametrize("time", [5, "time"])
+def test_a_recurrent_graph_may_take_time_first(tmp_path, time):
+    nodes = [node("RNN", "x,w,r", "h", hidden_size=4), node("Squeeze", "h,one")]
+    weights = {"w": floats(1, 4, 4), "r": floats(1, 4, 4), "one": np.int64([1])}
+    path = saved(graph(nodes, [time, "n", 4], **weights), tmp_path)
+    inputs = torch.randn(3, 5, 4)
+    found = alma.attack(alma.load(path), inputs, 0.1, steps=10, layout="ntc")
+    before, after = (by_runtime(path, x.transpose(0, 1)) for x in (inputs, found.adversarial))
+    torch.testing.assert_close(found.damage, (after - before).norm(dim=(0, 2)))
 
 
 def test_a_graph_with_no_batch_axis_takes_a_batch(tmp_path):

@@ -59,6 +59,10 @@ def recurrent(kind):
     return Wrapped(nn.ModuleList([encoder, kind(6, 8, batch_first=True)]), forward)
 
 
+def attention():
+    return nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True))
+
+
 MODELS = {
     "dense": (dense, (8,)),
     "convolutional": (convolutional, (3, 8, 8)),
@@ -66,10 +70,7 @@ MODELS = {
     "LSTM": (lambda: recurrent(nn.LSTM), (5, 8)),
     "GRU": (lambda: recurrent(nn.GRU), (5, 8)),
     "RNN": (lambda: recurrent(nn.RNN), (5, 8)),
-    "attention": (
-        lambda: nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True),
-        (5, 8),
-    ),
+    "attention": (attention, (5, 8)),
 }
 
 

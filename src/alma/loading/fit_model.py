@@ -64,7 +64,10 @@ def fitted(model: Autoencoder, samples: Samples, limited: bool = False) -> Autoe
 def _with_checked_form(model: Autoencoder, samples: Samples) -> Autoencoder:
     """Compare the model's PyTorch form with what is served, on inputs as it really gets them."""
     assert isinstance(model.module, Served)
-    checked = model.module.checked(model.as_it_reads(samples.probe()))
+    rows = samples.probe()
+    if isinstance(model.hints.batch, int):
+        rows = rows[torch.arange(model.hints.batch) % len(rows)]
+    checked = model.module.checked(model.as_it_reads(rows))
     names: dict[str, Any] = {"latent": None, "layers": None, "surrogates": None}
     changed = model.changed(checked.module, **names if isinstance(checked.module, Closed) else {})
     warnings = (*model.about.warnings, *checked.warnings)

@@ -107,8 +107,15 @@ def _batch_size(sides: tuple[int | str, ...], scales_by_batch: bool) -> int | No
         return 1
     if not sides:
         return None
+    if _may_be_time_first(sides):  # where cutting along the first axis would be wrong
+        return None
     if isinstance(sides[0], int):
         return sides[0]
-    # Cutting along the first axis would be wrong if that is time, as in (time, batch, columns).
-    may_be_time = len(sides) == 3 and isinstance(sides[1], str) and "batch" not in sides[0].lower()
-    return 1 if scales_by_batch and not may_be_time else None
+    return 1 if scales_by_batch else None
+
+
+def _may_be_time_first(sides: tuple[int | str, ...]) -> bool:
+    """Whether the axes may be (time, batch, columns), as recurrent layers take them by default."""
+    if len(sides) != 3 or isinstance(sides[1], int):
+        return False
+    return sides[0] != 1 and "batch" not in str(sides[0]).lower()

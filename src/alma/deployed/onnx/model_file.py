@@ -1,22 +1,18 @@
 """Open an ONNX file with its external weights, or refuse it."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, inliner, shape_inference
+from onnx import ModelProto, TensorProto, inliner, numpy_helper
 
 from alma.deployed.declared import require_size
 from alma.deployed.onnx.external_data import load_external_data
 from alma.deployed.onnx.protos import all_tensors
-from alma.deployed.onnx.tensors import require_room
+from alma.deployed.onnx.sizes import require_room_for_values
 from alma.errors import AlmaError
-
-_FIELDS = ("float", "int32", "string", "int64", "double", "uint64")
-_MOST_VALUES_IN_A_BYTE = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ def open_model(path: Path) -> ModelFile:
         raise damaged(path, "its graph is not whole")
     if model.functions:
         model = _inlined(model)
-    _require_room_for_values(model)
+    require_room_for_values(model)
     external = load_external_data(model, path)
     for tensor in all_tensors(model):
         if not _holds_its_values(tensor):
@@ -62,17 +58,12 @@ def _inlined(model: ModelProto) -> ModelProto:
         return model
 
 
-def _require_room_for_values(model: ModelProto) -> None:
-    """A few bytes can ask for a huge tensor, which ONNX Runtime would then try to make."""
-    try:
-        graph = shape_inference.infer_shapes(model, data_prop=True).graph
-    except (shape_inference.InferenceError, onnx.checker.ValidationError):
-        graph = model.graph  # ONNX Runtime will say what is wrong with it
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        require_room([max(side.dim_value, 1) for side in value.type.tensor_type.shape.dim])
-
-
 def _holds_its_values(tensor: TensorProto) -> bool:
-    count = math.prod(tensor.dims)
-    stored = sum(len(getattr(tensor, f"{field}_data")) for field in _FIELDS)
-    return 0 <= count <= _MOST_VALUES_IN_A_BYTE * (stored or len(tensor.raw_data))
+    """It allocates no more than the file holds, whatever shape is declared."""
+    if min(tensor.dims, default=0) < 0:
+        return False
+    try:
+        numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError):
+        return False
+    return True

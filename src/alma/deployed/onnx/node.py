@@ -44,16 +44,19 @@ class Node(nn.Module):
         """The constant inputs that are plain numbers, in their places."""
         for place, value in enumerate(given):
             if isinstance(value, Tensor):
-                self._keep(place, value)
+                self.keep(place, value)
         for name, value in self.settings.items():
             if isinstance(value, nn.Module):
                 self.add_module(name, value)
 
-    def _keep(self, place: int, value: Tensor) -> None:
+    def keep(self, place: int, value: Tensor) -> None:
+        """Make `value` the constant input at this place."""
         if not self._as_tensor[place]:
             self.plain[place] = value.tolist()
             return
         self._stored[place] = name = f"input_{place}"
+        if hasattr(self, name):
+            delattr(self, name)
         if isinstance(value, nn.Parameter):
             self.register_parameter(name, value)
         else:

@@ -118,5 +118,7 @@ def _number(graph: GraphProto, name: str) -> float | None:
     for node in graph.node:
         if node.op_type == "Constant" and name in node.output:
             tensors += [attribute.t for attribute in node.attribute if attribute.HasField("t")]
-    values = np.unique(numpy_helper.to_array(tensors[0])) if tensors else []
+    if not tensors:
+        return None
+    values = np.unique(numpy_helper.to_array(tensors[0]))
     return float(values[0]) if len(values) == 1 else None

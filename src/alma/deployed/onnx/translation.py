@@ -20,6 +20,7 @@ from alma.deployed.onnx.protos import (
     read_by_bodies,
     read_from_outside,
 )
+from alma.deployed.onnx.sizes import require_room_for_node
 from alma.deployed.onnx.tensors import TooLarge, Unsupported, from_proto
 from alma.errors import first_line, raise_if_out_of_memory
 
@@ -70,6 +71,7 @@ class _Translation:
         operator = operator_of(proto)
         if operator not in OPERATORS:
             raise Unsupported("an operator that alma does not know")
+        require_room_for_node(proto, self._constants, self._opset)
         outside = read_by_bodies(proto)
         names = [*proto.input, *outside]
         while names and not names[-1] and not outside:

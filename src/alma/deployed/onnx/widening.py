@@ -42,6 +42,9 @@ def widen(program: Program, narrow: Mapping[str, Tensor], wide: Mapping[str, Ten
             _leave_the_batch_alone(node, len(before))
 
     program.run(narrow, hooks=False, watcher=note)
+    for step in program.steps:
+        if step.operator == "Expand":
+            _keep_one_row(step.node, batch)
     with ExitStack() as hooks:
         for step in program.layers():
             if step.inputs:
@@ -62,6 +65,14 @@ def _batch_axis(before: Shape, axis: int, after: Sequence[int], batch: int) -> i
     if within and within[0] < len(after) - 1:
         return within[0]
     return max((place for place, start in enumerate(starts) if start < first), default=0)
+
+
+def _keep_one_row(expand: Node, batch: int) -> None:
+    """A recurrent layer's first state is stored once for each input, and expands only from one."""
+    stored = getattr(expand, "input_0", None)
+    if stored is not None and stored.unique().numel() == 1:
+        rows = [slice(1 if side == batch else None) for side in stored.shape]
+        expand.keep(0, stored[tuple(rows)].clone())
 
 
 def _leave_the_batch_alone(resize: Node, rank: int) -> None:

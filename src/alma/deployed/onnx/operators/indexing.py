@@ -42,7 +42,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return gather(x, indices.reshape(1), axis=axis).squeeze(axis)
     if axis % x.ndim == 0:
         return x[indices.long()]
-    return x[(*_all_before(x, axis), indices.long())]
+    places: tuple[Any, ...] = (*_all_before(x, axis), indices.long())
+    return x[places]
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from alma.deployed.onnx.tensors import Unsupported, require_room
 
+_TIE = 1e-6
+"""How near to a half ONNX Runtime still takes for one."""
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5 - _TIE),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -112,7 +114,7 @@ def _taps(change: _Axis, sampling: _Sampling) -> tuple[np.ndarray, np.ndarray | 
     """Return the old places that each new one reads, and their weights, as (taps, new places)."""
     places = _places(change, sampling.coordinate_transformation_mode)
     if sampling.mode == "nearest":
-        nearest = _ROUNDINGS[sampling.nearest_mode](places)
+        nearest = _ROUNDINGS[sampling.nearest_mode](places.astype(np.float64))
         return nearest.clip(0, change.old - 1).astype(np.int64)[None], None
     squeeze = min(change.scale, 1) if sampling.antialias else 1
     radius = math.ceil((2 if sampling.mode == "cubic" else 1) / squeeze)
@@ -149,7 +151,9 @@ def _places(change: _Axis, mode: str) -> np.ndarray:
         case "tf_half_pixel_for_nn":
             return (steps + 0.5) / scale
         case "half_pixel_symmetric":
-            return centred + (change.old - change.new / change.scale) / 2
+            old, new = np.float32(change.old), np.float32(change.new)
+            offset = old / 2 * (1 - new / (scale * old))
+            return offset + (steps + 0.5) / scale - 0.5
         case "align_corners":
             return steps * (change.old - 1) / max(change.new - 1, 1)
         case "tf_crop_and_resize":
