@@ -15,6 +15,7 @@ from alma.data.samples import check_range
 from alma.defence.attacker import Attacker
 from alma.defence.plan import LIMITS
 from alma.errors import AlmaError, require_positive
+from alma.loading.feasible_rows import require_one_hot
 from alma.loading.models import wrap
 from alma.model.restore import borrowed, is_unbuilt, one_at_a_time
 from alma.model.served import require_trainable
@@ -118,6 +119,8 @@ class Adversary:
                 self._attacker = self._examined(clean)
             if self._attacker.problem.threat.bounded:
                 check_range(clean)
+            if self._attacker.problem.threat.category:
+                require_one_hot(self._attacker.problem.threat, clean, range(len(clean)))
             # A start that follows the batch and the weights needs no state to resume from.
             weights = list(self._model.parameters())
             sums = [float(t.detach().double().sum()) for t in (clean, *weights[:1], *weights[-1:])]

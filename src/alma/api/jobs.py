@@ -14,6 +14,7 @@ from alma.data import DataOptions, Samples
 from alma.data.data_options import WINDOW_LAYOUTS
 from alma.data.table.table_sources import is_table
 from alma.errors import AlmaError
+from alma.loading.feasible_rows import with_exact_rows
 from alma.loading.fit_data import samples_for
 from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.models import wrap
@@ -27,7 +28,7 @@ from alma.option_groups import pick
 from alma.problem.goals.alarms import Alarm
 from alma.problem.goals.goal import Goal
 from alma.problem.threats.eps import parse_budgets
-from alma.problem.threats.threat import Threat
+from alma.problem.threats.threat import NOT_UNIVERSAL, Threat
 from alma.progress import Progress, silent
 from alma.proofs.proof_options import Proving
 from alma.report.speaker import Speaker
@@ -72,6 +73,9 @@ def job_for(
     threats = tuple(replace(threat, bounded=wrapped.value_range is not None) for threat in threats)
     wrapped = fitted(wrapped, samples, limited=reading.limit is not None)
     threats = tuple(threat_for(threat, wrapped, samples, reading.layout) for threat in threats)
+    if settings.universal and threats[0].has_row_rules:
+        raise AlmaError(NOT_UNIVERSAL)
+    samples = with_exact_rows(samples, threats[0])
     job = Job(
         wrapped,
         samples,

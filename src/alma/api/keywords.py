@@ -39,6 +39,9 @@ class Limits(TypedDict, total=False):
     max_changed: int | None
     column_axis: int | None
     through: Step | Sequence[Step] | None
+    only: Limit
+    category: str | Sequence[str | None] | None
+    constraints: str | Sequence[str] | None
 
 
 class Kappa(TypedDict, total=False):

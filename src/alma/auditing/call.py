@@ -7,6 +7,9 @@ from typing import Any
 
 from alma.serialising import to_plain
 
+FLAGS = {"constraints": "constraint"}
+"""The keywords whose flag is repeated, and so is in the singular."""
+
 
 @dataclass(frozen=True)
 class Option:
@@ -52,7 +55,7 @@ def _as_keyword(option: Option) -> str:
 
 
 def _as_flags(option: Option) -> Iterator[str]:
-    name = option.name.replace("_", "-")
+    name = FLAGS.get(option.name, option.name.replace("_", "-"))
     if isinstance(option.value, bool):
         yield f"--{name}" if option.value else f"--no-{name}"
         return

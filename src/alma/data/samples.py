@@ -49,7 +49,7 @@ class Samples:
     files: Sequence[Path] = ()
     table: Table | None = None
     limits: Mapping[str, Any] = field(default_factory=dict)
-    """The threat's keywords that the data itself sets: any of bounds, increment and tolerance."""
+    """The threat's keywords that the data itself sets: those of a table's columns, or bounds."""
     sample_rate: int | None = None
     """Set for sounds, which are channels × time."""
     path_of: Callable[[int], Path | None] = field(default=lambda index: None)

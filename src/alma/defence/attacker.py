@@ -61,7 +61,7 @@ class Attacker:
     def attack(self, clean: Tensor, rows: Sequence[int], seed: int) -> Tensor:
         """Return a change for each input. Only rounding may have it break a limit."""
         method, batch = self._method, replace(self.search.batch(clean, rows), seed=seed)
-        if self.problem.threat.max_changed:
+        if self.problem.threat.max_changed or self.problem.threat.category:
             return self.search.run(batch).delta
 
         def gradient(taken: int, delta: Tensor) -> Tensor:

@@ -135,7 +135,8 @@ def only(job: Job, rows: Sequence[int]) -> Job:
     def taken(value: Any) -> Any:
         return value[list(rows)] if isinstance(value, Tensor) else [value[row] for row in rows]
 
-    limits = {k: cut(getattr(job.threats[0], k)) for k in ("tolerance", "bounds", "increment")}
+    names = ("tolerance", "bounds", "increment", "only")
+    limits = {name: cut(getattr(job.threats[0], name)) for name in names}
     threats, model = tuple(replace(threat, **limits) for threat in job.threats), job.model
     if model.arguments:
         own = {k: taken(v) if has_rows(v) else v for k, v in model.arguments.items()}

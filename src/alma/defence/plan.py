@@ -7,7 +7,10 @@ from alma.errors import AlmaError, choose, require_positive
 
 METHODS = ("fresh", "tune", "paper", "hmc")
 PARTS = ("encoder", "decoder", "all")
-LIMITS = ("norm", "tolerance", "bounds", "increment", "max_changed", "column_axis", "through")
+LIMITS = (
+    *("norm", "tolerance", "bounds", "increment", "max_changed", "column_axis", "through"),
+    *("only", "category", "constraints"),
+)
 """The keywords of a threat that a defence can be trained against."""
 
 

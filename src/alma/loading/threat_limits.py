@@ -15,6 +15,7 @@ from alma.data.image.pixels import decode
 from alma.data.samples import fit
 from alma.errors import AlmaError, tolerating
 from alma.loading.factories import find, names_a_factory
+from alma.loading.feasible_rows import with_row_rules
 from alma.model import Autoencoder
 from alma.problem.threats.eps import parse_number
 from alma.problem.threats.threat import Threat
@@ -61,6 +62,8 @@ def threat_for(threat: Threat, model: Autoencoder, samples: Samples, layout: str
         threat.check((len(samples), *shape))
     if threat.max_changed:
         threat = replace(threat, column_axis=window_axis(threat, model, samples, layout))
+    if threat.has_row_rules:
+        threat = with_row_rules(threat, samples, window_axis(threat, model, samples, layout))
     if threat.eps > 0 and not threat.is_ball and not _can_move(threat, samples):
         raise AlmaError(
             f"No value can move at eps {threat.eps:g}: each has a tolerance of 0, bounds that hold "
@@ -82,7 +85,8 @@ def _with_limits(threat: Threat, samples: Samples) -> Threat:
         return replace(threat, bounds=tuple(sides))
     for name in samples.limits:
         if getattr(threat, name) is not None:
-            raise AlmaError(f"--columns gives each column's {name} already. Give it only there.")
+            heading = "direction" if name == "only" else name
+            raise AlmaError(f"--columns gives each column's {heading} already. Give it only there.")
     return replace(threat, **samples.limits)
 
 
@@ -90,7 +94,7 @@ def _can_move(threat: Threat, samples: Samples) -> bool:
     first = 0
     for chunk in samples.chunks():
         region = threat.around(chunk.double(), range(first, first := first + len(chunk)))
-        if (region.box[1] > region.box[0]).any():
+        if region.can_move:
             return True
     return False
 

@@ -20,7 +20,7 @@ FOR_DEFEND = (
     *("size", "channels", "layout", "skip_unreadable", "columns", "window", "pixel_range"),
     *("sample_rate", "norm", "tolerance", "bounds", "increment", "max_changed", "column_axis"),
     *("through", "goal", "threshold", "crops", "device", "decimal", "error", "normal"),
-    "forecast",
+    *("forecast", "only", "category", "constraints"),
 )
 _STANDARD, _THOROUGH = 300, 1200
 """From so many steps on, a search is as long as these efforts."""

@@ -18,6 +18,10 @@ from alma.notes import Caution, Note
 from alma.text import listed
 
 _DEFAULTS = {"mean": 0, "std": 1, "low": -np.inf, "high": np.inf, "increment": 0, "tolerance": 1}
+_WORDS = ("direction", "category")
+"""The headings whose cells are words."""
+_HEADINGS = (*_DEFAULTS, *_WORDS)
+_SIGNS = {"up": 1.0, "down": -1.0, "": 0.0}
 _FINE_ENOUGH = 2**-20
 """A rounding of this share of a std is lost in the model's own float32."""
 
@@ -35,6 +39,9 @@ class Columns:
     tolerance: np.ndarray
     notes: tuple[Note, ...] = ()
     files: tuple[Path, ...] = ()
+    direction: tuple[str, ...] = ()
+    """Like `category`, a word or "" for each column, if the heading is there."""
+    category: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, names: Iterable[str], notes: Sequence[Note] = (), **given: Any) -> "Columns":
@@ -80,6 +87,10 @@ class Columns:
             found["increment"] = self.steps / self.std
         if (self.tolerance != 1).any():
             found["tolerance"] = self.tolerance
+        if any(self.direction):
+            found["only"] = np.array([_SIGNS[word] for word in self.direction])
+        if any(self.category):
+            found["category"] = self.category
         return found
 
     def places_in(self, sheet: Sheet) -> list[int]:
@@ -105,7 +116,7 @@ class Columns:
 def read_columns(source: Any, decimal: str | None) -> Columns:
     """Read a path, a DataFrame or a list of names."""
     if isinstance(source, str | os.PathLike) or is_table(source):
-        columns = _described(open_sheet(source, ["column", *_DEFAULTS]), decimal)
+        columns = _described(open_sheet(source, ["column", *_HEADINGS]), decimal)
     elif isinstance(source, Iterable) and not isinstance(source, dict | set):
         columns = Columns.named(str(name).strip() for name in source)
     else:
@@ -117,10 +128,10 @@ def read_columns(source: Any, decimal: str | None) -> Columns:
 
 def _described(sheet: Sheet, decimal: str | None) -> Columns:
     keys = [key_of(name) for name in sheet.header]
-    if any(keys.count(key) > 1 for key in _DEFAULTS) or keys.count("column") != 1:
+    if any(keys.count(key) > 1 for key in _HEADINGS) or keys.count("column") != 1:
         raise AlmaError(
             f"{sheet.what} has the header {listed(sheet.header, 12)}. For --columns, give it "
-            f"column, and any of {', '.join(_DEFAULTS)}, once each."
+            f"column, and any of {', '.join(_HEADINGS)}, once each."
         )
     blocks = list(sheet.blocks())
     rows = [row for block in blocks for row in block.cells.to_pylist()]
@@ -134,12 +145,12 @@ def _described(sheet: Sheet, decimal: str | None) -> Columns:
                 f"and {len(keys)} cells in all as the header has, even if some are empty."
             )
     cells = {key: [row[place].strip() for row in rows] for place, key in enumerate(keys)}
-    names, unknown = cells.pop("column"), [key for key in cells if key and key not in _DEFAULTS]
+    names, unknown = cells.pop("column"), [key for key in cells if key and key not in _HEADINGS]
     # A misspelt "std" or "high" must not pass as a remark.
     if misspelt := [key for key in unknown if any(map(is_number, cells[key]))]:
         raise AlmaError(
             f"{sheet.what} has numbers under {listed(misspelt)}, which alma does not know. "
-            f"Remove that, or rename it to one of {', '.join(_DEFAULTS)}."
+            f"Remove that, or rename it to one of {', '.join(_HEADINGS)}."
         )
     if unknown:
         sheet.notes.append(
@@ -154,9 +165,21 @@ def _described(sheet: Sheet, decimal: str | None) -> Columns:
     every = pa.array([cell for column in texts.values() for cell in column], pa.string())
     mark = decimal_mark(sheet.what, [every], separator, decimal)
     given = {key: _values(sheet.what, key, names, texts[key], mark) for key in texts}
+    given["direction"] = _directions(sheet.what, names, cells.get("direction", []))
+    given["category"] = tuple(cells.get("category", ()))
     columns = Columns.named(names, sheet.notes, **given)
     _check(sheet.what, columns)
     return replace(columns, files=tuple(sheet.files))
+
+
+def _directions(what: str, names: list[str], cells: list[str]) -> tuple[str, ...]:
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if cell.lower() not in _SIGNS:
+            raise AlmaError(
+                f"In row {number} of {what}, the direction of {name!r} is {cell!r}. "
+                "Give up or down, or leave the cell empty."
+            )
+    return tuple(cell.lower() for cell in cells)
 
 
 def _values(what: str, key: str, names: list[str], cells: list[str], mark: str) -> Any:

@@ -1,6 +1,6 @@
 """What ties a model's inputs to the rows and columns of the table that they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +30,8 @@ class Table:
     """With the two before it, how the attacked table is to be written."""
     worded: tuple[bool, ...] = ()
     """For each of the model's columns, whether it holds words such as on and off."""
+    mend: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """From clean and attacked rows to ones that keep the threat's constraints as written."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -54,7 +56,9 @@ class Table:
         """The threat's keywords that the columns set: float64, in the model's units."""
         shape = [size if axis == self.column_axis else 1 for axis, size in enumerate(self.shape)]
 
-        def shaped(values: np.ndarray) -> Any:
+        def shaped(values: Any) -> Any:
+            if isinstance(values, tuple):  # names, which have no shape
+                return values
             return torch.tensor(values).view(shape) if values.ndim == 1 else (*map(shaped, values),)
 
         return {name: shaped(values) for name, values in self.columns.limits().items()}
@@ -115,7 +119,8 @@ class Table:
             # A sum of float32 increments misses the float32 nearest to its true value by a little.
             near = abs(columns.scaled(whole) - wanted) <= 4 * np.spacing(abs(start) + abs(wanted))
             found = np.where(near, whole, found)
-        return np.where(wanted == start, clean, found + 0.0)
+        found = np.where(wanted == start, clean, found + 0.0)
+        return found if self.mend is None else self.mend(clean, found)
 
 
 def _shortest(values: np.ndarray, will_do: Any) -> np.ndarray:

@@ -9,6 +9,8 @@ from torch import Tensor
 from alma.errors import AlmaError
 from alma.problem.threats.eps import parse_number
 
+_SIGNS = {"up": 1, "down": -1, "": 0}
+
 
 def as_limit(name: str, value: Any) -> Tensor:
     """Return a private copy in float64, so that no limit is rounded outward."""
@@ -27,6 +29,22 @@ def as_sizes(name: str, value: Any) -> Tensor:
     if (sizes < 0).any() or sizes.isinf().any():
         raise AlmaError(f"{name} must be finite, and 0 or more, for every value.")
     return sizes
+
+
+def as_signs(value: Any) -> Tensor | None:
+    """Return 1 where a value may only rise, −1 where it may only fall, and else 0."""
+
+    def signs(given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [signs(part) for part in given]
+        if given is None or isinstance(given, str):
+            return _SIGNS.get((given or "").strip().lower(), 2)
+        return given
+
+    limit = as_limit("only", signs(value.split(",") if isinstance(value, str) else value))
+    if (limit != limit.sign()).any():
+        raise AlmaError(f"only is {value!r}. Give up, down or nothing, for all values or for each.")
+    return limit if limit.any() else None
 
 
 def as_bounds(value: Any) -> tuple[Tensor, Tensor]:

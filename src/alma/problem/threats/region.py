@@ -39,6 +39,10 @@ class Region:
     def is_discrete(self) -> bool:
         return self.increment is not None or self.max_changed is not None
 
+    @property
+    def can_move(self) -> bool:
+        return bool((self.box[1] > self.box[0]).any())
+
     @cached_property
     def reach(self) -> Tensor | float:
         """The length of a full step, for each value where they differ."""
@@ -80,6 +84,18 @@ class Region:
             return self.threat.project(delta, low, high)
         unit = self._unit
         return (self.threat.project(delta / unit, low / unit, high / unit) * unit).clamp(low, high)
+
+    def steered(self, delta: Tensor, moved: Tensor, gradient: Tensor) -> Tensor:
+        """Return where a step from `delta` to `moved` ends, if constraints turn it aside."""
+        return moved
+
+    def swaps_in(self, delta: Tensor) -> Tensor:
+        """Return the part of a change that swaps categories, which lies outside the box."""
+        return torch.zeros_like(delta)
+
+    def exactly(self, moved: Tensor, delta: Tensor) -> Tensor:
+        """Mend the rounding of `moved`, which is the clean batch plus a legal `delta`."""
+        return moved
 
     def legal(self, delta: Tensor) -> Tensor:
         if self.max_changed is not None:
