@@ -48,8 +48,9 @@ def make_detector():
 
 
 def write_deployed_files():
-    from alma.deployed.keras.backend import import_keras
     from model import make_detector
+
+    from alma.deployed.keras.backend import import_keras
 
     torch.onnx.export(make_detector().eval(), (torch.zeros(1, 20),), "detector.onnx", dynamo=False)
     keras = import_keras()

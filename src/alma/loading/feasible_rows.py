@@ -75,7 +75,9 @@ def require_one_hot(
             continue
         place, time = wrong.nonzero()[0].tolist()
         values = rows[place, time] * rules.std + rules.mean
-        found = [f"{rules.names[c]!r} is {values[c]:.6g}" for c in columns if not is_off[place, time, c]]
+        found = [
+            f"{rules.names[c]!r} is {values[c]:.6g}" for c in columns if not is_off[place, time, c]
+        ]
         names = listed([rules.names[column] for column in columns])
         raise AlmaError(
             f"In {row_name(indices[place], time)}, the category {category!r} is not one-hot: "
@@ -133,7 +135,10 @@ def _require_agreement(rules: RowRules, low: Tensor, high: Tensor) -> None:
     for rule in rules.constraints:
         row = [rule.coefficients.get(column, 0) for column in range(width)]
         known.append(LinearConstraint(row, rule.least, rule.most))
-        if milp(np.zeros(width), constraints=known, bounds=Bounds(lows, highs)).status == _INFEASIBLE:
+        if (
+            milp(np.zeros(width), constraints=known, bounds=Bounds(lows, highs)).status
+            == _INFEASIBLE
+        ):
             names = listed([rules.names[column] for column in rule.coefficients])
             raise AlmaError(
                 f"No row can keep the constraint {rule.text!r}: it contradicts the range or the "

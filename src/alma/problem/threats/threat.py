@@ -11,14 +11,21 @@ from torch import Tensor
 from alma.errors import AlmaError, choose, require_positive
 from alma.problem.threats.constraints import Constraints
 from alma.problem.threats.feasible_region import FeasibleRegion
-from alma.problem.threats.limits import as_bounds, as_signs, as_sizes, check_shape, for_batch, tolerance_for
+from alma.problem.threats.limits import (
+    as_bounds,
+    as_signs,
+    as_sizes,
+    check_shape,
+    for_batch,
+    tolerance_for,
+)
 from alma.problem.threats.linear_rules import as_constraints
-from alma.problem.threats.row_rules import RowRules, as_category, row_rules
-from alma.problem.threats.swaps import Swaps
-from alma.problem.threats.units import Units
 from alma.problem.threats.norms import NORMS
 from alma.problem.threats.region import Region
+from alma.problem.threats.row_rules import RowRules, as_category, row_rules
+from alma.problem.threats.swaps import Swaps
 from alma.problem.threats.through import passage
+from alma.problem.threats.units import Units
 
 _LARGEST_EPS = 1e15
 """Sums of the squares of larger changes overflow in float32."""
@@ -168,7 +175,12 @@ class Threat:
         return self._feasible(like, indices, down, up, tolerance)
 
     def _feasible(
-        self, like: Tensor, indices: Sequence[int] | None, down: Tensor, up: Tensor, tolerance: Tensor
+        self,
+        like: Tensor,
+        indices: Sequence[int] | None,
+        down: Tensor,
+        up: Tensor,
+        tolerance: Tensor,
     ) -> Region:
         rules, axis = self.rules_for(like), self.axis_in(like)
         swaps = constraints = None
@@ -184,7 +196,12 @@ class Threat:
         return FeasibleRegion(**vars(region), swaps=swaps, constraints=constraints)
 
     def _limited(
-        self, like: Tensor, indices: Sequence[int] | None, down: Tensor, up: Tensor, tolerance: Tensor
+        self,
+        like: Tensor,
+        indices: Sequence[int] | None,
+        down: Tensor,
+        up: Tensor,
+        tolerance: Tensor,
     ) -> Region:
         reach = torch.where(tolerance > 0, self.eps * tolerance, 0)
         low, high = -down.minimum(reach), up.minimum(reach)
