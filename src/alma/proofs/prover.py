@@ -147,6 +147,8 @@ def _require_provable(problem: Problem) -> None:
             "the threat has max_changed",
             "Leave it out, which covers any count, or freeze the other columns with tolerance.",
         )
+    if threat.category is not None:
+        raise refusal("the threat may swap categories", "Leave those out, with a tolerance of 0.")
     if threat.through is not None:
         raise refusal("the input goes `through` another step first", "Leave that out.")
     if tracer.model.hints.row is not None:

@@ -22,7 +22,7 @@ from alma.search.batch_size import BatchSize
 from alma.search.outcome import Outcome
 from alma.search.queries.query_search import QuerySearch
 from alma.search.record import Record
-from alma.search.search import FOR_COLUMNS, Search
+from alma.search.search import Search, lengthening
 from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.universal import MINIBATCH, Universal, split
@@ -143,7 +143,7 @@ class Attack:
         """Return about the steps that attacking and scoring so many inputs takes."""
         threat, settings = self.problem.threat, self.settings
         inputs = len(self.scored) if inputs is None else inputs
-        search = settings.budget * (FOR_COLUMNS if threat.max_changed else 1) + _EXAMINING
+        search = settings.budget * lengthening(threat) + _EXAMINING
         if threat.smallest:
             judging = SURE_DRAWS if self.problem.tracer.random else 2
             search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + judging)

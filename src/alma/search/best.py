@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from alma.problem.problem import WON
 from alma.rows import spread
 
 CLEAR_LEAD = 0.03
@@ -28,8 +29,19 @@ class Best:
         better = spread(gain > self.gain, delta)
         return Best(torch.where(better, delta, self.delta), torch.maximum(gain, self.gain))
 
+    def keep_rows(self, rows: Tensor, found: "Best") -> "Best":
+        """Keep what is better in `found`, which has only these rows."""
+        kept = self.select(rows).keep(found.delta, found.gain)
+        delta = self.delta.clone().index_copy_(0, rows, kept.delta)
+        return Best(delta, self.gain.index_copy(0, rows, kept.gain.to(self.gain)))
+
     def select(self, rows: Tensor | slice) -> "Best":
         return Best(self.delta[rows], self.gain[rows])
+
+
+def unfinished(best: Best, stops: bool) -> Tensor:
+    """Tell which rows have not crossed a threshold at which their search `stops`."""
+    return best.gain < WON if stops else torch.ones_like(best.gain, dtype=torch.bool)
 
 
 class Leader:
@@ -55,7 +67,7 @@ class Leader:
         name, and only where it gained more than `CLEAR_LEAD`.
         """
         before = self.best.select(rows)
-        better, kept = found.gain > before.gain, before.keep(found.delta, found.gain)
+        better = found.gain > before.gain
         if after:
             better = found.gain > before.gain + CLEAR_LEAD * before.gain.abs()
             longer = [self._number(f"{name}, then {method}") for name in list(self._names)]
@@ -64,8 +76,7 @@ class Leader:
             winners = torch.full_like(rows, self._number(method))
         self._winners[rows] = winners.where(better, self._winners[rows])
         # Replaced whole, so that an interrupt cannot part a point from its gain.
-        delta = self.best.delta.clone().index_copy_(0, rows, kept.delta)
-        self.best = Best(delta, self.best.gain.index_copy(0, rows, kept.gain.to(self.best.gain)))
+        self.best = self.best.keep_rows(rows, found)
 
     def _number(self, name: str) -> int:
         return self._names.setdefault(name, len(self._names))

@@ -46,7 +46,7 @@ def checks_of(
     `harder` is the advice on how to search for longer.
     """
     problem, finite = attack.problem, _finite(scores.damage + scores.score)
-    if problem.threat.eps == 0 or not finite.passed:
+    if problem.threat.allows_nothing or not finite.passed:
         return (finite,)
     if problem.goal.threshold is not None and problem.goal.met(scores.clean_score).all():
         return finite, Check("has_inputs", False, _NONE_TO_ATTACK)

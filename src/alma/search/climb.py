@@ -59,7 +59,7 @@ def stepped(
     rounds = region.coarse is not None and done >= 0.5
     point = region.legal(delta) if rounds else delta
     gradient = region.followed(gradient_at(point).nan_to_num(0, 0, 0))
-    moved = optimizer.step(region, delta, gradient, done)
+    moved = region.steered(delta, optimizer.step(region, delta, gradient, done), gradient)
     return region.project(torch.where(region.free_once_rounded, moved, point) if rounds else moved)
 
 

@@ -35,7 +35,7 @@ def random_starts(
         if number % 2:
             start = region.mirror(start)
         if number == 0 and not goal.rewards_distortion:
-            start = 0.01 * start  # the gradient at the clean input shows the way
+            start = region.shrunk(start, 0.01)  # the gradient at the clean input shows the way
         # A first step on `mean_shift` leads every start to much the same place.
         if number >= 2:
             method = replace(method, opening=False)

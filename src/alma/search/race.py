@@ -142,8 +142,7 @@ class Race:
         part = self.batch.select(torch.cat([candidate.rows for candidate in candidates]))
         deltas, gains = zip(*((c.best.delta, c.best.gain) for c in candidates), strict=True)
         start = Best(torch.empty_like(part.region.low).copy_(torch.cat(deltas)), torch.cat(gains))
-        if part.region.max_changed:
-            part = part.within(part.region.settled_on(start.delta))
+        part = part.within(part.region.settled_on(start.delta))
         widths = [torch.full_like(c.best.gain, c.method.width) for c in candidates]
         optimizer: Optimizer = method.loss.optimizer(size)
         each = costs.slope

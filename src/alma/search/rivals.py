@@ -73,7 +73,7 @@ def _at(attack: Attack, share: float, sample: Sequence[int], deltas: Deltas) -> 
     rival, steps = attack.under(problem), _ladder_steps(attack.settings.budget)
 
     def find(batch: Batch, rows: Sequence[int]) -> Found:
-        start = share * deltas(rows).to(attack.device)
+        start = batch.region.shrunk(deltas(rows).to(attack.device), share)
         return rival.search.carried_on(batch, start, steps, share)
 
     return scores_of(rival.try_out(sample, find))

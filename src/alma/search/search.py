@@ -11,6 +11,9 @@ from alma.data import Samples
 from alma.gradients import Diagnosis
 from alma.model.execution import Execution, keep_freed_memory
 from alma.problem.problem import WON, Problem
+from alma.problem.threats.feasible_region import FeasibleRegion
+from alma.problem.threats.region import Region
+from alma.problem.threats.threat import Threat
 from alma.rows import evenly_spaced, marked, tiled
 from alma.search.batch import Batch, PerInput
 from alma.search.best import Best, Leader
@@ -26,10 +29,11 @@ from alma.search.rediagnosis import DIAGNOSING, TESTING, rediagnosed
 from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.steppers import SignSteps
+from alma.search.swap_search import SwapSearch
 from alma.search.switches.routes import Routes, find_routes
 
-FOR_COLUMNS = 8
-"""How many times longer a search is that must also pick its columns."""
+_FOR_PICKING = 7
+"""The further budgets that a search gets for picking its columns, and for picking its swaps."""
 _LOADING = 4.5
 """About the steps that checking a model's range and batches takes, before any pass is counted."""
 _FREE_LOOK = 2.5
@@ -39,6 +43,19 @@ _WORTH_REDUCING = 2**24
 _WITHOUT_GRADIENT, _IF_HIDDEN, _FINE = 0.05, 0.3, 0.15
 """Shares of the steps: for the final search with no gradient, for that search where a part of the
 model is opaque, and for `_fine_steps` on a model whose gradient oscillates."""
+
+
+def lengthening(threat: Threat) -> int:
+    """Return how many times its budget a search takes under this threat."""
+    return 1 + _FOR_PICKING * (bool(threat.max_changed) + bool(threat.category))
+
+
+def _picker_for(region: Region) -> type[SwapSearch | ColumnSearch] | None:
+    if isinstance(region, FeasibleRegion) and region.swaps:
+        return SwapSearch
+    if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
+        return ColumnSearch
+    return None
 
 
 class Search(Searcher):
@@ -90,7 +107,7 @@ class Search(Searcher):
 
     def run(self, batch: Batch, known: Known | None = None, budget: int | None = None) -> Found:
         budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
-        if self.problem.threat.eps == 0:
+        if self.problem.threat.allows_nothing:
             return Found(nothing.contiguous(), ["none"] * len(nothing))
         # However much the diagnosis cost, the climbs get at least half of the budget.
         steps = max(budget - self._examining, budget / 2, min(budget, 8))
@@ -168,12 +185,10 @@ class Search(Searcher):
             entries.add_known("a smaller eps", known.smaller[rows], unfinished=False)
         if known.earlier is not None:
             entries.add_known(entries.methods[0].name, known.earlier[rows], unfinished=True)
-        if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
-            method, steps = entries.methods[0], (FOR_COLUMNS - 1) * budget
+        if picker := _picker_for(region):
+            method, steps = entries.methods[0], (lengthening(self.problem.threat) - 1) * budget
             offer = partial(race.leader.offer, rows, method=method.name)
-            picked = (
-                ColumnSearch(entries.batch, method, self.settings.seed, steps, offer).best().delta
-            )
+            picked = picker(entries.batch, method, self.settings.seed, steps, offer).best().delta
             entries.add_known(method.name, picked, unfinished=True)
             region = region.settled_on(picked)
         tries, fine = self._for_rivals(entries, budget)

@@ -28,14 +28,21 @@ class FeasibleRegion(Region):
         return True
 
     @property
+    def can_swap(self) -> bool:
+        return self.swaps is not None and bool((self.swaps.allowed.sum(-1) > 1).any())
+
+    @property
     def can_move(self) -> bool:
-        may_swap = self.swaps is not None and bool((self.swaps.allowed.sum(-1) > 1).any())
-        return may_swap or super().can_move
+        return self.can_swap or super().can_move
 
     def swaps_in(self, delta: Tensor) -> Tensor:
+        """Return the part of a change that swaps categories, which lies outside the box."""
         if self.swaps is None:
             return torch.zeros_like(delta)
         return self.swaps.change(self.swaps.chosen(delta), delta)
+
+    def shrunk(self, delta: Tensor, share: float) -> Tensor:
+        return share * self._numeric(delta) + self.swaps_in(delta)
 
     def project(self, delta: Tensor) -> Tensor:
         swapped = self.swaps_in(delta)

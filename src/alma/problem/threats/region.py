@@ -89,9 +89,9 @@ class Region:
         """Return where a step from `delta` to `moved` ends, if constraints turn it aside."""
         return moved
 
-    def swaps_in(self, delta: Tensor) -> Tensor:
-        """Return the part of a change that swaps categories, which lies outside the box."""
-        return torch.zeros_like(delta)
+    def shrunk(self, delta: Tensor, share: float) -> Tensor:
+        """Return a share of a change. Its swaps of category, which ignore eps, stay whole."""
+        return share * delta
 
     def exactly(self, moved: Tensor, delta: Tensor) -> Tensor:
         """Mend the rounding of `moved`, which is the clean batch plus a legal `delta`."""

@@ -63,7 +63,7 @@ class IncidentAttack(Attack):
 
     @property
     def _delays(self) -> bool:
-        return not self.problem.goal.higher_is_worse and self.problem.threat.eps > 0
+        return not (self.problem.goal.higher_is_worse or self.problem.threat.allows_nothing)
 
     def _refined(self, batch: Batch, rows: Sequence[int], found: Found) -> Found:
         assert isinstance(batch, IncidentBatch)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from alma.data import Samples
 from alma.errors import AlmaError
-from alma.problem.problem import WON, Problem
+from alma.problem.problem import Problem
+from alma.problem.threats.feasible_region import FeasibleRegion
 from alma.rows import generator_for, marked, spread
 from alma.search.batch import Batch, PerInput
-from alma.search.best import Best, Leader
+from alma.search.best import Best, Leader, unfinished
 from alma.search.climb import Climb
 from alma.search.column_search import ColumnSearch
 from alma.search.incidents.incident_batch import IncidentBatch
@@ -28,10 +29,15 @@ from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.smallest import MOST_ROUNDS
 from alma.search.steppers import Adam, SignSteps
+from alma.search.swap_search import SwapSearch
+from alma.search.swap_screen import SwapScreen
 
 TRANSFER, ESTIMATED, RANDOM = "transfer", "estimated gradients", "random search"
 _FOR_RANDOM_SEARCH = 0.1
 """The least share of the queries."""
+SWAPS = "swaps of category"
+_FOR_SWAPS, _SCREENS = 0.3, 3
+"""The share of the queries for swaps, which are tried before, amid and after the other changes."""
 _PROBES = (1.0, 0.5, 0.25, 0.1)
 """Their sizes in turn, as shares of a full step. Large ones see past rounding and local peaks."""
 _SHARES = (1.0, 0.5, 0.25, 0.1)
@@ -74,7 +80,7 @@ class QuerySearch(Searcher):
 
     def run(self, batch: Batch, known: Known | None = None, budget: int | None = None) -> Found:
         budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
-        if self.problem.threat.eps == 0:
+        if self.problem.threat.allows_nothing:
             return Found(nothing.contiguous(), ["none"] * len(nothing))
         leader, known = Leader(Best(nothing, batch.judge(nothing))), known or Known()
         self.race = Race(batch, leader)
@@ -113,15 +119,20 @@ class QuerySearch(Searcher):
 
     def _spend(self, batch: Batch, leader: Leader, queries: float) -> Tensor:
         """Improve on the leader, and return its gains after two thirds of the queries."""
-        tries = int(queries / (2 * batch.costs.judge))
+        tries, screen = int(queries / (2 * batch.costs.judge)), None
+        if isinstance(batch.region, FeasibleRegion) and batch.region.can_swap:
+            for_swaps = int(_FOR_SWAPS * tries)
+            screen, tries = SwapScreen(batch, max(for_swaps // _SCREENS, 1)), tries - for_swaps
         movable = (batch.region.box[1] > batch.region.box[0]).any(0).cpu()
         most = _most_cells(int(movable.sum()), tries)
         each = most + _BESIDE_THE_CELLS
         rounds = int((1 - _FOR_RANDOM_SEARCH) * tries / each) if most else 0
         asker = asker_for(batch, _MOST_SLOPES // max(most, 1))
         at_once = max(_MOST_SLOPES // max(most * asker.width, 1), 1)
-        early, current = leader.best.gain, leader.best
+        early, current = _swapped(screen, leader).gain, leader.best
         for number in range(rounds):
+            if screen and number and number == rounds // 3:
+                current = _swapped(screen, leader)
             for rows in _left(batch, leader).split(at_once):
                 if not len(rows):
                     break
@@ -136,6 +147,7 @@ class QuerySearch(Searcher):
                 )
             if 3 * number * each < 2 * tries - each:
                 early = leader.best.gain
+        _swapped(screen, leader)
         if len(rows := _left(batch, leader)):
             start, left = leader.best.select(rows), tries - rounds * each
             found = random_search(batch.select(rows), start, left, self.settings.seed, 0.1)
@@ -160,8 +172,11 @@ class QuerySearch(Searcher):
         optimizer = SignSteps if goal.rewards_distortion else partial(Adam, rate=0.6, momentum=0.7)
         loss = Loss(ESTIMATED, goal.loss, goal.wanted, optimizer=optimizer)
         if region.max_changed and region.max_changed < region.by_column(region.low)[0].numel():
-            columns = ColumnSearch(linear, Method(loss), number, _PICKING_COLUMNS, lambda _: None)
-            start = columns.best().delta
+            picking = linear, Method(loss), number, _PICKING_COLUMNS, lambda _: None
+            if isinstance(region, FeasibleRegion) and region.swaps:  # which have no slopes here
+                start = SwapSearch(*picking).with_swaps_of(region.legal(start)).delta
+            else:
+                start = ColumnSearch(*picking).best().delta
             linear = linear.within(region.settled_on(start))
         widths = start.new_ones(len(start))
         return (
@@ -171,8 +186,14 @@ class QuerySearch(Searcher):
 
 def _left(batch: Batch, leader: Leader) -> Tensor:
     """Return the rows that have not crossed their threshold."""
-    gain = leader.best.gain
-    return marked(gain < WON) if batch.stops else torch.arange(len(gain), device=gain.device)
+    return marked(unfinished(leader.best, batch.stops))
+
+
+def _swapped(screen: SwapScreen | None, leader: Leader) -> Best:
+    if screen:
+        rows = torch.arange(len(leader.best.gain), device=leader.best.gain.device)
+        leader.offer(rows, screen.run(leader.best)[0], SWAPS)
+    return leader.best
 
 
 def _most_cells(values: int, tries: int) -> int:
