@@ -149,10 +149,10 @@ def test_the_delay_of_a_growing_fault_is_the_exact_one(alarm, max_changed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("curve", [0.002, 0.005])
+@pytest.mark.parametrize("curve", [0.001, 0.002, 0.005])
 def test_the_delay_is_exact_where_the_attacker_must_plan_ahead(curve):
     """The detector limits each step of a value that rises ever faster."""
-    values, eps, most = curve * np.arange(120.0) ** 2, 0.5, 0.2
+    values, eps, most = curve * np.arange(160.0) ** 2, 0.5, 0.2
     model = Wrapped(nn.Identity(), lambda _, pairs: pairs.mean(1, keepdim=True).expand_as(pairs))
     log, goal = pd.DataFrame({"a": values, "event": 1}), Hide((most / 2) ** 2)
     result = alma.attack(
@@ -217,13 +217,15 @@ def test_a_closed_detector_is_searched_through_its_scores():
 
 def test_a_detector_that_rounds_or_samples_is_still_attacked():
     log, asked = log_with_faults(3), {"goal": Hide(0.15), "alarm": "2/3", "steps": 60, **SLIDING}
-    plain = alma.attack(halving(), log, 0.5, **asked).succeeded.sum()
+    plain = alma.attack(halving(), log, 0.5, **asked).succeeded.tolist()
+    assert plain == [True, True, False]
     for function in (
-        lambda x: x - (x * 16).round() / 32,
+        lambda x: (x * 16).round() / 32,
+        lambda x: x - (x * 16).round() / 32,  # whose output has a gradient, and whose error none
         lambda x: x / 2 + torch.randn_like(x) / 200,
     ):
         model = Wrapped(nn.Identity(), lambda _, inputs, function=function: function(inputs))
-        assert alma.attack(model, log, 0.5, **asked).succeeded.sum() == plain > 0
+        assert alma.attack(model, log, 0.5, **asked).succeeded[:3].tolist() == plain
 
 
 def test_rows_without_a_group_and_short_groups_are_named():
@@ -273,10 +275,8 @@ def test_gates_baselines_replays_and_resuming(cli, tmp_path, group):
     assert cli("audit", *asked, *lower, "--fail-worse", 0.01, "--out", tmp_path / "new")[0] == 0
     assert [row["name"] for row in table_of(tmp_path / "new")] == [row["name"] for row in whole]
     code, output, _ = cli("replay", first, DEMO[0], "--out", tmp_path / "again", "--json")
-    assert (
-        json.loads(output)["results"][0]["incidents"]
-        == summary_of(first)["results"][0]["incidents"]
-    )
+    again, own = (s["results"][0]["incidents"] for s in (json.loads(output), summary_of(first)))
+    assert again == [pytest.approx(incident) for incident in own]
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from alma.auditing.side_budgets import SideBudgets
 from alma.auditing.store.shards import Shards
 from alma.auditing.summary import BudgetResult
 from alma.blame.blame_run import blamed
-from alma.blame.column_blame import column_uses
+from alma.blame.column_blame import column_uses, swap_uses
 from alma.data.image.similarity import psnr
 from alma.problem.goals.goal import Goal
 from alma.problem.scores import Scores
@@ -53,7 +53,8 @@ def conclude(job: Job, attack: Attack, shards: Shards, smaller: Shards | None) -
     if not len(used) or column_axis(attack) is None:
         return result
     examined = _some(used, max(min(_MOST_EXAMINED, int(_MOST_WINDOWS / attack.mean_size)), 4))
-    return replace(result, columns=column_uses(attack, examined, shards.holding(examined)))
+    attacks = attack, examined, shards.holding(examined)
+    return replace(result, columns=column_uses(*attacks), swaps=swap_uses(*attacks))
 
 
 def conclude_unfinished(job: Job, attack: Attack, shards: Shards, why: str) -> BudgetResult:

@@ -5,7 +5,7 @@ from typing import Any
 
 from alma.auditing.call import Call
 from alma.auditing.rulings import LEAST_EXPLAINED, Baseline, Ruling
-from alma.blame.blame_results import Blame, ColumnUse
+from alma.blame.blame_results import Blame, ColumnUse, SwapUse
 from alma.data.kind import Kind
 from alma.data.kinds import kind_of_data
 from alma.data.table.incident_charts import Incidents
@@ -106,6 +106,8 @@ class BudgetResult:
     mean_clean_ssim: float | None = None
     columns: tuple[ColumnUse, ...] = ()
     """The columns that the attacks changed, the most used first."""
+    swaps: tuple[SwapUse, ...] = ()
+    """The swaps of category that they made, the most used first."""
     steps: int | None = None
     """The most steps that one input was allowed."""
     std_score: float | None = None
@@ -211,6 +213,11 @@ class Summary:
     @property
     def explains_too_little(self) -> bool:
         return self.pictures and self.explained is not None and self.explained < LEAST_EXPLAINED
+
+    @property
+    def is_unattacked(self) -> bool:
+        """Whether the threat allows nothing. An eps of 0 still allows swaps of category."""
+        return self.headline.eps == 0 and not self.origin.settings.get("category")
 
     @property
     def kind(self) -> Kind:

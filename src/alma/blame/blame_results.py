@@ -48,3 +48,14 @@ class ColumnUse:
     share: float
     """How much the attacks weaken when this column is reset to its clean value, as a share of that
     figure's sum over all columns."""
+
+
+@dataclass(frozen=True)
+class SwapUse:
+    """A swap that the attacks made, from one of a category's columns to another."""
+
+    category: str
+    before: str
+    after: str
+    inputs: int
+    """In how many of the examined inputs."""

@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args
 import torch
 from typer import Argument, Context, Option
 
-from alma.auditing.call import Call
+from alma.auditing.call import FLAGS, Call
 from alma.auditing.gate import Gate
 from alma.data import DataOptions
 from alma.errors import AlmaError
@@ -89,7 +89,8 @@ def with_flags(command: Any) -> Any:
         kind, text = get_args(parameter.annotation)[:2] or (None, None)
         default = parameter.default
         if isinstance(text, str):
-            names = ["--" + parameter.name.replace("_", "-")] if default is False else []
+            own = FLAGS.get(parameter.name)
+            names = [f"--{own or parameter.name.replace('_', '-')}"] * bool(own or default is False)
             flag = Option(*names, help=text, rich_help_panel=panels.get(parameter.annotation))
             if isinstance(default, tuple) or kind is Any:
                 kind, default = str | None, default and ",".join(default)

@@ -88,9 +88,10 @@ def diagnose(
     found = {key: blocker for key, blocker in survey.candidates.items() if key in survey.reached}
     own = attempt(lambda images: tracer.trace(images, wanted, seeds), clean, noisy, reference)
     supplied = bool(tracer.model.hints.surrogates)
-    sound = own is not None and not supplied and _is_sound(own, repaired, bool(found))
+    misled = bool(found) and tracer.model.about.is_detector and _misses_the_error(own, repaired)
+    sound = own is not None and not (supplied or misled) and _is_sound(own, repaired, bool(found))
     found = {} if sound else found
-    misled = any(blocker.kind == "misleading" for blocker in found.values())
+    misled = misled or any(blocker.kind == "misleading" for blocker in found.values())
     leads = sound or (own is not None and own.flows and own.serves_every_row and not misled)
     diagnosis = Diagnosis(
         tuple(dict.fromkeys(found.values())),
@@ -142,7 +143,15 @@ def _is_sound(own: Trial, repaired: Trial | None, suspects: bool) -> bool:
     if not suspects or repaired is None:
         return own.flows and own.predicted >= BLIND
     # A hand-written leaky ReLU compares, and a normalisation may detach: neither blocks anything.
-    agreement = torch.cosine_similarity(
-        own.gradient.flatten(), repaired.gradient.flatten(), 0, 1e-30
-    )
-    return own.predicted > SOUND and bool(agreement > 0.97)
+    return own.predicted > SOUND and _cosine(own.gradient, repaired.gradient) > 0.97
+
+
+def _misses_the_error(own: Trial | None, repaired: Trial | None) -> bool:
+    """A detector scores its output less its input, in which a path around the model cancels."""
+    if own is None or repaired is None or own.change.shape != own.gradient.shape:
+        return False
+    return _cosine(own.gradient - own.change, repaired.gradient - own.change) < SOUND
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float(torch.cosine_similarity(first.flatten(), second.flatten(), 0, 1e-30))

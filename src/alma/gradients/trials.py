@@ -26,6 +26,8 @@ class Trial:
     """The share of the output's change under noise that the gradient accounts for."""
     by_row: Tensor
     """The same for each input, or NaN where noise changed nothing."""
+    change: Tensor
+    """That of the output, along which the `gradient` was taken."""
 
     @property
     def flows(self) -> bool:
@@ -70,7 +72,8 @@ def _trial(run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, referen
     gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
     promised = row_sum(gradient * (noisy - clean))
     by_row = (promised / energies).where(energies > 0, torch.nan)
-    return Trial(gradient, float(promised.sum()) / energy if energy else BLIND, by_row)
+    predicted = float(promised.sum()) / energy if energy else BLIND
+    return Trial(gradient, predicted, by_row, changes[0])
 
 
 def _by_row(values: Tensor, rows: int) -> Tensor:

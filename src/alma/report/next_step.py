@@ -109,7 +109,7 @@ def _step(reason: str, call: Call, suffix: str) -> Step:
 
 
 def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
-    result, goal = summary.headline, summary.origin.goal
+    goal = summary.origin.goal
     failed = {c.name for each in summary.results for c in each.checks if not c.passed}
     ungated = call.without(*_GATE)
     if failed & {"finite", "reconstructs"} or summary.explains_too_little:
@@ -118,7 +118,7 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
             "attack, which is quick:"
         )
         return _step(reason, ungated.without("smallest").given(eps=0), "clean")
-    if result.eps == 0:
+    if summary.is_unattacked:
         eps = "8/255" if summary.clean_psnr is not None else "0.1"
         return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
     if "has_inputs" in failed and goal.opposite:

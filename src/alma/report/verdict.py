@@ -44,7 +44,10 @@ def _change(summary: Summary) -> str:
     if math.isinf(eps):
         return f"{one} within the bounds"
     unit = " standard deviations" * _is_scaled(summary)
-    return f"{one} of {'L2 length ' * (settings['norm'] == 'l2')}{budget(summary, eps)}{unit}"
+    size = f"{one} of {'L2 length ' * (settings['norm'] == 'l2')}{budget(summary, eps)}{unit}"
+    if not settings.get("category"):
+        return size
+    return f"swaps of category and {size}" if eps else "swaps of category alone"
 
 
 def _is_scaled(summary: Summary) -> bool:
@@ -67,7 +70,7 @@ def _sentence(summary: Summary, result: BudgetResult, change: str) -> str:
         return (
             f"even with no attack, the model reconstructs at only {number(summary.clean_psnr)} dB."
         )
-    if result.eps == 0:
+    if summary.is_unattacked:
         if summary.clean_psnr is not None:
             return f"with no attack, the model reconstructs at {number(summary.clean_psnr)} dB."
         return "a change of 0 moves nothing. Give a larger eps for a verdict."
@@ -122,6 +125,12 @@ def meaning(summary: Summary) -> str:
         said.append(f"Windows of {summary.series.window} rows slide by {summary.series.stride}.")
     if settings.get("max_changed"):
         said.append(f"At most {settings['max_changed']} {summary.kind.column} change.")
+    if settings.get("only") is not None:
+        said.append("Some values may move only one way.")
+    if settings.get("category"):
+        said.append("A category may swap its member, whatever the eps.")
+    if settings.get("constraints"):
+        said.append("Every row keeps the constraints, or breaks them no more than it did.")
     if through := settings.get("through"):
         steps = ", ".join(map(str, through)) if isinstance(through, list) else through
         said.append(f"Each input then passes through {steps}.")
@@ -142,7 +151,7 @@ def _unit(summary: Summary) -> str:
 def figures(summary: Summary) -> list[Figure]:
     """Return the few figures that stand beside the verdict."""
     result = summary.headline
-    if result.eps == 0 or result.non_finite or not result.candidates:
+    if summary.is_unattacked or result.non_finite or not result.candidates:
         return list(_clean_quality(summary))
     own = _of_a_mean(summary, result) if result.succeeded is None else _of_a_count(summary, result)
     return [*own, *_clean_quality(summary)][:4]

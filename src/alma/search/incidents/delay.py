@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from alma.rows import marked, spread
+from alma.search.incidents.closing import closed
 from alma.search.incidents.incident_batch import IncidentBatch
+from alma.search.search import Search
 from alma.search.searcher import Found, Known, Searcher
 
 MOST_ROUNDS = 24
@@ -35,10 +37,13 @@ def delayed(search: Searcher, batch: IncidentBatch, found: Found) -> Found:
 
     def attempt(rows: Tensor, goal: Tensor, is_fresh: bool) -> Tensor:
         part = batch.select(rows)
+        wanted = part.up_to(goal)
         if is_fresh:
-            delta = search.run(part.up_to(goal), Known(earlier=best[rows]), steps).delta
+            delta = search.run(wanted, Known(earlier=best[rows]), steps).delta
         else:
-            delta = search.carried_on(part.up_to(goal), best[rows], steps).delta
+            delta = search.carried_on(wanted, best[rows], steps).delta
+        if isinstance(search, Search):
+            delta = closed(wanted, search.methods[0].loss, delta, steps * (4 if is_fresh else 1))
         reached = part.sliding.first_alarms(part.series(delta))
         later = reached > quiet[rows]
         best[rows[later]], quiet[rows[later]] = delta[later], reached[later]

@@ -22,7 +22,7 @@ from alma.search.outcome import scores_of
 from alma.search.searcher import Found
 from alma.search.settings import Settings
 
-_FOR_THE_DELAY = 1.5
+_FOR_THE_DELAY = 2
 """About how many times longer a search is that also delays the alarms that it cannot hide."""
 _EXAMINED_WINDOWS = 512
 

@@ -103,6 +103,12 @@ class IncidentBatch:
         pull = self.problem.goal.sign * (self._weights(scores.detach()) * scores).sum(1)
         return self._gain(self._series_of(scores.detach())) + (pull - pull.detach())
 
+    def gap(self, gain: Tensor) -> Tensor:
+        """Return how far from the threshold the peak still is, at this gain."""
+        assert self.clean_series is not None and self.problem.goal.threshold is not None
+        whole = (self.clean_series.amax(1) - self.problem.goal.threshold).abs()
+        return (1 - gain).clamp(min=0) * whole
+
     def noise(self, *label: object) -> Tensor:
         return normal_rows(self.inputs.shape[1:], self.indices, self.seed, *label).to(self.inputs)
 

@@ -29,8 +29,8 @@ from alma.search.searcher import Found, Known, Searcher
 from alma.search.settings import Settings
 from alma.search.smallest import MOST_ROUNDS
 from alma.search.steppers import Adam, SignSteps
-from alma.search.swap_search import SwapSearch
 from alma.search.swap_screen import SwapScreen
+from alma.search.swap_search import SwapSearch
 
 TRANSFER, ESTIMATED, RANDOM = "transfer", "estimated gradients", "random search"
 _FOR_RANDOM_SEARCH = 0.1
