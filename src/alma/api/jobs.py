@@ -19,7 +19,7 @@ from alma.loading.fit_data import samples_for
 from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.incidents import incidents_of
 from alma.loading.models import wrap
-from alma.loading.named_goals import Question
+from alma.loading.named_goals import Question, without_its_partner
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
 from alma.loading.thresholds import at_quantile
 from alma.loading.transfer import Transfer
@@ -60,13 +60,13 @@ def job_for(
         wrapped = wrapped.changed().described(is_detector=True)
     if is_table(data) and wrapped.value_range is not None:
         wrapped = wrapped.changed(value_range=None)
-    options, masks = with_files_read(options)
+    options, read = with_files_read(options)
     settings, reading = pick(Settings, options), pick(DataOptions, options)
     proving = pick(Proving, options)
     kind = options.get("threat", Threat)
     threats = tuple(pick(kind, options, eps=size, bounded=False) for size in parse_budgets(eps))
     _check_together(goal, threats[0], settings)
-    if masks:
+    if read:
         reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
     limit, has_incidents = reading.limit, _asks_for_incidents(wrapped, goal, data, reading)
@@ -96,16 +96,19 @@ def job_for(
     if type(goal).fitted is not Goal.fitted:
         with job.traced() as tracer:
             goal = goal.fitted(tracer, samples)
-            if isinstance(goal, Alarm) and goal.quantile is not None:
+            if isinstance(goal, Alarm) and options.get("normal") is not None:
+                if goal.quantile is None and not (has_incidents and call.function == "defend"):
+                    raise without_its_partner(goal)
                 normal = _normal_samples(job, options["normal"], reading)
-                goal = at_quantile(goal, tracer, normal)
+                goal = goal if goal.quantile is None else at_quantile(goal, tracer, normal)
+                job, read = replace(job, normal=normal), [*read, *normal.files]
             if isinstance(goal, Alarm) and has_incidents:
                 samples = incidents_of(samples, goal, threats[0], tracer)
                 goal = goal.for_incidents()
                 samples = (
                     samples.subset(range(limit)) if limit and limit < len(samples) else samples
                 )
-    files = (*samples.files, *masks, *goal.files)
+    files = (*samples.files, *read, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
     return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
 

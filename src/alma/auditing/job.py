@@ -83,6 +83,8 @@ class Job:
     """Whether it is one of a defence's audits, whose own duration would tell the user nothing."""
     transfer_from: Autoencoder | None = None
     """A similar model with a gradient, for a search by queries."""
+    normal: Samples | None = None
+    """A detector's normal data."""
     begun: float = field(default_factory=time.monotonic)
 
     @property
@@ -101,6 +103,11 @@ class Job:
             return "Raise --effort."
         # A defence's --steps are those of its training.
         return "Audit the defended model with more --steps." if self.is_part else "Raise --steps."
+
+    @property
+    def can_be_universal(self) -> bool:
+        """Whether one change could suit all the inputs."""
+        return not (self.samples.windows or self.threats[0].has_row_rules)
 
     @property
     def has_psnr(self) -> bool:

@@ -29,12 +29,15 @@ from alma.problem.goals.goal import Goal
 from alma.problem.scores import Scores
 from alma.progress import Progress, part_of
 from alma.rows import evenly_spaced, row_norm
-from alma.search.attack import Attack
+from alma.search.attack import Attack, Deltas
+from alma.search.batch_size import BatchSize
 from alma.search.outcome import scores_of
 from alma.tensor_files import write_tensors
 
 _REPORTED_IMAGES = 32, 64  # attacked one by one, and universally
 _SHOWN_CASES = 3
+_STEPS_FOR_INCIDENTS = 60
+"""An estimate takes the whole search there, since a few steps hide no incident."""
 _FRESH = "Fresh attack on each input"
 
 
@@ -42,6 +45,7 @@ def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
     """Tell by a short attack whether much was gained. It takes little beside the training."""
     plan = defended.plan
     steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.length // 20, 3), 20), 16)
+    steps = _STEPS_FOR_INCIDENTS if job.samples.windows else steps
     job = only(job, some_of(held_out, _enough(job, count)))
     settings = replace(job.settings, steps=steps, time=None)  # and so few scoring draws
     job = replace(job, settings=settings, plan=None)
@@ -49,6 +53,8 @@ def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
     def attacked(side: Job) -> Scores:
         with side.traced() as tracer:
             attack = side.attack(tracer)
+            if side.samples.windows:
+                return scores_of(attack.run(attack.scored))
             short = Attacker(attack.problem, side.samples, (), steps, count, plan.seed)
             outcomes = attack.replay(
                 attack.scored, lambda rows: short.attack(attack.inputs(rows), rows, plan.seed)
@@ -64,14 +70,14 @@ def evaluate(
     job: Job,
     fitting: DefenceMaker,
     defended: Defended,
-    old: Tensor,
+    old: Tensor | None,
     store: RunStore,
     progress: Progress,
 ) -> DefenceSummary | None:
     """Audit both models into the folder. Only the first worker gets the summary."""
-    eps, held_out = job.budgets[0], fitting.split.report
-    others = (eps / 2, 2 * eps) if 2 * eps <= 1 or not job.samples.bounded else (eps / 2,)
-    sizes = (eps, *others) if math.isfinite(eps) else (eps,)
+    eps, held_out = job.budgets[0], fitting.held_out
+    beside = (eps / 2, 2 * eps) if 2 * eps <= 1 or not job.samples.bounded else (eps / 2,)
+    sizes = (eps, *beside) if math.isfinite(eps) else (eps,)
     counts, untimed = [_enough(job, count) for count in _REPORTED_IMAGES], job
     if job.plan:
         counts = [min(counts[0], job.plan.inputs), min(counts[1], 2 * job.plan.inputs)]
@@ -84,7 +90,7 @@ def evaluate(
     for number, (name, side) in enumerate(sides.items()):
         part = part_of(progress, number / 2, 0.5)
         audit = _audit(side, store.folder / name, part_of(part, 0, 0.75))
-        if len(more.samples) > 1:
+        if len(more.samples) > 1 and job.can_be_universal:
             shared = replace(more, model=_like(more, defended)) if number else more
             _audit(shared, store.folder / f"{name}-universal", part_of(part, 0.75, 0.25))
     if not job.workers.leads:
@@ -99,22 +105,24 @@ def evaluate(
             scores.append(_scores(side, attack, store.folder, name, old))
             costs.append(_costs(attack))
             deltas = Shards(RunStore(store.folder / name), 0).perturbations
-            cases = attack.replay(evenly_spaced(len(side.samples), _SHOWN_CASES), deltas)
+            cases = attack.replay(
+                evenly_spaced(len(side.samples), _SHOWN_CASES), deltas, bool(side.samples.windows)
+            )
             shown = Examples.joined(case.examples for case in cases)
             examples |= {f"{name}.{part}": values for part, values in shown.named().items()}
     write_tensors(store.output(EXAMPLES_FILE), examples)
     before, after = scores
-    fresh, *attacks, universal, per_input = (
-        _row(*key, *_harms(job.goal, before[key], after[key])) for key in before
-    )
+    fresh, *others = (_row(*key, *_harms(job.goal, before[key], after[key])) for key in before)
+    attacks, replayed = others[: -1 - (old is not None)], others[-1 - (old is not None) :]
     errors = (side[_FRESH, eps].error_to_original for side in scores)
     error = _row("Error against the original input", eps, *errors)
     ssim, parameters, seconds = zip(*costs, strict=True)
     cost, psnr = fitting.cost_of(defended)
     return DefenceSummary(
-        files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), (universal, per_input),
+        files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), tuple(replayed),
         audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
         job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
+        audit.columns if audit.series else (),
     )  # fmt: skip
 
 
@@ -194,7 +202,7 @@ def _audit(job: Job, folder: Path, progress: Progress) -> Any:
 
 
 def _scores(
-    job: Job, attack: Attack, folder: Path, name: str, old: Tensor
+    job: Job, attack: Attack, folder: Path, name: str, old: Tensor | None
 ) -> dict[tuple[str, float], Scores]:
     """Return one model's scores, for every row of the report."""
     eps, store = job.budgets[0], RunStore(folder / name)
@@ -202,8 +210,8 @@ def _scores(
     if (shared := folder / f"{name}-universal").exists():
         found["Fresh universal attack", eps] = Shards(RunStore(shared), 0).scores()
     before = Shards(RunStore(folder / "before"), 0).perturbations
-    olds = {"universal perturbation": lambda _: old[:1], "per-input perturbations": before}
-    for kind, deltas in olds.items():
+    olds: dict[str, Deltas] = {} if old is None else {"universal perturbation": lambda _: old[:1]}
+    for kind, deltas in (olds | {"per-input perturbations": before}).items():
         outcomes = attack.replay(attack.scored, deltas)
         found[f"Old {kind}, replayed", eps] = scores_of(outcomes)
     return found
@@ -212,15 +220,17 @@ def _scores(
 def _costs(attack: Attack) -> tuple[float, int, float]:
     """Return a model's clean SSIM, its parameters, and its seconds for each input."""
     tracer, similarities, seconds = attack.problem.tracer, [], []
+    samples = attack.samples.for_model
+    batches = BatchSize.suited_to(tracer, samples) if attack.samples.windows else attack.batches
 
     def clean_pass(indices: list[int]) -> None:
-        clean, start = attack.inputs(indices), time.perf_counter()
+        clean, start = samples.take(indices).to(attack.device), time.perf_counter()
         output = tracer.on(indices).reconstruct(clean, indices).cpu()
         seconds.append((time.perf_counter() - start) / len(indices))
         alike = similarity.ssim(clean, output) if attack.samples.are_pictures else None
         similarities.append(torch.tensor([torch.nan]) if alike is None else alike)
 
     for _ in range(1 if tracer.encoder_only else 5):
-        list(attack.batches.over(attack.scored, clean_pass))
+        list(batches.over(attack.scored, clean_pass))
     size = sum(parameter.numel() for parameter in tracer.model.parameters())
     return float(torch.cat(similarities).mean()), size, min(seconds)

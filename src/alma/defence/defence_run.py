@@ -14,10 +14,13 @@ from alma.auditing.timing import stored_plan
 from alma.defence.before_after import estimate, evaluate, only
 from alma.defence.defence_summary import DefenceSummary, Headline
 from alma.defence.defended import Defended, is_defence_folder, restore
+from alma.defence.incidents.incident_maker import IncidentDefenceMaker
+from alma.defence.incidents.labelled_log import with_normal
 from alma.defence.making import DefenceMaker
 from alma.defence.plan import Plan
 from alma.defence.time_sharing import plan_in_time
 from alma.defence.weights import require_storable
+from alma.errors import AlmaError
 from alma.model import Autoencoder
 from alma.model.fingerprints import weights_digest
 from alma.model.served import require_trainable
@@ -39,7 +42,7 @@ def defend_in_memory(
     if plan.method == "paper" and given is None:
         given = _universal_perturbation(job, fitting, silent)
     defended = fitting.fit(given, progress=part_of(progress, 0, 0.97))
-    headline = estimate(job, defended, fitting.split.report)
+    headline = estimate(job, defended, fitting.held_out)
     progress(1)
     return defended, headline
 
@@ -49,21 +52,23 @@ def run_defence(
 ) -> tuple[Defended, DefenceSummary | None]:
     """Do this worker's part. The first worker also writes the report, and gets the summary."""
     fitting, workers = _fitting(job, plan), job.workers
-    digest = weights_digest({"given": given})
+    more = {"perturbation": weights_digest({"given": given})}
+    if job.samples.windows and job.normal:
+        more["normal data"] = job.normal.digest()
     if plan.tunes:
         require_storable(job.model)
     with ExitStack() as held:
         with job.traced() as tracer:
-            claim = job.claimed(tracer, folder, "defend", overwrite, plan, perturbation=digest)
+            claim = job.claimed(tracer, folder, "defend", overwrite, plan, **more)
             store = held.enter_context(claim)
         if job.settings.time:
             timed = stored_plan(job, store, partial(plan_in_time, job, fitting, with_report=True))
             job, fitting = _following(job, fitting, timed)
-        if workers.from_leader(lambda: not store.has(_OLD)):
+        if job.can_be_universal and workers.from_leader(lambda: not store.has(_OLD)):
             if given is None:
                 given = _universal_perturbation(job, fitting, part_of(progress, 0, 0.05))
             workers.from_leader(lambda: write_tensors(store.output(_OLD), {"perturbation": given}))
-        old = read_tensors(folder / _OLD)["perturbation"]
+        old = read_tensors(folder / _OLD)["perturbation"] if job.can_be_universal else None
         if workers.from_leader(lambda: not is_defence_folder(folder)):
             state = store.output(_STATE) if workers.leads else folder / _STATE
             trained = fitting.fit(old, state, part_of(progress, 0.05, 0.55))
@@ -90,12 +95,20 @@ def _following(job: Job, fitting: DefenceMaker, timed: TimePlan) -> tuple[Job, D
 def _fitting(job: Job, plan: Plan) -> DefenceMaker:
     @contextmanager
     def posed(model: Autoencoder) -> Iterator[Problem]:
-        own = replace(job, model=model)
+        own = replace(job, model=model, samples=job.samples.for_model)
         with own.traced() as tracer:
             yield own.attack(tracer).problem
 
     require_trainable(job.model.module)
+    if plan.method == "paper" and not job.can_be_universal:
+        raise AlmaError(
+            "The paper's method trains on one change for all inputs, which incidents, categories "
+            "and constraints do not allow. Give --method fresh or tune."
+        )
     fitting = DefenceMaker(job.model, job.samples, posed, plan, job.workers)
+    if job.samples.windows:
+        given = job.model, with_normal(job.samples.windows, job.normal), posed, plan, job.workers
+        fitting = IncidentDefenceMaker(*given, incidents=job.samples, normal=job.normal)
     fitting.check()
     return fitting
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from alma.auditing.intervals import Ratio
 from alma.auditing.summary import BudgetResult, Origin
+from alma.data.table.scaled_column import Column
 
 LEAST_QUIET = 0.25
 """The share of a detector's inputs that must be normal, for a defence to be fitted to them."""
@@ -38,6 +39,11 @@ class CleanCost:
     """The share of a detector's quiet inputs that now raise an alarm."""
     lost_alarms: float | None = None
     """The share by which the number of its alarms fell."""
+    false_alarms: float | None = None
+    """For incidents, in place of the two above: the share of normal running that is in alarm."""
+    false_alarms_before: float | None = None
+    lost_incidents: float | None = None
+    """The share of the incidents that raised an alarm, and now raise none."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,8 @@ class DefenceSummary:
     cost: CleanCost | None = None
     train: str = "encoder"
     """What tuning changed."""
+    sensors: tuple[Column, ...] = ()
+    """The table's columns, where the inputs are incidents."""
 
     @property
     def headline(self) -> Headline:

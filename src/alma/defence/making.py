@@ -111,6 +111,11 @@ class DefenceMaker:
     def __post_init__(self) -> None:
         self.split = Split.of(len(self.samples))
 
+    @property
+    def held_out(self) -> list[int]:
+        """The job's inputs to report on."""
+        return self.split.report
+
     def of_length(self, steps: int | None) -> "DefenceMaker":
         """Return a copy with other training steps, which keeps the split that `check` settled."""
         other = copy.copy(self)
@@ -165,7 +170,7 @@ class DefenceMaker:
         purified = defended.module if isinstance(defended.module, Purified) else None
         scale = _calibrated(purified, plan, sample) if purified else None
         with self.posed(base) as before, self.posed(defended.audited) as after:
-            costs = Costs(before, after, _cached(samples), plan)
+            costs = self._costs(before, after, _cached(samples))
             if scale is None:
                 scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
             rows = (self._few(part, before) for part in (self.split.calibration, self.split.report))
@@ -178,13 +183,16 @@ class DefenceMaker:
     def cost_of(self, defended: Defended) -> tuple[CleanCost, tuple[float, ...]]:
         """Return the costs that a report shows, and the PSNR without the defence and with it."""
         with self.posed(self.base) as before, self.posed(defended.audited) as after:
-            costs = Costs(before, after, self.samples, self.plan)
+            costs = self._costs(before, after, self.samples)
             found = costs.on(self._few(self.split.report, before))()
         values: Any = {name: float(cost.value) for name, cost in costs.of(found).items()}
         kept = ~found["alarm before"] if "past" in found else slice(None)
         each = self.base.reconstructed(self.samples.take([0])).numel()
         errors = (float(found[name][kept].mean()) / each for name in ("error before", "error"))
         return replace(defended.cost or CleanCost(), **values), tuple(map(similarity.psnr, errors))
+
+    def _costs(self, before: Problem, after: Problem, samples: Samples) -> Costs:
+        return Costs(before, after, samples, self.plan)
 
     def _few(self, rows: Sequence[int], problem: Problem) -> list[int]:
         # A decoder that is only for scoring is slow.

@@ -30,7 +30,7 @@ def plan_in_time(job: Job, fitting: DefenceMaker, with_report: bool) -> TimePlan
     steps = max(int(training / each), 1) if each else fitting.plan.length
     if not with_report:
         return TimePlan(1, 1, 1, steps)
-    few = reported(job, fitting.split.report)
+    few = reported(job, fitting.held_out)
     with few.traced() as tracer:
         plan = measured_plan(few, tracer, _work_of_tests, left - 1.1 * training)
     return replace(plan, training_steps=steps)

@@ -9,7 +9,6 @@ import torch
 from alma.data import Samples, Table
 from alma.data.table.incidents import as_incidents
 from alma.errors import AlmaError
-from alma.loading.thresholds import scores_on
 from alma.model import Tracer
 from alma.model.feeding import has_rows
 from alma.notes import Caution, Note
@@ -17,6 +16,7 @@ from alma.problem.goals.alarm_rules import AlarmRule
 from alma.problem.goals.alarms import Alarm
 from alma.problem.threats.threat import Threat
 from alma.rows import evenly_spaced
+from alma.search.detector_scores import scores_on
 
 _TRIED_INCIDENTS = 32
 
@@ -108,7 +108,7 @@ def _require_the_same_series(
 
 def _require_limits_by_column(threat: Threat, table: Table) -> None:
     axis = -2 if table.has_time_last else -1
-    for limit in (threat.tolerance, threat.increment, *(threat.bounds or ())):
+    for limit in (threat.tolerance, threat.increment, threat.only, *(threat.bounds or ())):
         sides = [1, 1, *getattr(limit, "shape", ())]
         if callable(limit) or math.prod(sides) != sides[axis]:
             raise AlmaError(

@@ -37,7 +37,9 @@ class Question:
     goal: Annotated[Any, f"What the attacker wants: {_FORMS}."] = None
     threshold: Annotated[float | None, "Count the inputs whose score crosses this."] = None
     error: Annotated[str | None, "A detector's error: mse, the default, mae, l2 or max."] = None
-    normal: Annotated[Any, "Normal data, for a threshold at its quantile, as in hide:q0.99."] = None
+    normal: Annotated[
+        Any, "Normal data: for a threshold such as hide:q0.99, or to defend incidents."
+    ] = None
     alarm: Annotated[Any, "What raises an alarm: 3/5 scores in a row, or their mean:3."] = None
 
     def as_goal(self) -> Goal:
@@ -50,7 +52,7 @@ class Question:
         goal = self._with_alarm(self._with_error(goal))
         if threshold in (None, goal.threshold):
             return goal
-        if self.normal is not None:
+        if isinstance(goal, Alarm) and goal.quantile is not None:
             raise AlmaError(
                 "The threshold is a quantile of the normal data already. Give only one."
             )
@@ -76,11 +78,8 @@ class Question:
             if self.error is not None or self.normal is not None:
                 raise AlmaError("--error and --normal belong to hide and false-alarm. Omit them.")
             return goal
-        if (goal.quantile is None) != (self.normal is None):
-            raise AlmaError(
-                f"A quantile and normal data go together. Give --goal {goal.name}:q0.99 and "
-                "--normal DATA, or neither."
-            )
+        if goal.quantile is not None and self.normal is None:
+            raise without_its_partner(goal)
         if self.error is None:
             return goal
         if goal.error not in (None, self.error):
@@ -121,3 +120,10 @@ def as_keywords(goal: Any) -> dict[str, Any]:
     if given.keys() <= {"threshold", "error"} and not callable(given.get("error")):
         return {"goal": goal.name, **given}
     return {}
+
+
+def without_its_partner(goal: Goal) -> AlmaError:
+    return AlmaError(
+        f"A quantile and normal data go together. Give --goal {goal.name}:q0.99 and "
+        "--normal DATA, or neither."
+    )

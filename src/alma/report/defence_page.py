@@ -5,6 +5,7 @@ from alma.auditing.store import contents
 from alma.auditing.store.run_store import RunStore
 from alma.data.examples import Examples
 from alma.data.kinds import kind_of_data
+from alma.data.table.incident_charts import Incidents
 from alma.defence.defence_summary import DefenceSummary
 from alma.report import charts, defence_wording
 from alma.report.next_step import after_defence
@@ -23,7 +24,8 @@ def defence_page(store: RunStore, summary: DefenceSummary) -> str:
         charts.Line("without the defence", {r.eps: r.before for r in fresh}, drawing.ATTACK),
         charts.Line("with the defence", {r.eps: r.after for r in fresh}, drawing.ENCODER, "s-"),
     ]
-    kind, examples = kind_of_data(summary.pictures), list(map(Examples.from_named, sides))
+    kind = Incidents(summary.sensors) if summary.sensors else kind_of_data(summary.pictures)
+    examples = list(map(Examples.from_named, sides))
     rows = range(len(examples[0].original))
     shown = [[kind.show(side, row).panels for side in examples] for row in rows]
     curve = drawing.embedded(charts.against_eps(summary, lines))

@@ -14,6 +14,9 @@ _SHARES = {
     "tokens_changed": "tokens changed",
     "new_alarms": "quiet inputs that now raise an alarm",
     "lost_alarms": "change in the number of alarms",
+    "false_alarms": "false alarms in normal running",
+    "false_alarms_before": "the same without the defence",
+    "lost_incidents": "incidents no longer caught",
 }
 _LIMITS = {
     "psnr_drop": "clean quality (--max-psnr-drop)",
@@ -47,6 +50,9 @@ def verdict(summary: DefenceSummary) -> str:
 def _price(summary: DefenceSummary) -> str:
     if summary.cost is not None and summary.cost.new_alarms is not None:
         return f"and {percent(summary.cost.new_alarms)} of the quiet inputs now raise an alarm"
+    if summary.cost is not None and summary.cost.false_alarms is not None:
+        now, before = summary.cost.false_alarms, summary.cost.false_alarms_before or 0
+        return f"and false alarms go from {percent(before)} of normal running to {percent(now)}"
     lost = summary.psnr_drop
     return f"for {lost:.2f} dB of clean quality" if lost > 0 else "at no loss of clean quality"
 

@@ -25,7 +25,7 @@ FOR_DEFEND = (
 )
 _STANDARD, _THOROUGH = 300, 1200
 """From so many steps on, a search is as long as these efforts."""
-_FEWEST_TO_DEFEND = 64
+_FEWEST_TO_DEFEND, _FEWEST_INCIDENTS = 64, 8
 _TRAINING_STEPS, _SPLITS = 1000, 200
 """The defaults of a defence and of a proof."""
 
@@ -67,6 +67,8 @@ def after_defence(summary: DefenceSummary) -> Step:
     defended = "defended" if call.in_python else call.value("out") or "defended"
     audit = replace(call, function="audit", arguments=(defended, call.arguments[1]))
     audit = audit.only([*FOR_DEFEND, "out"]).without("base", "crops").given(eps=eps)
+    if ":q" not in str(call.value("goal")):  # an audit reads normal data only for a quantile
+        audit = audit.without("normal")
     if call.has("base", "run_code"):  # its base is a defence, with a base of its own
         audit = audit.given(run_code=True)
     elif not call.in_python:
@@ -200,7 +202,11 @@ def _defence(summary: Summary, call: Call) -> Call | None:
         return None
     result, origin = summary.headline, summary.origin
     quiet = result.candidates if origin.goal.higher_is_worse else result.images - result.candidates
-    if origin.goal.stops_at_threshold and quiet < LEAST_QUIET * result.images:
+    if summary.series:  # of which only groups may lack normal rows between them
+        has_normal = call.has("normal") or not call.has("group") or quiet > 1
+        if not has_normal or result.candidates < _FEWEST_INCIDENTS:
+            return None
+    elif origin.goal.stops_at_threshold and quiet < LEAST_QUIET * result.images:
         return None
     defence = replace(call.only([*FOR_DEFEND, "out"]), function="defend")
     defence = defence.given(eps=_eps(summary, eps))
@@ -212,7 +218,8 @@ def _defence(summary: Summary, call: Call) -> Call | None:
         size = call.value("size") or (f"{width}x{height}" if width != height else str(width))
         return defence.given(size=128 if size == "own" else size, crops=4000)
     own_size = call.value("size") == "own"
-    return defence if summary.headline.images >= _FEWEST_TO_DEFEND and not own_size else None
+    is_enough = summary.series or summary.headline.images >= _FEWEST_TO_DEFEND
+    return defence if is_enough and not own_size else None
 
 
 def _is_quantised(summary: Summary) -> bool:

@@ -1,0 +1,1 @@
+"""Defend a detector whose inputs are incidents. It is trained on their windows."""
