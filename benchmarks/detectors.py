@@ -1,15 +1,18 @@
-"""Hiding alarms from an LSTM against tuned PGD, and a table of a million rows.
+"""Hiding alarms from an LSTM against tuned PGD, and tables of a million rows.
 
-Name `lstm` or `table` to run only that. Exits 1 if a target is missed.
+Name `lstm`, `table` or `log` to run only that. Exits 1 if a target is missed.
 """
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -74,30 +77,60 @@ def lstm() -> bool:
     return holds
 
 
-def audit_of(count: int, folder: Path) -> tuple[float, float]:
-    """Return the seconds and the peak memory in MiB of a whole command on so many rows."""
+def plant_rows(count: int, path: Path) -> list[str]:
+    """Write a table, and return the words that audit it."""
     header, *rows = (PLANT / "incidents.csv").read_text().splitlines(keepends=True)
-    with (folder / "rows.csv").open("w") as file:
+    with path.open("w") as file:
         file.write(header)
         file.writelines(rows[number % len(rows)] for number in range(count))
-    command = [sys.executable, "-m", "alma", "audit", f"{PLANT / 'detector.py'}:detector"]
-    command += [f"{folder}/rows.csv", "--columns", f"{PLANT}/columns.csv", "--eps", "0.05"]
-    command += ["--goal", "hide:0.00241", "--effort", "quick", "--out", f"{folder}/{count}"]
-    start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    given = [f"{PLANT / 'detector.py'}:detector", str(path), "--columns", f"{PLANT}/columns.csv"]
+    return [*given, "--eps", "0.05", "--goal", "hide:0.00241"]
 
 
-def table() -> bool:
+def pump_log(count: int, path: Path) -> list[str]:
+    """Quiet noise, with a fault of 300 rows in one sensor after every 10,000."""
+    folder, draws = SHARED / "incidents", np.random.default_rng(0)
+    columns = pd.read_csv(folder / "pump_columns.csv", index_col="column")
+    for number in range(count // 10_000):
+        rows = draws.normal(0, 0.3, (10_000, len(columns)))
+        rows[5000:5300, number % 4] += np.linspace(3, 6, 300) * (1 + number % 10 / 5)
+        part = pd.DataFrame(rows, columns=columns.index) * columns["std"] + columns["mean"]
+        part.to_csv(path, mode="a", header=not number, index=False, float_format="%.6g")
+    given = [f"{folder}/detectors.py:pump", str(path), "--columns", f"{folder}/pump_columns.csv"]
+    sliding = ["--window", "10", "--stride", "1", "--alarm", "3/5"]
+    return [*given, *sliding, "--eps", "1", "--goal", "hide:0.727"]
+
+
+def audit_of(count: int, write: Callable[[int, Path], list[str]]) -> tuple[float, float]:
+    """Return the seconds and the peak memory in MiB of a whole command on so many rows."""
     with tempfile.TemporaryDirectory() as folder:
-        (short, _), (long, memory) = (audit_of(count, Path(folder)) for count in (10**5, 10**6))
-    print(f"100,000 rows {short:.0f} s; 1,000,000 rows {long:.0f} s", end=" ")
-    print(f"({long / short:.1f} times) in {memory:.0f} MiB")
+        command = [sys.executable, "-m", "alma", "audit", *write(count, Path(folder, "rows.csv"))]
+        command += ["--effort", "quick", "--out", f"{folder}/run"]
+        start = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            sys.exit(f"{command} failed")
+        inputs = json.loads(Path(folder, "run/summary.json").read_text())["results"][0]["images"]
+    print(f"{count:,} rows, {inputs:,} inputs: {seconds:.0f} s, {usage.ru_maxrss / 1024:.0f} MiB")
+    return seconds, usage.ru_maxrss / 1024
+
+
+def _scales(write: Callable[[int, Path], list[str]]) -> bool:
+    (short, _), (long, memory) = (audit_of(count, write) for count in (10**5, 10**6))
+    print(f"Ten times the rows take {long / short:.1f} times as long.", flush=True)
     return long <= 11 * short and memory < 2e9 / 2**20
 
 
+def table() -> bool:
+    return _scales(plant_rows)
+
+
+def log() -> bool:
+    return _scales(pump_log)
+
+
 if __name__ == "__main__":
-    chosen = [part for part in (lstm, table) if part.__name__ in sys.argv] or (lstm, table)
+    parts = lstm, table, log
+    chosen = [part for part in parts if part.__name__ in sys.argv] or parts
     sys.exit(sum(not part() for part in chosen) > 0)

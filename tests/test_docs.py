@@ -50,10 +50,10 @@ def make_detector():
 def write_deployed_files():
     from model import make_detector
 
-    from alma.deployed.keras.backend import import_keras
+    from alma.deployed.keras.backend import keras_on_torch
 
     torch.onnx.export(make_detector().eval(), (torch.zeros(1, 20),), "detector.onnx", dynamo=False)
-    keras = import_keras()
+    keras = keras_on_torch()
     layers = [keras.Input((20,)), keras.layers.Dense(4), keras.layers.Dense(20)]
     keras.Sequential(layers).save("detector.keras")
 

@@ -128,13 +128,13 @@ def test_integers_are_fed_and_read_through_the_graphs_own_scales(tmp_path):
         alma.prove(alma.load(path), inputs, 0.1, threshold=1.0)
 
 
-def test_a_file_that_the_runtime_refuses_is_scored_by_the_form_with_a_note(tmp_path):
+def test_a_file_that_the_runtime_refuses_is_scored_by_the_form_with_a_warning(tmp_path):
     weight = torch.randn(6, 6)
     doubles = (TensorProto.DOUBLE, TensorProto.DOUBLE)
     model = alma.load(saved(graph([node("Gemm", "x,w")], [1, 6], *doubles, w=weight), tmp_path))
     inputs = torch.randn(3, 6)
     torch.testing.assert_close(model(inputs), inputs @ weight)
-    assert "ONNX Runtime refuses it" in model.about.notes[0]
+    assert "ONNX Runtime refuses" in model.about.warnings[0]
 
 
 def test_an_unknown_operator_is_named_and_the_model_is_closed(tmp_path):

@@ -47,12 +47,14 @@ def _read(file: ModelFile, path: Path) -> Autoencoder:
     runtime = _runtime(model, draws.types)
     if isinstance(runtime, Runtime):
         deployment = Deployment(model, file.digest, interface, runtime)
-        note = _SCORED
+        notes, warnings = [_SCORED], []
     else:
         deployment = Deployment(model, file.digest, _in_the_weights_type(interface, model), None)
-        note = f"ONNX Runtime refuses it ({runtime}), so it is scored by alma's own form of it."
+        said = f"ONNX Runtime refuses the model ({runtime}), so it is scored by alma's own form."
+        notes, warnings = [], [said]
     module = OnnxModel(deployment, program, draws, _is_exact(model, interface))
-    return wrapped(module, interface.shape, note, *_notes(interface))
+    whole = wrapped(module, interface.shape, *notes, *_notes(interface))
+    return whole.described(warnings=(*whole.about.warnings, *warnings))
 
 
 def _closed(file: ModelFile, interface: Interface, path: Path, cause: str) -> Autoencoder:
