@@ -4,9 +4,11 @@ Name rows to run only those. The row `plant` needs that folder in `ALMA_SHARED`.
 """
 
 import random
+import runpy
 import sys
 import time
 
+import pandas as pd
 import torch
 
 import alma
@@ -76,43 +78,35 @@ def run(name: str, model: str, given: dict) -> None:
 
 
 def plant() -> None:
-    """Defend the plant's detector on its normal rows and some incidents, and attack the others."""
-    sys.path.insert(0, str(SHARED / "plant"))
-    import score
+    """Defend the plant's detector on some incidents, and count the others' rows that are hidden."""
+    detector = runpy.run_path(str(SHARED / "plant/detector.py"))
+    faults, normal, columns = (
+        pd.read_csv(SHARED / f"plant/{name}.csv") for name in ("incidents", "normal", "columns")
+    )
+    base, threshold = detector["detector"](), detector["THRESHOLD"]
+    asked = {"eps": 0.05, "columns": columns, "goal": alma.goals.Hide(threshold)}
+    usual, before = (alma.attack(base, rows, **asked) for rows in (normal, faults))
+    flagged, allowed = before.clean_score > threshold, int((usual.clean_score > threshold).sum())
 
-    listed = score.table(score.HERE / "incidents.csv")
-    normal = score.scaled(score.table(score.HERE / "normal.csv"))
-    numbers = sorted({row["INCIDENT"] for row in listed})
-    halves = [score.scaled([r for r in listed if r["INCIDENT"] in numbers[n::2]]) for n in (0, 1)]
-    base = alma.Autoencoder(score.detector(), value_range=None)
-    limits = {"eps": 0.05, "bounds": score.BOUNDS, "increment": score.INCREMENT}
-    allowed = int(score.flagged(normal).sum())
+    def hidden(model: torch.nn.Module, unseen: pd.Series) -> int:
+        scores = alma.attack(model, normal, **asked | {"eps": 0}).clean_score
+        matched = max(threshold, float(scores.topk(allowed + 1).values[-1]))
+        rows = faults[unseen & flagged.numpy()]
+        found = alma.attack(model, rows, **asked | {"goal": alma.goals.Hide(matched)})
+        return int((found.score <= matched).sum())
 
-    def show(label: str, model: alma.Autoencoder, unseen: torch.Tensor) -> None:
-        with torch.no_grad():
-            usual, errors = ((model(x) - x).square().mean(1) for x in (normal, unseen))
-        matched = max(score.THRESHOLD, float(usual.topk(allowed + 1).values[-1]))
-        alarms = unseen[score.flagged(unseen)]
-        for threshold in dict.fromkeys((score.THRESHOLD, matched)):
-            found = alma.attack(model, alarms, goal=alma.goals.Hide(threshold), **limits)
-            print(
-                f"{label:14} threshold {threshold:.5f}: {(usual > threshold).sum()} false alarms, "
-                f"{(errors > threshold).sum()} of {len(unseen)} incident rows flagged, "
-                f"{(found.score <= threshold).sum()} of the first {len(alarms)} alarms hidden",
-                flush=True,
-            )
-
-    for seen, unseen in (halves, halves[::-1]):
-        show("untuned", base, unseen)
-        rows, goal = torch.cat([normal, seen]), alma.goals.Hide(score.THRESHOLD)
-        for label, way in {
-            "encoder": SHORT,
-            "all": SHORT | {"train": "all"},
-            "filters": {},
-        }.items():
-            defended = alma.defend(base, rows, goal=goal, **way, **limits)
-            show(label, defended, unseen)
-            print(f"{'':14} {defended.cost}")
+    for numbers in ([1, 5, 9, 13], [3, 7, 11], [1, 3, 7, 11]):
+        seen = faults["INCIDENT"].isin(numbers)
+        as_rows = alma.defend(base, pd.concat([normal, faults[seen]]), **asked)
+        whole = alma.defend(base, faults[seen], group="INCIDENT", normal=normal, **asked)
+        counts = [hidden(model, ~seen) for model in (base, as_rows, whole)]
+        print(
+            f"Trained on {numbers}: of {int(flagged[(~seen).tolist()].sum())} other alarms, "
+            f"{counts} are hidden with no defence, one from rows, and one from incidents. "
+            f"They kept {as_rows.cost.strength:.2f} ({as_rows.cost.limited_by}) and "
+            f"{whole.cost.strength:.2f} of their strength.",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shlex
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import typer
@@ -58,6 +59,13 @@ def write_deployed_files():
     keras.Sequential(layers).save("detector.keras")
 
 
+def write_logs(names):
+    draws = np.random.default_rng(0)
+    log = pd.DataFrame(draws.normal(0, 2, (48, 20)), columns=names)
+    log.assign(incident=np.arange(48) // 12).to_csv("log.csv", index=False)
+    pd.DataFrame(draws.normal(0, 0.5, (200, 20)), columns=names).to_csv("normal.csv", index=False)
+
+
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())
     return [words[words.index("alma") + 1 :] for words in lines if "alma" in words]
@@ -74,6 +82,8 @@ def test_examples_run_and_links_lead_somewhere(page, cli, images, tmp_path, monk
     np.save("readings.npy", readings)
     np.savetxt("readings.csv", readings, delimiter=",", header=",".join(names), comments="")
     (tmp_path / "columns.csv").write_text("\n".join(["column", *names]))
+    if "log.csv" in page.read_text():
+        write_logs(names)
     save_pictures(images[:1].flip(1), tmp_path, ["target.png"])
     save_pictures(images, tmp_path / "photos")
     if "detector.onnx" in page.read_text():

@@ -248,3 +248,15 @@ def test_mistakes_are_named(options, cell, message):
 )
 def test_a_constraint_is_read_as_arithmetic(text, expected):
     assert parse_rule(text, ["a", "b", "in-flow", "flow rate"])[1:] == expected
+
+
+@pytest.mark.slow
+def test_a_defence_keeps_the_rules_too(tmp_path):
+    table, model = records(4, 160), network(4)
+    goal = Hide(float(np.median(errors(model, described(), table.values))))
+    asked = {"goal": goal, "constraints": "a + b <= 1", "steps": 3, "effort": "quick"}
+    alma.defend(model, table, 0.3, columns=described(), out=tmp_path, **asked)
+    after = attacked_in(tmp_path / "after")
+    assert (after[MEMBERS["port"]].sum(axis=1) == 1).all()
+    assert (after[MEMBERS["port"]] != table[MEMBERS["port"]]).any(axis=None)
+    assert (after["a"] + after["b"] <= (table["a"] + table["b"]).clip(lower=1) + 1e-12).all()

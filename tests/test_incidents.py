@@ -15,6 +15,9 @@ from torch import nn
 
 import alma
 from alma import demo
+from alma.api.jobs import job_for
+from alma.defence.defence_run import _fitting
+from alma.defence.plan import Plan
 from alma.goals import FalseAlarm, Hide
 from tests.pipelines import Pipeline
 from tests.support import Wrapped, summary_of, table_of
@@ -295,3 +298,43 @@ def test_a_time_and_a_limit_count_incidents(cli, tmp_path):
     asked = (*DEMO, "--group", "incident", "--limit", 3, "--time", "15s", "--out", tmp_path)
     assert cli("audit", *asked)[0] == 0
     assert [row["name"][:10] for row in table_of(tmp_path)] == [f"incident {n}" for n in (1, 2, 3)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_defence_is_judged_on_whole_incidents_and_normal_running(cli, tmp_path, grouped):
+    pd.read_csv(demo.LOG).groupby("incident").head(20).to_csv(tmp_path / "normal.csv", index=False)
+    more = ("--group", "incident", "--normal", tmp_path / "normal.csv") * grouped
+    asked = ("defend", *DEMO, *more, "--steps", 40, "--effort", "quick", "--out", tmp_path / "run")
+    code, output, _ = cli(*asked, "--json")
+    summary = json.loads(output)
+    cost = summary["cost"]
+    assert code == 0 and cost["lost_incidents"] == 0 and cost["new_alarms"] is None
+    assert cost["false_alarms"] <= 1.02 * cost["false_alarms_before"]
+    audits = [summary_of(tmp_path / "run" / side)["results"][0] for side in ("before", "after")]
+    assert summary["fresh"]["before"] == audits[0]["succeeded"] / len(audits[0]["incidents"])
+    assert audits[1]["already"] == audits[0]["already"] == 0
+    assert "false alarms in normal running" in (tmp_path / "run/report.html").read_text()
+    assert json.loads(cli(*asked, "--json")[1])["fresh"] == summary["fresh"]
+
+
+def test_nothing_that_is_held_out_shares_a_row_with_the_training():
+    log = pd.DataFrame(0.0, index=range(2000), columns=NAMES)
+    log.loc[log.index % 200 > 180, "a"] = 3
+    job = job_for(mixing(4, 0), log, 0.5, {"goal": Hide(0.3), "alarm": "2/3", **SLIDING})
+    fitting, windows = _fitting(job, Plan(0.5)), job.samples.windows.table
+    trained, held = (
+        set(windows.rows_of(part).ravel())
+        for part in (fitting.split.training, fitting.split.report)
+    )
+    assert fitting.held_out == [1, 5, 9] and trained and held and not trained & held
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "as --normal"), ({"limit": 1}, "needs two"), ({"method": "paper"}, "fresh or tune")],
+)
+def test_a_defence_of_incidents_says_what_it_lacks(options, message):
+    asked = {"goal": Hide(0.1), "group": "event", **SLIDING, **options}
+    with pytest.raises(alma.AlmaError, match=message):
+        alma.defend(mixing(4, 0), growing([0.1, 0.2, 0.3]), 0.5, **asked)

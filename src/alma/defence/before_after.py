@@ -122,7 +122,7 @@ def evaluate(
         files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), tuple(replayed),
         audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
         job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
-        audit.columns if audit.series else (),
+        audit.summary.columns if audit.summary.series else (),
     )  # fmt: skip
 
 

@@ -105,9 +105,11 @@ def _fitting(job: Job, plan: Plan) -> DefenceMaker:
             "The paper's method trains on one change for all inputs, which incidents, categories "
             "and constraints do not allow. Give --method fresh or tune."
         )
-    fitting = DefenceMaker(job.model, job.samples, posed, plan, job.workers)
-    if job.samples.windows:
-        given = job.model, with_normal(job.samples.windows, job.normal), posed, plan, job.workers
+    windows, how = job.samples.windows, (posed, plan, job.workers)
+    if windows is None:
+        fitting = DefenceMaker(job.model, job.samples, *how)
+    else:
+        given = job.model, with_normal(windows, job.normal), *how
         fitting = IncidentDefenceMaker(*given, incidents=job.samples, normal=job.normal)
     fitting.check()
     return fitting

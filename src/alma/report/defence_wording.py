@@ -80,6 +80,8 @@ def other_costs(cost: CleanCost | None) -> list[tuple[str, str]]:
 
 
 def shortfall(headline: Headline) -> str:
+    if headline.before == 0:
+        return "The defence cannot be judged: even without it, the held-out inputs came to no harm."
     return (
         f"The defence gains little: it takes the harm of a fresh attack from "
         f"{number(headline.before)} to {number(headline.after)}."
@@ -98,7 +100,9 @@ def remedies(headline: Headline) -> list[str]:
             f"The {weakened or 'filters were'} weakened to "
             f"{_percent(cost.strength)} to keep {kept}. Give more data, or allow more."
         )
-    if headline.gained_little or headline.nearly_undone:
+    if headline.before == 0:
+        found.append("Give more data, or a larger eps.")
+    elif headline.gained_little or headline.nearly_undone:
         other = "filters (--method fresh)" if tuned else "tuning (--method tune)"
         if tuned and headline.train != "all":
             other += ", or --train all"
