@@ -3,6 +3,8 @@
 Each PGD gets frozen weights, a cached clean output and one batch.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,16 +25,29 @@ def bare_pgd(
 
 
 def momentum_pgd(model: nn.Module, images: Tensor, eps: float, steps: int, size: float) -> Tensor:
+    clean = model(images)
+    return momentum_ascent(
+        lambda point: (model(point) - clean).flatten(1).norm(dim=1), images, eps, steps, size
+    )
+
+
+def momentum_ascent(
+    loss: Callable[[Tensor], Tensor], images: Tensor, eps: float, steps: int, size: float
+) -> Tensor:
     """What an expert would write: momentum ½, steps that shrink, and each input's best point."""
     low, high = (images - eps).clamp(min=0), (images + eps).clamp(max=1)
     torch.manual_seed(0)
-    clean, attacked = model(images), low + torch.rand_like(low) * (high - low)
+    attacked = low + torch.rand_like(low) * (high - low)
     each = (-1,) + (1,) * (images.ndim - 1)
-    best, highest, velocity = attacked, images.new_zeros(len(images)), torch.zeros_like(images)
+    best, highest, velocity = (
+        attacked,
+        torch.full_like(images.flatten(1)[:, 0], -torch.inf),
+        0 * images,
+    )
 
     def scored(point: Tensor) -> Tensor:
         nonlocal best, highest
-        damage = (model(point) - clean).flatten(1).norm(dim=1)
+        damage = loss(point)
         best = point.detach().where((damage > highest).view(each), best)
         highest = highest.maximum(damage.detach())
         return damage

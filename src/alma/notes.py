@@ -47,6 +47,7 @@ class Conversion(Enum):
     LAYOUT = auto()
     RESIZED = auto()
     RANDOM_CROPS = auto()
+    SERVED_CROPS = auto()
     GREY_COPIED = auto()
     OVER_WHITE = auto()
     MONO_COPIED = auto()

@@ -124,7 +124,8 @@ class Adversary:
             # A start that follows the batch and the weights needs no state to resume from.
             weights = list(self._model.parameters())
             sums = [float(t.detach().double().sum()) for t in (clean, *weights[:1], *weights[-1:])]
-            with borrowed(self._model.module, device, copy_weights=False):
+            goal = self._attacker.problem.goal
+            with borrowed(self._model.module, device, copy_weights=False), goal.frozen(device):
                 yield self._attacker, clean, derive_seed(self._seed, *sums)
 
     def _examined(self, clean: Tensor) -> Attacker:

@@ -16,7 +16,7 @@ from alma.data import DataOptions
 from alma.defence.defence_run import defend_in_memory, run_defence
 from alma.defence.defended import Defended
 from alma.defence.making import checked_perturbations
-from alma.defence.plan import LIMITS, Plan
+from alma.defence.plan import LIMITS, Plan, Serving
 from alma.errors import AlmaError
 from alma.loading.named_goals import Question
 from alma.model.restore import one_at_a_time
@@ -33,6 +33,7 @@ from alma.search.settings import Settings
 @takes(DataOptions, *DATA_KEYWORDS, "crops")
 @takes(Settings, "effort", "time", "seed")
 @takes(Plan)
+@takes(Serving)
 @takes(Question, "threshold", "error", "normal", "alarm")
 @takes(Threat, *LIMITS)
 def defend(

@@ -8,6 +8,7 @@ from typing import Any
 
 from alma.api.bar import announce, is_watched
 from alma.api.python_call import python_call
+from alma.api.serving_size import at_serving_size
 from alma.auditing.call import Call
 from alma.auditing.job import Job
 from alma.data import DataOptions, Samples
@@ -20,6 +21,7 @@ from alma.loading.fit_model import fitted, require_arguments
 from alma.loading.incidents import incidents_of
 from alma.loading.models import wrap
 from alma.loading.named_goals import Question, without_its_partner
+from alma.loading.second_models import second_model
 from alma.loading.threat_limits import threat_for, window_axis, with_files_read
 from alma.loading.thresholds import at_quantile
 from alma.loading.transfer import Transfer
@@ -29,6 +31,7 @@ from alma.notes import Conversion
 from alma.option_groups import pick
 from alma.problem.goals.alarms import Alarm
 from alma.problem.goals.goal import Goal
+from alma.problem.goals.second_model_goal import SecondModelGoal
 from alma.problem.threats.eps import parse_budgets
 from alma.problem.threats.threat import NOT_UNIVERSAL, Threat
 from alma.progress import Progress, silent
@@ -56,6 +59,10 @@ def job_for(
     call = call or python_call("audit", {"eps": eps, **options})
     require_one_budget(options)
     wrapped, goal = wrap(model), pick(Question, options).as_goal()
+    if isinstance(goal, SecondModelGoal):
+        goal = goal.using(second_model(goal.given, goal.reads_features))
+        if goal.second.is_ours:
+            goal.second.module.to(wrapped.placement()[0])
     if isinstance(goal, Alarm):
         wrapped = wrapped.changed().described(is_detector=True)
     if is_table(data) and wrapped.value_range is not None:
@@ -110,7 +117,10 @@ def job_for(
                 )
     files = (*samples.files, *read, *goal.files)
     axis = window_axis(threats[0], wrapped, samples, reading.layout)
-    return replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+    job = replace(job, goal=goal, samples=replace(samples, files=files), column_axis=axis)
+    if call.function == "defend":
+        return at_serving_size(job, data, reading, options.get("serving_size"))
+    return job
 
 
 def _asks_for_incidents(model: Autoencoder, goal: Goal, data: Any, reading: DataOptions) -> bool:

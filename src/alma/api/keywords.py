@@ -106,4 +106,8 @@ class DefendKeywords(_Searching, total=False):
     max_psnr_drop: float
     max_rate_rise: float
     max_latent_drift: float
+    max_latent_change: float
     max_changed_alarms: float
+    train_batch: int | None
+    learning_rate: float | None
+    serving_size: int | tuple[int, int] | None

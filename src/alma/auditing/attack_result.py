@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from alma.gradients.blocker import Blocker
+from alma.text import number
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class AttackResult:
     """Every tensor has one row per image, except a universal perturbation, which has one row.
 
@@ -49,6 +50,19 @@ class AttackResult:
     """For an incident: by how many rows its first alarm comes later. Infinity if it is hidden."""
     queries: int | None = None
     """For a search by queries: how many it spent, on all the inputs."""
+    answers: tuple[str, ...] = ()
+    """For the goal downstream: each input's class under attack, and in `clean_answers` without."""
+    clean_answers: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        said = [f"{len(self.score):,} inputs"]
+        if self.succeeded is not None and self.already is not None:
+            said.append(
+                f"{int(self.succeeded.sum()):,} of {int((~self.already).sum()):,} succeeded"
+            )
+        before, after = (number(float(s.mean())) for s in (self.clean_score, self.score))
+        said += [f"mean score {before} → {after}", f"mean damage {number(self.mean_damage)}"]
+        return f"<AttackResult: {', '.join(said)}>"
 
     @property
     def mean_damage(self) -> float:

@@ -89,6 +89,9 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
             return [picture for batch in batches for picture in batch]
         return torch.cat(batches)
 
+    def named(answers: Tensor | None) -> tuple[str, ...]:
+        return () if answers is None else tuple(goal.classes[n] for n in answers.tolist())
+
     scores, perturbation = Scores.joined(parts), stacked(changes)
     if attack.shared:
         delta, record = attack.shared.delta.to(home), attack.shared.record
@@ -110,6 +113,8 @@ def _gathered(attack: Attack, outcomes: Iterator[Outcome], notes: Sequence[str])
         radius=scores.radius,
         win_rate=scores.win_rate,
         delay=scores.delay,
+        answers=named(scores.answer),
+        clean_answers=named(scores.clean_answer),
         names=tuple(map(attack.samples.name, scores.index.tolist())),
         data_notes=tuple(notes),
         queries=record.queries if attack.by_queries else None,

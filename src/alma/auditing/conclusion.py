@@ -10,6 +10,7 @@ from torch import Tensor
 from alma.auditing.incident_results import incident_results
 from alma.auditing.job import Job
 from alma.auditing.listing import squared_errors
+from alma.auditing.second_model_results import answer_changes, without_model
 from alma.auditing.side_budgets import SideBudgets
 from alma.auditing.store.shards import Shards
 from alma.auditing.summary import BudgetResult
@@ -47,6 +48,7 @@ def conclude(job: Job, attack: Attack, shards: Shards, smaller: Shards | None) -
         ladder=_ladder(attack, scores, rivals),
         blame=blame,
         blame_note=note,
+        without_model=without_model(job, attack, scores),
     )
     won = job.goal.succeeded(scores.score, scores.clean_score)
     used = scores.index if won is None else scores.index[won]
@@ -101,6 +103,9 @@ def _figures(job: Job, attack: Attack, shards: Shards, scores: Scores) -> Budget
         mean_ssim=_mean(scores.ssim),
         mean_ssim_to_original=_mean(scores.ssim_to_original),
         mean_clean_ssim=_mean(scores.clean_ssim),
+        mean_ms_ssim=_mean(scores.ms_ssim),
+        mean_clean_ms_ssim=_mean(scores.clean_ms_ssim),
+        answers=answer_changes(job.goal, scores),
         mean_png_damage=_mean(scores.png_damage),
     )
     if attack.by_queries:

@@ -140,6 +140,7 @@ class Job:
         probe = self.samples.for_model.probe()
         with ExitStack() as held:
             tracer = held.enter_context(traced(self.model, probe, *how))
+            held.enter_context(self.goal.frozen(tracer.device))
             if self.transfer_from is not None:
                 source = traced(self.transfer_from, probe, *how)
                 tracer.transfer_from = held.enter_context(source)

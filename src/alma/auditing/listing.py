@@ -29,6 +29,7 @@ def write_listing(job: Job, store: RunStore) -> None:
     table, later = job.samples.table, ["score", "clean_score"]
     later += ["succeeded", "already"] * (job.goal.threshold is not None)
     later += ["delay"] * bool(job.samples.windows and not job.goal.higher_is_worse)
+    later += ["clean_answer", "answer"] * bool(job.goal.classes)
     later += ["radius"] * job.threats[0].smallest
     later += ["win_rate"] * any(
         next(iter(s)).scores.win_rate is not None for s in _with_results(job, store)
@@ -61,6 +62,8 @@ def _rows(job: Job, shards: Shards, later: list[str]) -> Iterator[list[Any]]:
         indices = scores.index[part].tolist()
         cells = {name: _cells(values[part]) for name, values in figures.items()}
         cells |= {"name": list(map(samples.name, indices)), "method": methods[part]}
+        for name in ("clean_answer", "answer") if goal.classes else ():
+            cells[name] = [goal.classes[number] for number in cells[name]]
         cells["eps"] = [job.budgets[shards.number]] * len(indices)
         names = ("index", "name", "eps", *_FIGURES, "method", *later)
         columns = (cells.get(name, [None] * len(indices)) for name in names)

@@ -167,8 +167,8 @@ def _restore_or_fit(
 
 
 def _with_ssim(job: Job, outcome: Outcome) -> Scores:
-    def ssim(first: Tensor, second: Tensor) -> Tensor | None:
-        found = similarity.ssim(first, second)
+    def ssim(first: Tensor, second: Tensor, scales: bool = False) -> Tensor | None:
+        found = (similarity.ms_ssim if scales else similarity.ssim)(first, second)
         if found is None and job.samples.mixed:  # where only some may be too small for it
             return torch.full((len(first),), math.nan)
         return found
@@ -183,4 +183,6 @@ def _with_ssim(job: Job, outcome: Outcome) -> Scores:
         scores,
         ssim_to_original=ssim(seen.original, seen.attacked_output),
         clean_ssim=ssim(seen.original, seen.original_output),
+        ms_ssim=ssim(seen.original, seen.attacked_output, scales=True),
+        clean_ms_ssim=ssim(seen.original, seen.original_output, scales=True),
     )

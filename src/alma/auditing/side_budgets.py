@@ -17,6 +17,7 @@ _BLAMING, _JACOBIANS = 15, 256
 _WEIGHTS_FOR_A_STEP = 4
 """The cost of an SVD for each weight, in activations computed by a step."""
 _BLAMED_VALUES = 2**17
+_MOST_WITHOUT_MODEL = 64
 WORST_CASES = 4
 
 
@@ -51,6 +52,14 @@ class SideBudgets:
         return max(int(side / crop), 1) * crop
 
     @property
+    def without_model(self) -> int:
+        """Return on how many inputs a second model is attacked by itself."""
+        problem, is_shared = self.attack.problem, self.attack.settings.universal
+        if is_shared or problem.threat.allows_nothing or not problem.goal.is_set_against_no_model:
+            return 0
+        return min(len(self.attack.scored), _MOST_WITHOUT_MODEL)
+
+    @property
     def pays_for_weights(self) -> bool:
         """Whether the singular values of each layer's weights are affordable."""
         return _WEIGHTS_FOR_A_STEP * self._weights <= self._allowed(_KAPPA) * self._values
@@ -64,7 +73,8 @@ class SideBudgets:
         side, blaming = self.blamed_side, float(self.blamed * _BLAMING)
         if side:
             blaming *= side**2 / math.prod(self.attack.samples.shape[1:])
-        return self.checked(True) * self._checking(True) + blaming
+        alone = self.attack.work(self.without_model) if self.without_model else 0
+        return self.checked(True) * self._checking(True) + blaming + alone
 
     def cost_of_summary(self) -> float:
         return (

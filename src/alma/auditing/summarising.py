@@ -105,6 +105,9 @@ def _cases(job: Job, scores: Scores, examples: Examples) -> tuple[Case, ...]:
     def detail(name: str, row: int) -> float | None:
         return float(examples.details[name][row]) if name in examples.details else None
 
+    def named(answers: Tensor | None, row: int) -> str:
+        return "" if answers is None else job.goal.classes[int(answers[row])]
+
     return tuple(
         Case(
             score=float(scores.score[row]),
@@ -113,6 +116,8 @@ def _cases(job: Job, scores: Scores, examples: Examples) -> tuple[Case, ...]:
             clean_psnr=decibels(scores.clean_error, row),
             real_score=detail("real_score", row),
             real_clean_score=detail("real_clean_score", row),
+            answer=named(scores.answer, row),
+            clean_answer=named(scores.clean_answer, row),
         )
         for row in range(len(scores))
     )

@@ -30,6 +30,29 @@ class Case:
     real_score: float | None = None
     """For the goal rate: from the length of the stream that the codec really writes."""
     real_clean_score: float | None = None
+    answer: str = ""
+    """The class that a second model gives."""
+    clean_answer: str = ""
+
+
+@dataclass(frozen=True)
+class AnswerChange:
+    before: str
+    after: str
+    inputs: int
+
+
+@dataclass(frozen=True)
+class WithoutModel:
+    """The same attack on a second model alone. `*_with` are with the autoencoder in front."""
+
+    inputs: int
+    mean_score: float
+    mean_score_with: float
+    succeeded: int | None = None
+    candidates: int | None = None
+    succeeded_with: int | None = None
+    candidates_with: int | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +127,12 @@ class BudgetResult:
     mean_ssim_to_original: float | None = None
     """For the goal quality, like `mean_clean_ssim`, which is with no attack."""
     mean_clean_ssim: float | None = None
+    mean_ms_ssim: float | None = None
+    """For the goal quality too, on pictures of over 160 pixels."""
+    mean_clean_ms_ssim: float | None = None
+    answers: tuple[AnswerChange, ...] = ()
+    """Up to 200 changes of a classifier's answer, the most common first."""
+    without_model: WithoutModel | None = None
     columns: tuple[ColumnUse, ...] = ()
     """The columns that the attacks changed, the most used first."""
     swaps: tuple[SwapUse, ...] = ()

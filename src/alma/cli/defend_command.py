@@ -14,10 +14,11 @@ from alma.cli import options as o
 from alma.cli import terminal
 from alma.cli.inputs import open_job
 from alma.cli.terminal import say, working
+from alma.data.data_options import parse_size
 from alma.defence.defence_run import run_defence
 from alma.defence.defence_summary import DefenceSummary
 from alma.defence.making import checked_perturbations
-from alma.defence.plan import LIMITS, Plan
+from alma.defence.plan import LIMITS, Plan, Serving
 from alma.errors import AlmaError
 from alma.loading.named_goals import Question
 from alma.option_groups import pick, takes
@@ -35,6 +36,7 @@ from alma.text import number
 @takes(Threat, *LIMITS)
 @takes(Question)
 @o.on_model_and_data
+@takes(Serving)
 @takes(Plan)
 def defend(
     context: Context,
@@ -52,8 +54,9 @@ def defend(
     """
     require_one_budget(options)
     plan = pick(Plan, options, eps=parse_number(eps), places=tuple(place) if place else None)
+    served = parse_size(options["serving_size"])
     with launched_workers(o.parse_device(options["device"], shards=True)) as workers:
-        job, given = open_job(context, workers, steps=None), None
+        job, given = open_job(context, workers, steps=None, serving_size=served), None
         if perturbations:
             given = checked_perturbations(_read(perturbations), job.samples, plan)
             read = [*job.samples.files, perturbations]
@@ -79,7 +82,13 @@ def _show(summary: DefenceSummary, out: Path) -> None:
         say(f"With no attack: {'; '.join(f'{name} {share}' for name, share in costs)}.")
     goal, rows = summary.origin.goal, []
     errors = [summary.error_to_original] if goal.is_damage else []
-    for r in (summary.fresh, *summary.other_attacks, *errors, *summary.replayed):
+    for r in (
+        summary.fresh,
+        *filter(None, [summary.served]),
+        *summary.other_attacks,
+        *errors,
+        *summary.replayed,
+    ):
         figures = number(r.before), number(r.after), wording.change(r.ratio.value)
         rows.append([r.name, budget(summary, r.eps), *figures])
     terminal.show_table([defence_wording.harm(goal), "eps", "without", "with", "change"], rows)

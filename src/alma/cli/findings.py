@@ -8,7 +8,7 @@ from alma.auditing.store.shards import Shards
 from alma.auditing.summary import Summary
 from alma.cli import terminal
 from alma.cli.terminal import say
-from alma.report import incident_wording, proof_wording, verdict, wording
+from alma.report import incident_wording, proof_wording, second_model_wording, verdict, wording
 from alma.report.next_step import next_step
 from alma.text import number
 
@@ -21,7 +21,7 @@ _WRITTEN = {
 
 def show_audit(summary: Summary, out: Path) -> None:
     say(verdict.sentence(summary), "bold")
-    for sentence in incident_wording.at_risk(summary):
+    for sentence in (*incident_wording.at_risk(summary), *second_model_wording.sentences(summary)):
         say(sentence)
     figures = verdict.figures(summary)
     width = max((len(figure.value) for figure in figures), default=0)

@@ -69,6 +69,10 @@ class Samples:
     """The last two sides of each input, only where they differ. `shape` is then the first one's."""
     windows: "Samples | None" = None
     """Where an input is an incident: all the table's windows, which are what the model reads."""
+    served: "Samples | None" = None
+    """Where the inputs are crops for training: the whole pictures, as they are served."""
+    shorter_side: int | None = None
+    """Where pictures were resized: the median of their shorter sides before."""
     decoded: bool = False
     """Whether alma made the pixels, and so may give them the channels that a model wants."""
     with_alpha: "Samples | None" = None
@@ -170,6 +174,7 @@ class Samples:
         return replace(
             self,
             shape=(self.shape[0], *size),
+            shorter_side=self.shorter_side or median_side(self.sizes or [self.shape[1:]]),
             read=lambda rows: torch.cat([fit(self.read([row]), size) for row in rows]),
             notes=(*self.notes, fitting_note(size, self.sizes or [self.shape[1:]])),
             own_size=False,
@@ -226,6 +231,10 @@ def fit(images: Tensor, size: tuple[int, int]) -> Tensor:
     centre = images[..., top : top + tall, left : left + wide]
     resized = interpolate(centre, size, mode="bilinear", antialias=True)
     return resized.clamp(centre.min(), centre.max())  # undoes rounding only
+
+
+def median_side(sizes: Sequence[Sequence[int]]) -> int:
+    return int(np.median([min(size) for size in sizes]))
 
 
 def fitting_note(size: tuple[int, int], sizes: Iterable[Sequence[int]]) -> Note:

@@ -27,7 +27,7 @@ from alma.model import Autoencoder
 from alma.model.feeding import has_rows
 from alma.problem.goals.goal import Goal
 from alma.problem.scores import Scores
-from alma.progress import Progress, part_of
+from alma.progress import Progress, part_of, silent
 from alma.rows import evenly_spaced, row_norm
 from alma.search.attack import Attack, Deltas
 from alma.search.batch_size import BatchSize
@@ -36,17 +36,21 @@ from alma.tensor_files import write_tensors
 
 _REPORTED_IMAGES = 32, 64  # attacked one by one, and universally
 _SHOWN_CASES = 3
+_FEWEST_SERVED_STEPS = 16
 _STEPS_FOR_INCIDENTS = 60
 """An estimate takes the whole search there, since a few steps hide no incident."""
 _FRESH = "Fresh attack on each input"
 
 
-def estimate(job: Job, defended: Defended, held_out: Sequence[int]) -> Headline:
+def estimate(job: Job, fitting: DefenceMaker, defended: Defended) -> Headline:
     """Tell by a short attack whether much was gained. It takes little beside the training."""
     plan = defended.plan
     steps, count = (6, 8) if plan.method == "hmc" else (min(max(plan.length // 20, 3), 20), 16)
     steps = _STEPS_FOR_INCIDENTS if job.samples.windows else steps
-    job = only(job, some_of(held_out, _enough(job, count)))
+    if job.samples.served:
+        job, steps = as_served(job, fitting), min(steps, _FEWEST_SERVED_STEPS // 2)
+    else:
+        job = only(job, some_of(fitting.held_out, _enough(job, count)))
     settings = replace(job.settings, steps=steps, time=None)  # and so few scoring draws
     job = replace(job, settings=settings, plan=None)
 
@@ -93,6 +97,7 @@ def evaluate(
         if len(more.samples) > 1 and job.can_be_universal:
             shared = replace(more, model=_like(more, defended)) if number else more
             _audit(shared, store.folder / f"{name}-universal", part_of(part, 0.75, 0.25))
+    served = _served_row(untimed, fitting, defended, store) if job.samples.served else None
     if not job.workers.leads:
         return None
     scores, costs, examples = [], [], dict[str, Tensor]()
@@ -122,8 +127,33 @@ def evaluate(
         files.FORMAT, defended.plan.method, fresh, error, tuple(attacks), tuple(replayed),
         audit.results, psnr, ssim, parameters, seconds, defended.plan.max_psnr_drop,
         job.samples.are_pictures, origin, _floor(few), cost, defended.plan.train,
-        audit.summary.columns if audit.summary.series else (),
+        served, audit.summary.columns if audit.summary.series else (),
     )  # fmt: skip
+
+
+def as_served(job: Job, fitting: DefenceMaker) -> Job:
+    """Return the job for a few held-out pictures, at the size at which they are served."""
+    served = job.samples.served
+    assert served is not None
+    count = max(_REPORTED_IMAGES[0] * job.samples.values_each // served.values_each, 2)
+    return only(replace(job, samples=served), some_of(fitting.served(fitting.held_out), count))
+
+
+def _served_row(job: Job, fitting: DefenceMaker, defended: Defended, store: RunStore) -> Row | None:
+    """Attack whole pictures, for about the work that the crops get."""
+    few = as_served(job, fitting)
+    share = (
+        _REPORTED_IMAGES[0] * job.samples.values_each / few.samples.values_each / len(few.samples)
+    )
+    budget = job.settings.budget
+    steps = min(max(round(share * budget), _FEWEST_SERVED_STEPS), budget)
+    few, scores = replace(few, settings=replace(few.settings, steps=steps)), []
+    for name, side in (("before", few), ("after", replace(few, model=_like(few, defended)))):
+        _audit(side, store.folder / f"{name}-served", silent)
+        if job.workers.leads:
+            scores.append(Shards(RunStore(store.folder / f"{name}-served"), 0).scores())
+    name = f"The same at {few.samples.shape[2]}×{few.samples.shape[1]}, as it is served"
+    return _row(name, job.budgets[0], *_harms(job.goal, *scores)) if scores else None
 
 
 def reported(job: Job, held_out: Sequence[int]) -> Job:

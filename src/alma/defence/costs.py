@@ -25,6 +25,7 @@ _DECIBELS = 10 / math.log(10)
 _NEARNESS = 0.5
 """The target for a detector's soft count of clean inputs near the threshold, as a share of that
 count without the defence."""
+_MOST_KEPT_VALUES = 2**22
 _SHARPNESS = 12
 """The β of `hinge`'s softplus, which is almost flat or linear at twice or half the threshold."""
 
@@ -78,6 +79,7 @@ class Costs:
         if self.holds_latents:
             new, old = (flattened(side.latents) for side in (after, before))
             found |= {"drift": squares(new, old), "latent": squares(old, torch.zeros_like(old))}
+            found["moments"], found["moments before"] = (_moments(s) for s in (after, before))
         if (goal := self.after.goal).stops_at_threshold:
             found["past"] = past_threshold(goal, goal.score(after, after))
             found["past before"] = past_threshold(goal, before.score)
@@ -107,6 +109,9 @@ class Costs:
                 plan.max_latent_drift,
             )
             costs["latent_drift"] = Cost(drift, 0, most, 0.9 * most, most)
+            most = plan.max_latent_change
+            for name, change in _changes(found["moments"], found["moments before"]).items():
+                costs[name] = Cost(change, 0, most, 0.5 * most, 4 * most)
         if "past" in found:
             costs |= self._nearness(found) if smooth else self._verdicts(found)
         return costs
@@ -139,9 +144,16 @@ class Costs:
         goal = self.after.goal
         tokens = goal if isinstance(goal, Tokens) else self._fitted(Tokens())
 
+        known: dict[tuple[int, ...], Clean] = {}
+
         def compare(indices: list[int]) -> Figures:
             inputs, sides = self.samples.take(indices).to(device), (self.before, self.after)
-            found = self.compared(*(side.clean(inputs, indices, indices, wanted) for side in sides))
+            before = known.get(key := tuple(indices)) or self.before.clean(
+                inputs, indices, indices, wanted
+            )
+            if len(rows) * self.samples.values_each <= _MOST_KEPT_VALUES:
+                known[key] = before
+            found = self.compared(before, self.after.clean(inputs, indices, indices, wanted))
             if tokens is None:
                 return found
             old, new = (
@@ -209,6 +221,23 @@ def flattened(tensors: Sequence[Tensor]) -> Tensor:
 
 def squares(first: Tensor, second: Tensor) -> Tensor:
     return row_sum((first.float() - second.float()).square()) + 1e-12
+
+
+def _moments(clean: Clean) -> Tensor:
+    """Return inputs × 2 × channels: the mean of each latent channel, and that of its square."""
+    channels = [z.float().reshape(*z.shape[:2], -1) for z in map(torch.atleast_2d, clean.latents)]
+    return torch.cat([torch.stack([z.mean(2), z.square().mean(2)], 1) for z in channels], 2)
+
+
+def _changes(moments: Tensor, before: Tensor) -> dict[str, Tensor]:
+    """Return how far the channels' means moved, and their spread changed, over that spread."""
+    (mean, square), (old_mean, old_square) = moments.mean(0), before.mean(0)
+    spread, old = (
+        (each - centre.square()).sum().clamp(min=1e-12).sqrt()
+        for centre, each in ((mean, square), (old_mean, old_square))
+    )
+    shift = ((mean - old_mean).square().sum() + 1e-24).sqrt()
+    return {"latent_shift": shift / old, "latent_spread": (spread / old - 1).abs()}
 
 
 def _psnr_drop(after: Tensor, before: Tensor) -> tuple[Tensor, float]:

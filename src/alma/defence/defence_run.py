@@ -42,7 +42,7 @@ def defend_in_memory(
     if plan.method == "paper" and given is None:
         given = _universal_perturbation(job, fitting, silent)
     defended = fitting.fit(given, progress=part_of(progress, 0, 0.97))
-    headline = estimate(job, defended, fitting.held_out)
+    headline = estimate(job, fitting, defended)
     progress(1)
     return defended, headline
 

@@ -34,6 +34,10 @@ class CleanCost:
     rate_rise: float | None = None
     latent_drift: float | None = None
     """‖φ′(x) − φ(x)‖₂ / ‖φ(x)‖₂, over all inputs together."""
+    latent_shift: float | None = None
+    """How far the mean of their channels moved, over their spread."""
+    latent_spread: float | None = None
+    """The share by which that spread changed, either way."""
     tokens_changed: float | None = None
     new_alarms: float | None = None
     """The share of a detector's quiet inputs that now raise an alarm."""
@@ -102,6 +106,8 @@ class DefenceSummary:
     cost: CleanCost | None = None
     train: str = "encoder"
     """What tuning changed."""
+    served: Row | None = None
+    """Like `fresh`, where the model is served at a larger size than it was trained at."""
     sensors: tuple[Column, ...] = ()
     """The table's columns, where the inputs are incidents."""
 
@@ -127,4 +133,5 @@ class DefenceSummary:
         # 3 % is what a stronger attack may add to any of our figures.
         lower = self.fresh.ratio.high < 1 and self.fresh.ratio.value < 0.97
         nearer = self.error_to_original.after < self.error_to_original.before
+        lower = lower and (self.served is None or self.served.ratio.value < 0.97)
         return lower and (nearer or not self.origin.goal.is_damage)

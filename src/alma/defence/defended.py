@@ -89,7 +89,8 @@ class Defended(Autoencoder):
         # The base may have been trained further, before it was defended or since.
         changed = self.plan.tunes or now["weights"] != (own.about.loaded or first["weights"])
         description = {"plan": self.plan, "places": self.places, "cost": self.cost}
-        return description | {"base": now | {"source": first["source"]}, "has_weights": changed}
+        kept = {name: first[name] for name in ("source", "picture_shape")}
+        return description | {"base": now | kept, "has_weights": changed}
 
     def write(self, store: RunStore) -> None:
         description, started = self._description(), self._own[0].about.working_folder

@@ -22,6 +22,7 @@ from alma.defence.identity import identify
 from alma.defence.parts import weights_of
 from alma.defence.plan import Plan
 from alma.defence.purification import Purified
+from alma.defence.serving import cached, pictures_of
 from alma.defence.training import Trainer, batch_size
 from alma.defence.training_loss import TrainingLoss
 from alma.errors import AlmaError
@@ -35,7 +36,8 @@ from alma.search.workers import Workers
 
 _BLOCKS = 40
 _FEWEST = 4
-_MOST_CACHED_VALUES = 2**26
+_FEWEST_SERVED, _SERVED_VALUES = 8, 2**20
+"""The served pictures on which a limit is checked: so many, or more if they are small."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,10 @@ class DefenceMaker:
         """The job's inputs to report on."""
         return self.split.report
 
+    def served(self, rows: Sequence[int]) -> list[int]:
+        """Return the served pictures of some held-out crops."""
+        return pictures_of(self.samples, rows, self.split.training)
+
     def of_length(self, steps: int | None) -> "DefenceMaker":
         """Return a copy with other training steps, which keeps the split that `check` settled."""
         other = copy.copy(self)
@@ -162,6 +168,8 @@ class DefenceMaker:
         """Return the defended model. `state_file` lets a killed call carry on."""
         base, plan, samples = self.base, self.plan, self.samples
         identity = identify(base, samples.shape, samples.are_pictures)
+        if samples.served:  # the size at which the loaded defence reads files
+            identity["picture_shape"] = list(samples.served.shape)
         with self.posed(base) as before:
             sample, filters = self._sample(before.tracer), plan.method in ("fresh", "paper")
             places = choose_places(before.tracer, sample, plan.places) if filters else []
@@ -170,10 +178,11 @@ class DefenceMaker:
         purified = defended.module if isinstance(defended.module, Purified) else None
         scale = _calibrated(purified, plan, sample) if purified else None
         with self.posed(base) as before, self.posed(defended.audited) as after:
-            costs = self._costs(before, after, _cached(samples))
+            costs = self._costs(before, after, cached(samples))
             if scale is None:
                 scale = self._train(defended, costs, given, state_file, part_of(progress, 0, 0.97))
             rows = (self._few(part, before) for part in (self.split.calibration, self.split.report))
+            costs = self._costs(before, after, samples.served) if samples.served else costs
             defended.cost = weakened(costs.held_on(*rows), scale)
         # Leaving `posed` has restored the old weights, so apply the trained ones again.
         scale(defended.cost.strength)
@@ -182,12 +191,13 @@ class DefenceMaker:
 
     def cost_of(self, defended: Defended) -> tuple[CleanCost, tuple[float, ...]]:
         """Return the costs that a report shows, and the PSNR without the defence and with it."""
+        served = self.samples.served or self.samples
         with self.posed(self.base) as before, self.posed(defended.audited) as after:
-            costs = self._costs(before, after, self.samples)
+            costs = self._costs(before, after, served)
             found = costs.on(self._few(self.split.report, before))()
         values: Any = {name: float(cost.value) for name, cost in costs.of(found).items()}
         kept = ~found["alarm before"] if "past" in found else slice(None)
-        each = self.base.reconstructed(self.samples.take([0])).numel()
+        each = self.base.reconstructed(served.take([0])).numel()
         errors = (float(found[name][kept].mean()) / each for name in ("error before", "error"))
         return replace(defended.cost or CleanCost(), **values), tuple(map(similarity.psnr, errors))
 
@@ -195,6 +205,9 @@ class DefenceMaker:
         return Costs(before, after, samples, self.plan)
 
     def _few(self, rows: Sequence[int], problem: Problem) -> list[int]:
+        if served := self.samples.served:
+            count = max(_FEWEST_SERVED, _SERVED_VALUES // served.values_each)
+            return some_of(self.served(rows), count)
         # A decoder that is only for scoring is slow.
         return some_of(rows, 32 if problem.tracer.encoder_only else 32 * batch_size(self.samples))
 
@@ -210,7 +223,7 @@ class DefenceMaker:
         else:
             weights = list(filtered.filters.parameters())
         first = [weight.detach().clone() for weight in weights]
-        count = batch_size(self.samples) * plan.length
+        count = (plan.train_batch or batch_size(self.samples)) * plan.length
         attacker = Attacker(costs.after, costs.samples, weights, None, count, plan.seed)
         objective = TrainingLoss(costs, attacker.picks_codes, self.workers)
         given, rows = given if plan.method == "paper" else None, self.split.training
@@ -252,11 +265,3 @@ def _calibrated(purified: Purified, plan: Plan, sample: Tensor) -> Callable[[flo
         purified.step_size.fill_(strength * full)
 
     return scale
-
-
-def _cached(samples: Samples) -> Samples:
-    """Keep data that is small enough in memory, since training reads each row many times."""
-    if len(samples) * samples.values_each > _MOST_CACHED_VALUES:
-        return samples
-    rows = torch.cat(list(samples.chunks()))
-    return replace(samples, read=lambda indices: rows[list(indices)])

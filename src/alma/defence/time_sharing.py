@@ -8,6 +8,7 @@ from alma.auditing.job import Job
 from alma.auditing.timing import measured_plan
 from alma.defence.before_after import reported
 from alma.defence.making import DefenceMaker
+from alma.defence.training import batch_size
 from alma.search.attack import SCORING, Attack
 from alma.search.time_plan import TimePlan
 from alma.search.workers import Workers
@@ -18,6 +19,9 @@ _TRAINING, _WITHOUT_REPORT = 0.5, 0.85
 training adds about a tenth."""
 _REPORTS = 5
 """How many reports are written: the defence's own, and those of four audits."""
+_SERVED_STEPS, _PASSES = (40, 180), 8
+"""About the steps on served pictures, without a report and with one, and those that a training
+step takes for each of its inputs."""
 _SLOWER = 1.2
 """About how many times longer a model with filters takes than its base."""
 
@@ -26,6 +30,9 @@ def plan_in_time(job: Job, fitting: DefenceMaker, with_report: bool) -> TimePlan
     """Time a short training and a step of an attack, and plan both from that."""
     each, once = _training_seconds(fitting)
     left = job.seconds_left - once - with_report * _REPORTS * REPORTING
+    if served := job.samples.served:  # which are checked at several strengths, and attacked
+        passes = _SERVED_STEPS[with_report] * served.values_each / job.samples.values_each
+        left -= min(each * passes / (_PASSES * batch_size(job.samples)), left / 2)
     training = left * (_TRAINING if with_report else _WITHOUT_REPORT) if each else 0
     steps = max(int(training / each), 1) if each else fitting.plan.length
     if not with_report:

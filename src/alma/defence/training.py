@@ -12,8 +12,10 @@ from torch import Tensor
 from alma.data import Samples
 from alma.defence.attacker import Attacker, seeds_for
 from alma.defence.plan import Plan
+from alma.defence.serving import pictures_of, random_crop
 from alma.defence.training_loss import TrainingLoss
 from alma.errors import AlmaError
+from alma.problem.goals.goal import Clean
 from alma.progress import Progress
 from alma.rows import derive_seed, generator_for
 from alma.search.workers import Workers
@@ -24,6 +26,8 @@ _TUNING_RATE = 1e-2
 """The learning rate for tuning, as a share of each tensor's RMS weight, since layers differ widely
 in scale."""
 _SECONDS_BETWEEN_SAVES = 5
+_WIDE_SIDE = 128
+"""Of the one larger crop in each step, whose clean cost is about that of a served picture."""
 
 
 def batch_size(samples: Samples) -> int:
@@ -51,9 +55,9 @@ class Trainer:
             for weight in self.attacker.weights
         ]
         """The weights in full precision, in which no small step is rounded away."""
-        self._rates = (
-            _rates(self.trained) if self.plan.tunes else [_FILTER_RATE] * len(self.trained)
-        )
+        rate = self.plan.learning_rate or (_TUNING_RATE if self.plan.tunes else _FILTER_RATE)
+        sizes = _typical_sizes(self.trained) if self.plan.tunes else [1.0] * len(self.trained)
+        self._rates = [rate * size for size in sizes]
         groups = [{"params": [weight]} for weight in self.trained]
         self._optimizer, self._step = torch.optim.Adam(groups, betas=(0.9, 0.99)), 0
 
@@ -91,7 +95,7 @@ class Trainer:
     def _gradients(self) -> list[Tensor | None]:
         attacker, costs = self.attacker, self.objective.costs
         seed = derive_seed(self.plan.seed, self._step, self.workers.rank)
-        draws, size = generator_for(seed, "rows"), batch_size(self.samples)
+        draws, size = generator_for(seed, "rows"), self.plan.train_batch or batch_size(self.samples)
         rows = [self.rows[i] for i in torch.randint(len(self.rows), (size,), generator=draws)]
         clean = self.samples.take(rows).to(attacker.problem.tracer.device)
         if self.given is None:
@@ -106,7 +110,22 @@ class Trainer:
             if softness:
                 start = attacker.clean_pass(clean, rows, seed, wanted, width, softness)
             end = attacker.attacked_pass(attacked, start, wanted, width, softness)
-            return attacker.gradients(self.objective(before, exact, start, end))
+            pairs = [(before, exact), *self._on_a_wide_crop(rows[0], seed, width)]
+            return attacker.gradients(self.objective(pairs, start, end))
+
+    def _on_a_wide_crop(self, row: int, seed: int, width: float) -> list[tuple[Clean, Clean]]:
+        """Small crops are mostly border, and give a normalisation other statistics."""
+        served, costs = self.samples.served, self.objective.costs
+        if served is None or self.objective.imitates:
+            return []
+        sides = [min(side, _WIDE_SIDE) for side in served.shape[1:]]
+        if min(sides) <= min(self.samples.shape[1:]):
+            return []
+        picture = random_crop(served.take(pictures_of(self.samples, [row])), sides, seed, "wide")
+        picture = picture.to(self.attacker.problem.tracer.device)
+        with torch.no_grad():
+            before = costs.before.clean(picture, [row], seeds_for(seed, 1), costs.wanted)
+        return [(before, self.attacker.clean_pass(picture, [row], seed, costs.wanted, width))]
 
     def _save(self, path: Path) -> None:
         counters = torch.tensor([self._step, *self.objective.log_prices], dtype=torch.float64)
@@ -130,7 +149,7 @@ class Trainer:
                 self._optimizer.state[weight][name] = moment
 
 
-def _rates(weights: Sequence[Tensor]) -> list[float]:
+def _typical_sizes(weights: Sequence[Tensor]) -> list[float]:
     sizes = torch.stack([weight.square().mean().sqrt().cpu().nan_to_num() for weight in weights])
     # The floor lets a bias that starts at zero move.
-    return (_TUNING_RATE * sizes.clamp(min=float(sizes.median()) / 10)).tolist()
+    return sizes.clamp(min=float(sizes.median()) / 10).tolist()

@@ -4,6 +4,7 @@ A price rises while its cost is above target and falls otherwise, like a Lagrang
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,24 +23,28 @@ model with a codebook. The look-up's surrogate gradient is too rough by itself."
 class TrainingLoss:
     def __init__(self, costs: Costs, picks_codes: bool, workers: Workers) -> None:
         self.costs, self._goal, self._workers = costs, costs.after.goal, workers
-        self._imitates = costs.plan.method == "paper" or not costs.wanted.output
+        self.imitates = costs.plan.method == "paper" or not costs.wanted.output
         self._steadies_latents = picks_codes and costs.holds_latents
         self.log_prices: list[float] = []
         """For each cost, the log of the price of one unit, in shares of the attacker's gain."""
 
-    def __call__(self, before: Clean, exact: Clean, clean: Clean, attacked: Trace) -> Tensor:
+    def __call__(
+        self, pairs: Sequence[tuple[Clean, Clean]], clean: Clean, attacked: Trace
+    ) -> Tensor:
         """Return the loss for one batch.
 
-        `before` and `exact` are the clean passes without the defence and with it. `clean` is
-        `exact` with the same smoothing of discrete steps as `attacked`.
+        `pairs` are clean passes without the defence and with it: of the batch, and perhaps of a
+        larger crop. `clean` is the batch's with the same smoothing of discrete steps as `attacked`.
         """
-        if self._imitates:
+        before = pairs[0][0]
+        if self.imitates:
             # Both passes should give what the undefended model makes of the clean input.
             wanted = flattened(before.ends)
             return torch.stack(
                 [squares(flattened(t.ends), wanted) for t in (attacked, clean)]
             ).mean()
-        costs = list(self.costs.of(self.costs.compared(before, exact), smooth=True).values())
+        found = (self.costs.of(self.costs.compared(*pair), smooth=True) for pair in pairs)
+        costs = [cost for each in found for cost in each.values()]
         excesses = torch.stack([(cost.value - cost.aim) / cost.unit for cost in costs])
         prices = self._adapted_prices(excesses.detach())
         return self._gain(before, clean, attacked) + excesses @ excesses.new_tensor(prices)

@@ -11,8 +11,11 @@ from alma.problem.goals.alarm_rules import rule_named
 from alma.problem.goals.alarms import ERRORS, Alarm, FalseAlarm, Hide
 from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.damage import Damage
+from alma.problem.goals.downstream import Downstream
 from alma.problem.goals.function import Function
 from alma.problem.goals.goal import Goal, checked_threshold
+from alma.problem.goals.latent import Latent
+from alma.problem.goals.perceptual import Perceptual
 from alma.problem.goals.quality import Quality
 from alma.problem.goals.rate import Rate
 from alma.problem.goals.target import Target
@@ -20,13 +23,25 @@ from alma.problem.goals.tokens import Tokens
 
 _FORMS = (
     "damage, hide:THRESHOLD, false-alarm:THRESHOLD, quality, rate, tokens, tokens:MODULE, "
+    "latent, perceptual, perceptual:MODEL, downstream:MODEL, embedding:MODEL, "
     "target:FILE, target-latent:FILE or file.py:function"
 )
-_PLAIN = {"damage": Damage, "quality": Quality, "rate": Rate, "tokens": Tokens}
+_PLAIN: dict[str, type[Goal]] = {
+    "damage": Damage,
+    "quality": Quality,
+    "rate": Rate,
+    "tokens": Tokens,
+    "latent": Latent,
+    "perceptual": Perceptual,
+    "lpips": Perceptual,
+}
 _WITH_VALUE: dict[str, Callable[[Any], Goal]] = {
     "hide": Hide,
     "false-alarm": FalseAlarm,
     "tokens": Tokens,
+    "perceptual": Perceptual,
+    "downstream": Downstream,
+    "embedding": lambda model: Downstream(model, embedding=True),
     "target": Target,
     "target-latent": lambda picture: Target(picture, at="latent"),
 }
@@ -41,6 +56,7 @@ class Question:
         Any, "Normal data: for a threshold such as hide:q0.99, or to defend incidents."
     ] = None
     alarm: Annotated[Any, "What raises an alarm: 3/5 scores in a row, or their mean:3."] = None
+    labels: Annotated[Any, "For downstream: a file with each input's right class."] = None
 
     def as_goal(self) -> Goal:
         goal, threshold = self.goal, checked_threshold(self.threshold)
@@ -50,6 +66,10 @@ class Question:
             raise AlmaError("Give a goal such as alma.goals.Damage(), or a function.")
         goal = goal if isinstance(goal, Goal) else Function(goal)
         goal = self._with_alarm(self._with_error(goal))
+        if self.labels is not None:
+            if not isinstance(goal, Downstream):
+                raise AlmaError("--labels belongs to the goal downstream. Omit it.")
+            goal = goal.with_labels(self.labels)
         if threshold in (None, goal.threshold):
             return goal
         if isinstance(goal, Alarm) and goal.quantile is not None:
@@ -92,7 +112,9 @@ class Question:
 
 def names_code(text: str) -> bool:
     """Whether reading this goal would import a file or a module."""
-    name = _parts(text)[0]
+    name, value = _parts(text)
+    if name in ("perceptual", "downstream", "embedding"):
+        return names_a_factory(value)
     return name not in _PLAIN and name not in _WITH_VALUE and names_a_factory(text)
 
 

@@ -37,7 +37,7 @@ class Problem:
     @property
     def stops(self) -> bool:
         """Whether an input that has crossed the threshold is finished."""
-        return self.goal.stops_at_threshold or self.threat.smallest
+        return self.goal.stops_at_threshold or self.goal.enough is not None or self.threat.smallest
 
     def gain(self, score: Tensor, clean_score: Tensor) -> Tensor:
         """Return how far the attacker got.
@@ -47,7 +47,8 @@ class Problem:
         goal = self.goal
         if not self.stops or goal.threshold is None:
             return goal.gain(score, clean_score)
-        past = torch.full_like(score, goal.threshold + goal.sign * _MARGIN * abs(goal.threshold))
+        enough = goal.enough or goal.threshold + goal.sign * _MARGIN * abs(goal.threshold)
+        past = torch.full_like(score, enough)
         share = goal.gain(score, clean_score) / goal.gain(past, clean_score).clamp(min=1e-30)
         return torch.where(goal.met(clean_score), WON, share.clamp(max=1) + goal.met(score))
 
@@ -124,6 +125,8 @@ class Problem:
             input_error=row_norm(self.tracer.model.reconstructed(attacked) - hit.output),
             error_to_original=row_norm(original - hit.output),
             clean_error=row_norm(original - clean.output),
+            answer=goal.answers(hit),
+            clean_answer=goal.answers(clean),
         )
         details = goal.details(hit, clean) if detailed else {}
         examples = Examples(inputs, attacked, clean.output, hit.output, details)

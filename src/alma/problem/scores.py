@@ -43,6 +43,12 @@ class Scores:
     """Between Y(x′) and Y(x). `ssim_to_original` compares Y(x′) with x, and `clean_ssim` Y(x)."""
     ssim_to_original: Tensor | None = None
     clean_ssim: Tensor | None = None
+    ms_ssim: Tensor | None = None
+    """Like `ssim_to_original`, and `clean_ms_ssim` like `clean_ssim`."""
+    clean_ms_ssim: Tensor | None = None
+    answer: Tensor | None = None
+    """The number of the class that a second model gives Y(x′), and in `clean_answer` Y(x)."""
+    clean_answer: Tensor | None = None
     png_damage: Tensor | None = None
     """The damage of the files that were written."""
     proved: Tensor | None = None

@@ -16,6 +16,7 @@ from alma.report import (
     incident_wording,
     layer_charts,
     proof_chart,
+    second_model_wording,
     threshold_charts,
     verdict,
 )
@@ -37,6 +38,7 @@ def audit_page(store: RunStore, summary: Summary) -> str:
         result=result,
         verdict=verdict,
         incident_wording=incident_wording,
+        second_model=second_model_wording.sentences(summary),
         step=next_step(summary),
         unit=summary.kind.noun,
         kind=summary.kind,

@@ -11,6 +11,8 @@ from alma.text import number, percent
 _SHARES = {
     "rate_rise": "change in bit rate",
     "latent_drift": "latents moved by",
+    "latent_shift": "their mean moved by",
+    "latent_spread": "their spread changed by",
     "tokens_changed": "tokens changed",
     "new_alarms": "quiet inputs that now raise an alarm",
     "lost_alarms": "change in the number of alarms",
@@ -22,6 +24,8 @@ _LIMITS = {
     "psnr_drop": "clean quality (--max-psnr-drop)",
     "rate_rise": "the bit rate (--max-rate-rise)",
     "latent_drift": "the latents (--max-latent-drift)",
+    "latent_shift": "the latents' mean (--max-latent-change)",
+    "latent_spread": "the latents' spread (--max-latent-change)",
 }
 
 
@@ -38,6 +42,8 @@ def verdict(summary: DefenceSummary) -> str:
     shares = {"before": percent(headline.before), "after": percent(headline.after)}
     phrase = goal.phrases.despite_defence
     effect = goal.say(phrase, eps=size, harm=harm(goal), less_or_more=share, **shares)
+    if (served := summary.served) and math.isfinite(change := served.ratio.value - 1):
+        effect += f" ({_percent(abs(change))} {'less' if change < 0 else 'more'} as it is served)"
     if not summary.helps:
         flat = headline.removed > 0 and summary.error_to_original.ratio.value >= 1
         aside = ", but ends no nearer the original" if flat and goal.is_damage else ""

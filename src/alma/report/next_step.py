@@ -21,7 +21,7 @@ FOR_DEFEND = (
     *("sample_rate", "norm", "tolerance", "bounds", "increment", "max_changed", "column_axis"),
     *("through", "goal", "threshold", "crops", "device", "decimal", "error", "normal"),
     *("forecast", "stride", "group", "alarm"),
-    *("only", "category", "constraints"),
+    *("labels", "only", "category", "constraints"),
 )
 _STANDARD, _THOROUGH = 300, 1200
 """From so many steps on, a search is as long as these efforts."""

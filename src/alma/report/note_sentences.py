@@ -49,6 +49,10 @@ SENTENCES: dict[Caution | Conversion, str] = {
         "{count} random squares, each {smallest:.0%} to 100% of the shorter side, were cut from "
         "{pictures} pictures and resized to {width}×{height}"
     ),
+    Conversion.SERVED_CROPS: (
+        "The model is taken to be served at {served} (--serving-size). It was trained on {count} "
+        "crops of {width}×{height} from pictures of that size"
+    ),
     Conversion.GREY_COPIED: "Grey was copied to 3 channels",
     Conversion.OVER_WHITE: "Transparent pictures were laid over white",
     Conversion.MONO_COPIED: "Mono was copied to {channels} channels in",

@@ -168,7 +168,12 @@ def _of_a_mean(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
         yield Figure(noise, f"{goal.label} under random noise of the same size")
     if result.mean_ssim_to_original is not None:
         clean = number(result.mean_clean_ssim)
-        yield Figure(number(result.mean_ssim_to_original), f"SSIM under attack, from {clean}")
+        said = f"SSIM under attack, from {clean}"
+        if result.mean_ms_ssim is not None and math.isfinite(result.mean_ms_ssim):
+            said += (
+                f"; MS-SSIM {number(result.mean_ms_ssim)}, from {number(result.mean_clean_ms_ssim)}"
+            )
+        yield Figure(number(result.mean_ssim_to_original), said)
 
 
 def _of_a_count(summary: Summary, result: BudgetResult) -> Iterator[Figure]:
@@ -197,6 +202,10 @@ def _worst_case(summary: Summary) -> Figure:
     if goal.is_damage and worst.psnr is not None and summary.headline.succeeded is None:
         fall = f"{number(worst.clean_psnr)} → {number(worst.psnr)} dB"
         return Figure(fall, "worst case: the output that moved most")
+    if worst.answer:
+        return Figure(
+            worst.answer.partition(",")[0], f"in the worst case, for {worst.clean_answer}"
+        )
     if goal.is_damage or goal.is_share:
         return Figure(score(summary, worst.score), f"{goal.label} in the worst case")
     move = f"{number(worst.clean_score)} → {number(worst.score)}"
@@ -223,6 +232,8 @@ def of_case(summary: Summary, case: Case) -> str:
     said = f"{goal.quantity} {score(summary, case.score)}"
     if not (goal.is_damage or goal.is_share):
         said = f"{goal.quantity} {number(case.clean_score)} → {score(summary, case.score)}"
+    if case.answer:
+        said = f"{case.clean_answer} → {case.answer}"
     if case.real_score is not None:
         said += f" · real stream {number(case.real_clean_score)} → {number(case.real_score)}"
     if case.psnr is not None and not goal.is_quality:
@@ -262,5 +273,6 @@ def _row(summary: Summary, result: BudgetResult) -> dict[str, str]:
         row["under noise"] = score(summary, result.mean_noise_score, False)
         row["output, dB"] = number(None if goal.is_quality else result.attacked_psnr)
         row["SSIM"] = number(result.mean_ssim_to_original)
+        row["MS-SSIM"] = number(result.mean_ms_ssim)
         row["amplification"] = number(result.mean_amplification)
     return row

@@ -133,7 +133,7 @@ def _losses(
                 "and for a DiffAE add --option gradient=true."
             )
         return [direct]
-    if tracer.encoder_only:
+    if tracer.encoder_only and goal.wanted.output:
         # Each is only a proxy for the goal, and which is best differs from model to model.
         names = ("alma", "latent", "alma", "alma", "latent")
         proxies = zip(names, (chosen, "cosine", "wasserstein", "cosine", chosen), strict=True)

@@ -13,7 +13,14 @@ EXAMPLES_FILE = "examples.safetensors"
 DEFENCE_FILE = "defence.json"
 FILTERS_FILE = "filters.safetensors"
 WEIGHTS_FILE = "weights.safetensors"
-DEFENCE_AUDITS = ("before", "after", "before-universal", "after-universal")
+DEFENCE_AUDITS = (
+    "before",
+    "after",
+    "before-universal",
+    "after-universal",
+    "before-served",
+    "after-served",
+)
 
 _DIGIT = "[0-9]"
 

@@ -13,7 +13,7 @@ from alma.data.data_options import OWN, DataOptions
 from alma.data.folders import name_in
 from alma.data.image.decoded import Decoded
 from alma.data.image.pixels import read_picture
-from alma.data.samples import Samples, check_size, fit, fitting_note, to_channels
+from alma.data.samples import Samples, check_size, fit, fitting_note, median_side, to_channels
 from alma.errors import AlmaError
 from alma.notes import Conversion, Note, NotesByName
 from alma.progress import Progress
@@ -98,6 +98,7 @@ def as_samples(
 
     notes = () if own or set(sizes) == {size} else (fitting_note(size, sizes),)
     samples = Samples(len(sizes), (channels, *size), read, reading.bounded, name, notes)
+    samples = replace(samples, shorter_side=median_side(sizes))
     return replace(samples, own_size=own, sizes=sizes if own and other else (), decoded=True)
 
 

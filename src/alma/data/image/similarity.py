@@ -1,7 +1,8 @@
-"""Picture quality: PSNR and SSIM."""
+"""Picture quality: PSNR, SSIM and MS-SSIM."""
 
 import math
 
+import pytorch_msssim
 import torch
 from torch import Tensor
 
@@ -22,3 +23,10 @@ def ssim(first: Tensor, second: Tensor) -> Tensor | None:
     pairs = zip(first.cpu().numpy(), second.cpu().numpy(), strict=True)
     values = [structural_similarity(a, b, data_range=1, channel_axis=0) for a, b in pairs]
     return torch.tensor(values)
+
+
+def ms_ssim(first: Tensor, second: Tensor) -> Tensor | None:
+    """Return the MS-SSIM of each pair, or None where they are too small for its five scales."""
+    if min(first.shape[2:]) <= 160:
+        return None
+    return pytorch_msssim.ms_ssim(first.float(), second.float(), 1, size_average=False).cpu()

@@ -30,7 +30,7 @@ def build(
     failures: list[Exception] = []
     for variant in variants:
         try:
-            with _quiet(library, keep_bars=not repository.is_folder):
+            with quiet(library, keep_bars=not repository.is_folder):
                 model, report = _read(exported(library, kind), repository, variant, options)
         except Exception as error:
             raise_if_out_of_memory(error)
@@ -69,7 +69,7 @@ def exported(library: str, attribute: str) -> Any:
 
 
 @contextmanager
-def _quiet(library: str, keep_bars: bool) -> Iterator[None]:
+def quiet(library: str, keep_bars: bool) -> Iterator[None]:
     """Silence the library's log. A download keeps its progress bar, on standard error."""
     with ExitStack() as undo:
         undo.enter_context(redirect_stdout(sys.stderr))

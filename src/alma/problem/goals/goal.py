@@ -1,18 +1,20 @@
 """What every goal offers to a search, the checks and a report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from alma.data import Samples
 from alma.errors import AlmaError
 from alma.model import Trace, Tracer, Wanted
 from alma.model.nested import map_tensors, tensors_in
+from alma.model.restore import borrowed
 from alma.problem.goals.words import Phrases
 from alma.problem.threats.eps import parse_number
 
@@ -57,6 +59,10 @@ class Goal:
     """Whether moving any layer tends to help, so that the paper's objectives are worth a try."""
     stops_at_threshold = False
     """Whether only the threshold matters, so that an input which has crossed it is finished."""
+    enough: float | None = None
+    """A score past the threshold at which a search may stop, where that is not all that counts."""
+    is_set_against_no_model = False
+    """Whether an audit also attacks the goal with no autoencoder in front."""
     is_damage = False
     """Whether the score is how far the output moves."""
     is_quality = False
@@ -76,6 +82,32 @@ class Goal:
 
     def __init__(self, threshold: float | None = None) -> None:
         self.threshold = checked_threshold(threshold)
+
+    @property
+    def modules(self) -> Sequence[nn.Module]:
+        """The models that it runs. They are frozen and restored as the autoencoder is."""
+        return ()
+
+    @property
+    def is_for_each_input(self) -> bool:
+        """Whether it holds something for each of the inputs, such as a label."""
+        return False
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """The names of its `answers`."""
+        return ()
+
+    def answers(self, trace: Trace) -> Tensor | None:
+        """Return the number of each input's class, for a goal that classifies."""
+        return None
+
+    @contextmanager
+    def frozen(self, device: torch.device) -> Iterator[None]:
+        with ExitStack() as held:
+            for module in self.modules:
+                held.enter_context(borrowed(module, device, copy_weights=False))
+            yield
 
     def fitted(self, tracer: Tracer, samples: Samples) -> "Goal":
         """Return this goal ready for a model and its data, or say why it does not fit them."""

@@ -58,6 +58,10 @@ class Target(Goal):
         goal.tried(tracer, samples)
         return goal
 
+    @property
+    def is_for_each_input(self) -> bool:
+        return len(self._targets) > 1
+
     def only(self, indices: Sequence[int]) -> Goal:
         goal = copy.copy(self)
         goal._targets = self._targets.subset(indices) if len(self._targets) > 1 else self._targets

@@ -66,7 +66,7 @@ class QuerySearch(Searcher):
         if source := problem.tracer.transfer_from:
             # Past the threshold too, since the model itself may need more than its likeness does.
             goal, threat = copy.copy(problem.goal), replace(problem.threat, smallest=False)
-            goal.stops_at_threshold = False
+            goal.stops_at_threshold, goal.enough = False, None
             own = replace(settings, queries=None)
             self._transfer = Search(
                 replace(problem, tracer=source, goal=goal, threat=threat), own, samples, count
