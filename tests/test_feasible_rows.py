@@ -260,3 +260,17 @@ def test_a_defence_keeps_the_rules_too(tmp_path):
     assert (after[MEMBERS["port"]].sum(axis=1) == 1).all()
     assert (after[MEMBERS["port"]] != table[MEMBERS["port"]]).any(axis=None)
     assert (after["a"] + after["b"] <= (table["a"] + table["b"]).clip(lower=1) + 1e-12).all()
+
+
+@pytest.mark.slow
+def test_the_least_eps_is_0_where_swaps_alone_will_do():
+    model, table, columns = network(5), records(5, 24), described()
+    least = np.array(
+        [min(errors(model, columns, np.stack([*every_row(r, 0)]))) for r in table.values]
+    )
+    threshold = float(np.median(least))
+    found = alma.attack(
+        model, table, 3, columns=columns, goal=Hide(threshold), smallest=True, steps=40
+    )
+    by_swaps = (least < threshold) & ~found.already.numpy()
+    assert by_swaps.sum() > 4 and ((found.radius == 0).numpy() == by_swaps).all()

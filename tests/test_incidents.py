@@ -17,6 +17,7 @@ import alma
 from alma import demo
 from alma.api.jobs import job_for
 from alma.defence.defence_run import _fitting
+from alma.defence.incidents.shared_spans import with_alarms_of
 from alma.defence.plan import Plan
 from alma.goals import FalseAlarm, Hide
 from tests.pipelines import Pipeline
@@ -273,10 +274,8 @@ def test_gates_baselines_replays_and_resuming(cli, tmp_path, group):
     assert code == 0 and table_of(first) == whole and "At risk" in output
     assert cli("audit", *asked, "--alarm", "2/5", "--out", first)[0] == 2
 
-    # At a lower threshold, the model's own alarms would make other incidents.
     lower = ("--goal", f"hide:{0.9 * demo.SLIDING_THRESHOLD}", "--baseline", first)
     assert cli("audit", *asked, *lower, "--fail-worse", 0.01, "--out", tmp_path / "new")[0] == 0
-    assert [row["name"] for row in table_of(tmp_path / "new")] == [row["name"] for row in whole]
     code, output, _ = cli("replay", first, DEMO[0], "--out", tmp_path / "again", "--json")
     again, own = (s["results"][0]["incidents"] for s in (json.loads(output), summary_of(first)))
     assert again == [pytest.approx(incident) for incident in own]
@@ -338,3 +337,73 @@ def test_a_defence_of_incidents_says_what_it_lacks(options, message):
     asked = {"goal": Hide(0.1), "group": "event", **SLIDING, **options}
     with pytest.raises(alma.AlmaError, match=message):
         alma.defend(mixing(4, 0), growing([0.1, 0.2, 0.3]), 0.5, **asked)
+
+
+def smoothing(width):
+    """Its error is a running mean, so a wider one raises longer runs of alarms."""
+
+    def forward(_, windows):
+        return windows - windows[:, -width:].mean(1, keepdim=True)
+
+    return Wrapped(nn.Identity(), forward)
+
+
+def steps_in_a_log(folder):
+    log = pd.DataFrame(0.0, index=range(200), columns=NAMES)
+    log.loc[(log.index % 50 // 10) == 2, "a"] = 1
+    log.to_csv(folder / "log.csv", index=False)
+    (folder / "models.py").write_text(
+        "from tests.test_incidents import smoothing, halving\n"
+        "def old():\n    return smoothing(1)\n"
+        "def new():\n    return smoothing(8)\n"
+    )
+    return folder / "log.csv", "--window", 8, "--stride", 1, "--layout", "ntc", "--steps", 40
+
+
+@pytest.mark.slow
+def test_a_baseline_with_other_incidents_does_not_weaken_the_attack(cli, tmp_path):
+    data, models = steps_in_a_log(tmp_path), tmp_path / "models.py"
+    asked = (*data, "--eps", 0.9, "--json")
+
+    def audit(model, threshold, out, *more):
+        words = f"{models}:{model}", *asked, "--goal", f"hide:{threshold}", "--out", tmp_path / out
+        code, output, _ = cli("audit", *words, *more)
+        return code, json.loads(output)
+
+    audit("old", 0.2, "old")
+    against = "--baseline", tmp_path / "old"
+    code, summary = audit("new", 0.01, "new", *against, "--fail-above", 0.05)
+    assert code == 3 and summary["results"][0]["succeeded"] == 4
+    assert [(c["before"], c["now"]) for c in summary["baseline"]["changes"]] == [(4, 4), (4, 4)]
+
+    code, summary = audit("new", 9, "blind", *against, "--fail-worse", 0.05)
+    assert code and (4, 0) in [(c["before"], c["now"]) for c in summary["baseline"]["changes"]]
+    replay = "replay", tmp_path / "old", f"{models}:new", "--threshold", 9
+    assert cli(*replay, "--out", tmp_path / "replay")[0] == 0
+
+
+def test_a_defence_gains_nothing_by_longer_alarms(tmp_path):
+    asked = {"goal": Hide(0.05), "window": 8, "stride": 1, "layout": "ntc"}
+    job = job_for(smoothing(1), steps_in_a_log(tmp_path)[0], 0.9, asked)
+    longer = job_for(smoothing(8), tmp_path / "log.csv", 0.9, asked)
+    spans = np.stack([job.samples.incidents.own, longer.samples.incidents.own])
+    widened = with_alarms_of(longer.model, job).samples.incidents.own
+    assert (spans[0] != spans[1]).any()
+    assert widened.tolist() == np.stack([spans.min((0, 2)), spans.max((0, 2))], 1).tolist()
+
+
+def test_a_rule_of_the_users_leaves_short_groups_out():
+    log = log_with_faults(3).assign(event=["x"] * 84 + ["y"] * 6)
+    asked = {"group": "event", "alarm": lambda scores: scores.unfold(0, 5, 1).mean(1), **SLIDING}
+    found = alma.attack(halving(), log, 0.5, goal=Hide(0.15), steps=5, **asked)
+    assert found.names == ("event x",) and "left out: y" in " ".join(found.data_notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [60, 500, 2000])
+def test_queries_for_a_long_incident_stay_in_their_budget(queries):
+    asked = {"goal": Hide(0.1), "group": "event", **SLIDING}
+    closed = alma.Autoencoder(lambda windows: windows / 2, value_range=None)
+    found = alma.attack(closed, growing([0.01], 300), 0.7, queries=queries, **asked)
+    assert found.queries <= queries
+    assert found.delay.item() >= 60 or queries == 60  # of the 70 rows that eps is worth

@@ -18,7 +18,6 @@ from alma.errors import AlmaError, tolerating
 from alma.loading.feasible_rows import with_exact_rows
 from alma.loading.fit_data import samples_for
 from alma.loading.fit_model import fitted, require_arguments
-from alma.loading.incidents import incidents_of
 from alma.loading.models import wrap
 from alma.loading.named_goals import Question, without_its_partner
 from alma.loading.second_models import second_model
@@ -37,6 +36,7 @@ from alma.problem.threats.threat import NOT_UNIVERSAL, Threat
 from alma.progress import Progress, silent
 from alma.proofs.proof_options import Proving
 from alma.report.speaker import Speaker
+from alma.search.incidents.finding import incidents_of
 from alma.search.settings import Settings
 
 DATA_KEYWORDS = (
@@ -76,6 +76,7 @@ def job_for(
     if read:
         reading.refuse("a run with a mask", "crops")
     require_arguments(wrapped)
+    is_compared = call.function == "replay" or options.get("baseline") is not None
     limit, has_incidents = reading.limit, _asks_for_incidents(wrapped, goal, data, reading)
     if has_incidents:  # of which the limit counts
         reading = replace(reading, limit=None)
@@ -110,7 +111,7 @@ def job_for(
                 goal = goal if goal.quantile is None else at_quantile(goal, tracer, normal)
                 job, read = replace(job, normal=normal), [*read, *normal.files]
             if isinstance(goal, Alarm) and has_incidents:
-                samples = incidents_of(samples, goal, threats[0], tracer)
+                samples = incidents_of(samples, goal, threats[0], tracer, is_compared)
                 goal = goal.for_incidents()
                 samples = (
                     samples.subset(range(limit)) if limit and limit < len(samples) else samples

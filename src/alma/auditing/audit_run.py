@@ -201,7 +201,9 @@ class _Run:
                 part = part_of(progress, begun, searching / self._work)
                 attack_remaining(job, attack, shards, smaller, self._prover, self._clock, part)
             if self._earlier and job.workers.leads:
-                adopt_worse(job, attack, shards, self._earlier.shards(attack.problem.threat.eps))
+                adopt_worse(
+                    job, attack, shards, self._earlier.changes(job, attack.problem.threat.eps)
+                )
             if job.workers.leads and not store.has(shards.result):
                 part = part_of(progress, begun + searching / self._work, concluding / self._work)
                 with ledger.reporting(part, concluding):

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from alma.auditing.intervals import paired_change
 from alma.auditing.job import DEFAULTS, PROVED_NETWORK, RULE, TRANSFER, Job
 from alma.auditing.listing import squared_errors
+from alma.auditing.other_incidents import episodes, moved_over
 from alma.auditing.rulings import Baseline, Change
 from alma.auditing.store import contents, files
 from alma.auditing.store.run_store import RunStore
@@ -24,6 +26,7 @@ from alma.errors import AlmaError
 from alma.problem.goals.built_in import BUILT_IN
 from alma.problem.goals.goal import Goal
 from alma.problem.scores import Scores
+from alma.search.attack import Deltas
 from alma.search.settings import EFFORTS, Settings
 from alma.search.time_plan import TimePlan
 from alma.serialising import to_plain
@@ -41,7 +44,8 @@ _MAY_DIFFER = {
     "time",
 }
 _OTHER_INPUTS = (
-    "its inputs differ. Give the same data, with the same --size, --limit, --crops and --columns"
+    "its inputs differ. Give the same data, with the same --size, --limit, --crops, --columns "
+    "and --forecast"
 )
 
 
@@ -90,6 +94,22 @@ class Finished:
                 f"{self.store.folder} is a replay, which says nothing of its model's worst case. "
                 "Give the folder of an audit."
             )
+
+    def other_spans(self, job: Job) -> np.ndarray | None:
+        """Return its incidents' spans of windows, if its model's alarms gave others than these."""
+        series = self.summary.series
+        if not (series and series.spans and job.samples.windows):
+            return None
+        spans = np.array(series.spans)[:, :2]
+        return None if np.array_equal(spans, job.samples.incidents.own) else spans
+
+    def changes(self, job: Job, eps: float) -> Deltas:
+        """Return a function that reads its changes of any of the job's inputs."""
+        shards, spans = self.shards(eps), self.other_spans(job)
+        if job.settings.universal:
+            return shards.perturbations
+        own = shards.finder()
+        return own if spans is None else moved_over(job.samples, spans, own)
 
     def number_of(self, eps: float) -> int | None:
         alike = (math.isclose(result.eps, eps, rel_tol=1e-6) for result in self.summary.results)
@@ -149,11 +169,17 @@ def opened_for(job: Job, folder: Path, out: Path | None) -> tuple[Finished, Job]
         raise AlmaError(f"{folder} is the baseline, and would be replaced. Choose another --out.")
     earlier = Finished.open(folder)
     earlier.require_a_search()
-    job = on_its_incidents(job, earlier)
     has_own_steps = job.settings.steps or job.settings.effort != Settings.effort
     if job.settings.time or (earlier.summary.plan and not has_own_steps):
         job = replace(job, plan=earlier.plan())
-    found = difference(earlier.identity, job.question() | _planned(job.plan))
+    question = on_its_incidents(job, earlier).question()
+    found = difference(earlier.identity, question | _planned(job.plan))
+    if not found and earlier.other_spans(job) is not None and job.plan:
+        if job.plan.is_sample:
+            found = "it attacked a sample of other incidents. Give both more time, or --group"
+        job = replace(
+            job, plan=replace(job.plan, inputs=len(job.samples), available=len(job.samples))
+        )
     if not found and (absent := [eps for eps in job.budgets if earlier.number_of(eps) is None]):
         held = ",".join(f"{result.eps:.7g}" for result in earlier.summary.results)
         found = f"it has no result at eps {absent[0]:.7g}. Give --eps {held}"
@@ -184,7 +210,7 @@ def beside(job: Job, store: RunStore, earlier: Finished) -> Baseline:
     changes = list({(c.figure, c.eps): c for c in changes}.values())  # the clean figure once
     changes.sort(key=lambda change: -1 if change.eps is None else change.eps)
     folder, model = str(earlier.store.folder), earlier.summary.origin.model
-    return Baseline(folder, model, tuple(changes), tuple(_notes(job, earlier.summary)))
+    return Baseline(folder, model, tuple(changes), tuple(_notes(job, earlier)))
 
 
 def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) -> Iterator[Change]:
@@ -198,6 +224,8 @@ def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) 
         open_to = [~words.met(s.clean_score) for words, s in sides]
         past = [words.met(s.score) for words, s in sides]
         won = [could & did for could, did in zip(open_to, past, strict=True)]
+        if (spans := earlier.other_spans(job)) is not None:
+            open_to, won = _by_episode(episodes(job.samples.incidents, spans), open_to, won)
         yield _change("count that crosses the threshold", "", eps, _counted(won), 1)
         if goal.stops_at_threshold:  # a detector's quality is its verdicts, not a small error
             yield _change(f"count of {earlier.summary.candidates}", "", None, _counted(open_to), -1)
@@ -212,6 +240,20 @@ def _changes(job: Job, earlier: Finished, eps: float, pair: tuple[Scores, ...]) 
         yield _change("clean PSNR", "dB", None, [_as_psnr(side) for side in errors], -1)
     else:
         yield _change("clean mean squared error", "", None, errors, 1)
+
+
+def _by_episode(
+    numbers: tuple[np.ndarray, ...], raised: list[Tensor], hidden: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Tell for each model and episode whether it raises an alarm, and whether all are hidden."""
+    count = max(int(own.max()) for own in numbers) + 1
+
+    def any_of(own: np.ndarray, flags: Tensor) -> Tensor:
+        return torch.from_numpy(np.bincount(own, flags.numpy(), count) > 0)
+
+    caught = [any_of(own, flags) for own, flags in zip(numbers, raised, strict=True)]
+    sides = zip(numbers, caught, raised, hidden, strict=True)
+    return caught, [has & ~any_of(own, was & ~is_hid) for own, has, was, is_hid in sides]
 
 
 def _counted(flags: list[Tensor]) -> list[Tensor]:
@@ -234,10 +276,13 @@ def _change(figure: str, unit: str, eps: float | None, pair: list[Tensor], sign:
     return Change(figure, unit, eps, *means, sign * worse.value + 0.0, *ends)
 
 
-def _notes(job: Job, earlier: Summary) -> Iterator[str]:
+def _notes(job: Job, finished: Finished) -> Iterator[str]:
+    earlier = finished.summary
     if not earlier.trusted:
         yield "The baseline failed its own checks, so its figures may be understated."
-    if earlier.series and earlier.series.spans:
+    if finished.other_spans(job) is not None:
+        yield "Each model has its own incidents. Those that share rows are counted as one here."
+    elif earlier.series and earlier.series.spans and job.call.function == "replay":
         yield "The incidents are that run’s. Alarms that only this model raises were not attacked."
     if (theirs := earlier.origin.goal.threshold) != job.goal.threshold:
         yield f"Each model is judged at its own threshold. The baseline’s is {theirs:g}."

@@ -18,15 +18,14 @@ _ROUNDING = 1e-4
 that repeating a command changes nothing."""
 
 
-def adopt_worse(job: Job, attack: Attack, shards: Shards, earlier: Shards) -> None:
+def adopt_worse(job: Job, attack: Attack, shards: Shards, theirs: Deltas) -> None:
     """Replace each stored attack by the baseline's, where that does more harm to this model.
 
     Otherwise a new model that merely hides its gradient from the search would look more robust.
     """
     if job.settings.universal:
-        _adopt_shared(job, attack, shards, earlier.perturbations([]))
+        _adopt_shared(job, attack, shards, theirs([]))
         return
-    theirs = earlier.finder()
     for shard in shards:
         new = _replayed(attack, shard, theirs)
         worse = _leads(attack, new.scores.cpu(), shard.scores)

@@ -19,7 +19,8 @@ def series_of(job: Job) -> Series | None:
     table = job.samples.incidents
     found = table.group_place is None and not job.goal.higher_is_worse
     spans = torch.cat([torch.as_tensor(table.own), torch.as_tensor(table.watched)], 1)
-    return Series(table.window, table.stride, tuple(map(tuple, spans.tolist())) if found else ())
+    window = table.window and table.window - job.model.hints.forecast
+    return Series(window, table.stride, tuple(map(tuple, spans.tolist())) if found else ())
 
 
 def incident_results(job: Job, scores: Scores) -> tuple[IncidentResult, ...]:

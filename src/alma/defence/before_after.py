@@ -22,6 +22,7 @@ from alma.data.image import similarity
 from alma.defence.attacker import Attacker
 from alma.defence.defence_summary import DefenceSummary, Headline, Row
 from alma.defence.defended import Defended
+from alma.defence.incidents.shared_spans import with_alarms_of
 from alma.defence.making import DefenceMaker, some_of
 from alma.model import Autoencoder
 from alma.model.feeding import has_rows
@@ -51,6 +52,7 @@ def estimate(job: Job, fitting: DefenceMaker, defended: Defended) -> Headline:
         job, steps = as_served(job, fitting), min(steps, _FEWEST_SERVED_STEPS // 2)
     else:
         job = only(job, some_of(fitting.held_out, _enough(job, count)))
+        job = with_alarms_of(defended.audited, job)
     settings = replace(job.settings, steps=steps, time=None)  # and so few scoring draws
     job = replace(job, settings=settings, plan=None)
 
@@ -88,6 +90,7 @@ def evaluate(
         settings = replace(job.settings, steps=job.plan.steps, time=None)
         untimed = replace(job, settings=settings, plan=None)
     few, more = (only(untimed, some_of(held_out, count)) for count in counts)
+    few = with_alarms_of(defended.audited, few)
     few = replace(few, threats=tuple(replace(few.threats[0], eps=size) for size in sizes))
     more = replace(more, settings=replace(more.settings, universal=True))
     sides = {"before": few, "after": replace(few, model=_like(few, defended))}

@@ -124,7 +124,9 @@ def _to_resolve_doubt(summary: Summary, call: Call) -> Step | None:
         eps = "8/255" if summary.clean_psnr is not None else "0.1"
         return _step("Nothing was attacked. Give a budget:", ungated.given(eps=eps), "attacked")
     if "has_inputs" in failed and goal.opposite:
-        asked = ungated.without("threshold").given(goal=f"{goal.opposite}:{goal.threshold}")
+        asked = ungated.without("threshold", "normal").given(
+            goal=f"{goal.opposite}:{goal.threshold}"
+        )
         return _step("Check the threshold, or ask the opposite question:", asked, goal.opposite)
     if "has_inputs" in failed:
         reason = "Measure the scores with no threshold, and then choose one:"

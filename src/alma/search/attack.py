@@ -146,7 +146,10 @@ class Attack:
         search = settings.budget * lengthening(threat) + _EXAMINING
         if threat.smallest:
             judging = SURE_DRAWS if self.problem.tracer.random else 2
-            search += smallest.USUAL_ROUNDS * (smallest.steps_of_a_round(settings.budget) + judging)
+            each = smallest.steps_of_a_round(settings.budget)
+            search += smallest.USUAL_ROUNDS * (
+                each * (lengthening(threat) if threat.category else 1) + judging
+            )
         if self.by_queries:  # whose budget covers the columns and the bisection too
             search = settings.query_budget // 2
         scoring = SCORING * (settings.scoring_draws if self.problem.tracer.random else 1)

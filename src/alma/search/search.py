@@ -1,5 +1,6 @@
 """A search that is ready for one Problem, and takes batch after batch."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -129,6 +130,12 @@ class Search(Searcher):
         climb = Climb(batch.within(region), method.loss, optimizer, begin, steps, widths, 0)
         with self.execution.applied_to(self.problem.tracer.model.module):
             return Found(climb.run().delta.contiguous(), [method.name] * len(start))
+
+    def within_less(self, batch: Batch, start: Tensor, steps: int) -> Tensor:
+        if not batch.region.threat.category:
+            return super().within_less(batch, start, steps)
+        # A copy, since `race` must stay that of the whole region.
+        return copy.copy(self).run(batch, Known(earlier=start), steps).delta
 
     def _after_gradient_trials(self, values_each: int) -> Execution:
         """Test the gradient, adapt `methods` to it, and return the fastest safe way to run passes.

@@ -67,6 +67,10 @@ class Searcher:
         """Search on from a point that was found for a larger region."""
         raise NotImplementedError
 
+    def within_less(self, batch: Batch, start: Tensor, steps: int) -> Tensor:
+        """Like `carried_on`, but free to pick other swaps of category."""
+        return self.carried_on(batch, start, steps).delta
+
     def so_far(self) -> Found:
         """Return the best that the last `run` had found when it was cut short."""
         assert self.race is not None

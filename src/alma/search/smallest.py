@@ -32,13 +32,15 @@ def shrunk(
     rows = rows[succeeds(rows, best)]
     high = region.size_of(best)
     low, steps = torch.zeros_like(high), steps_of_a_round(search.settings.budget)
-    for _ in range(MOST_ROUNDS):
+    for number in range(MOST_ROUNDS):
         rows = rows[high[rows] > _PRECISION * low[rows]]
         if not len(rows):
             break
         radii = torch.where(low > 0, (low * high).sqrt(), high / _FIRST_DROP)[rows]
+        if number == 0 and region.threat.category:  # swaps alone may do
+            radii = 0 * radii
         part = batch.select(rows)
-        delta = search.carried_on(part.within(part.region.within(radii)), best[rows], steps).delta
+        delta = search.within_less(part.within(part.region.within(radii)), best[rows], steps)
         won = succeeds(rows, delta)
         best[rows[won]], low[rows[~won]] = delta[won], radii[~won]
         high = region.size_of(best)

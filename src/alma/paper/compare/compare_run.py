@@ -73,6 +73,13 @@ class Grid:
 def run_comparison(
     job: Job, grid: Grid, folder: Path, overwrite: bool, progress: Progress
 ) -> Comparison:
+    if job.samples.windows:
+        raise AlmaError(
+            "The paper's attacks are for single inputs, and not for incidents. Leave out --group "
+            "and --alarm, and give --stride the length of the window."
+        )
+    if not job.can_be_universal and grid.modes == MODES:
+        grid = replace(grid, modes=("per-image",))
     if grid.protocol == "paper" and not (job.samples.bounded and job.threats[0].norm == "linf"):
         raise AlmaError("The paper's protocol is for images and L∞ budgets. Leave out --protocol.")
     free = all(threat.is_ball and threat.through is None for threat in job.threats)

@@ -9,6 +9,7 @@ from torch import Tensor
 from alma.rows import marked, spread
 from alma.search.incidents.closing import closed
 from alma.search.incidents.incident_batch import IncidentBatch
+from alma.search.queries.query_search import QuerySearch
 from alma.search.search import Search
 from alma.search.searcher import Found, Known, Searcher
 
@@ -27,13 +28,16 @@ def delayed(search: Searcher, batch: IncidentBatch, found: Found) -> Found:
     sliding, search = batch.sliding, copy.copy(search)  # whose race is that of whole incidents
     assert batch.clean_series is not None
     steps = max(search.settings.budget // _OF_THE_BUDGET, _FEWEST_STEPS)
+    rounds = MOST_ROUNDS
+    if isinstance(search, QuerySearch):
+        search, rounds = search.in_rounds(search.for_the_delay, rounds)
     clean, quiet = (
         sliding.first_alarms(s) for s in (batch.clean_series, batch.series(found.delta))
     )
     best = found.delta * spread(quiet >= clean, found.delta)
     quiet = quiet.maximum(clean)
     failed, stride = sliding.counts.clone(), torch.ones_like(quiet)
-    fresh_left = torch.full_like(quiet, _MOST_FRESH_SEARCHES)
+    fresh_left = torch.full_like(quiet, _MOST_FRESH_SEARCHES * isinstance(search, Search))
 
     def attempt(rows: Tensor, goal: Tensor, is_fresh: bool) -> Tensor:
         part = batch.select(rows)
@@ -49,7 +53,7 @@ def delayed(search: Searcher, batch: IncidentBatch, found: Found) -> Found:
         best[rows[later]], quiet[rows[later]] = delta[later], reached[later]
         return reached >= goal
 
-    for _ in range(MOST_ROUNDS):
+    for _ in range(rounds):
         rows = marked((quiet < sliding.counts) & ((failed > quiet + 1) | (fresh_left > 0)))
         if not len(rows):
             break

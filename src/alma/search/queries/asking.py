@@ -10,6 +10,7 @@ from alma.model import Trace
 from alma.problem.goals.goal import Clean
 from alma.search.batch import Batch, PerInput
 from alma.search.incidents.incident_batch import IncidentBatch
+from alma.search.queries.cells import cells_of
 
 
 class Asker:
@@ -32,6 +33,20 @@ class Asker:
 
     def loss(self, delta: Tensor, answer: Tensor) -> Tensor:
         return answer[:, 0]
+
+    def cells(self, movable: Tensor, most: int, draws: torch.Generator) -> Tensor:
+        """Return the cell of each of an input's values. A probe moves a cell's values together."""
+        return cells_of(movable, most, draws)
+
+    def members(self, cells: Tensor, moving: Tensor) -> Tensor:
+        """Return for each value how many moving ones share its cell's effect on an answer."""
+        counts = moving.new_zeros(len(moving), int(cells.max()) + 1).index_add(1, cells, moving)
+        return counts[:, cells]
+
+    def predicted(self, slopes: Tensor, cells: Tensor, moves: Tensor) -> Tensor:
+        """Return the change of the answer. `moves` are each value's part of its cell's move."""
+        of_cells = moves.new_zeros(slopes.shape[:2]).index_add(1, cells, moves)
+        return (of_cells[:, None] @ slopes)[:, 0]
 
 
 class OutputAsker(Asker):
@@ -87,6 +102,34 @@ class ScoresAsker(Asker):
 
     def loss(self, delta: Tensor, answer: Tensor) -> Tensor:
         return self.batch.loss_of(answer)
+
+
+class WindowAsker(ScoresAsker):
+    """Rows a window apart share their cells, since no window reads two of them.
+
+    So as many probes as a window has values give every slope, however long the incident is.
+    """
+
+    def cells(self, movable: Tensor, most: int, draws: torch.Generator) -> Tensor:
+        table = self.batch.sliding.table
+        time, columns = (movable.mT if table.has_time_last else movable).shape
+        cells = torch.arange(time)[:, None] % (table.window or 1) * columns + torch.arange(columns)
+        return (cells.mT if table.has_time_last else cells).flatten()
+
+    def members(self, cells: Tensor, moving: Tensor) -> Tensor:
+        return torch.ones_like(moving)
+
+    def predicted(self, slopes: Tensor, cells: Tensor, moves: Tensor) -> Tensor:
+        places = self._by_window(cells.to(moves).expand_as(moves)).long()
+        return (slopes.mT.gather(2, places) * self._by_window(moves)).sum(2)
+
+    def _by_window(self, values: Tensor) -> Tensor:
+        """Return incidents × windows × values, with 0 for the rows around an incident."""
+        sliding = self.batch.sliding
+        sliding = replace(sliding, before=0 * sliding.before, after=0 * sliding.after)
+        numbers = torch.arange(sliding.starts.numel(), device=values.device)
+        windows = sliding.windows(sliding.rows(values.view_as(self.batch.inputs)), numbers)
+        return windows.reshape(*sliding.starts.shape, -1)
 
 
 def asker_for(batch: Batch, widest: int) -> Asker:

@@ -61,9 +61,9 @@ class LinearModel:
         return replace(self, region=region)
 
     def _loss(self, delta: Tensor) -> Tensor:
-        moves = delta.new_zeros(self.slopes.shape[:2])
-        moves = moves.index_add(1, self.cells, (delta - self.point).flatten(1) * self.weights)
-        return self.asker.loss(delta, self.answer + (moves[:, None] @ self.slopes)[:, 0])
+        moves = (delta - self.point).flatten(1) * self.weights
+        change = self.asker.predicted(self.slopes, self.cells, moves)
+        return self.asker.loss(delta, self.answer + change)
 
 
 def measured(
@@ -90,8 +90,7 @@ def measured(
         changes[:, number] = asker.answer(probe) - base
     slopes = (patterns / patterns.square().sum(1, keepdim=True)).T @ changes.nan_to_num_(0, 0, 0)
     moving = (step > 0).flatten(1).to(low)
-    members = torch.zeros_like(slopes[..., 0]).index_add(1, cells, moving)
-    weights = (moving / (step.flatten(1) * members[:, cells])).nan_to_num(0, 0, 0)
+    weights = (moving / (step.flatten(1) * asker.members(cells, moving))).nan_to_num(0, 0, 0)
     return LinearModel(asker, region, point, asker.answer(point), cells, weights, slopes)
 
 

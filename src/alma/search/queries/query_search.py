@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alma.data import Samples
 from alma.errors import AlmaError
+from alma.problem.incident_problem import IncidentProblem
 from alma.problem.problem import Problem
 from alma.problem.threats.feasible_region import FeasibleRegion
 from alma.rows import generator_for, marked, spread
@@ -18,8 +19,7 @@ from alma.search.climb import Climb
 from alma.search.column_search import ColumnSearch
 from alma.search.incidents.incident_batch import IncidentBatch
 from alma.search.losses import Loss, Method
-from alma.search.queries.asking import Asker, asker_for
-from alma.search.queries.cells import cells_of
+from alma.search.queries.asking import Asker, WindowAsker, asker_for
 from alma.search.queries.linear_model import LinearModel, measured
 from alma.search.race import Race
 from alma.search.random_search import random_search
@@ -38,6 +38,9 @@ _FOR_RANDOM_SEARCH = 0.1
 SWAPS = "swaps of category"
 _FOR_SWAPS, _SCREENS = 0.3, 3
 """The share of the queries for swaps, which are tried before, amid and after the other changes."""
+_FOR_THE_DELAY, _FOR_A_ROUND, _AROUND_A_ROUND = 0.35, 200, 3
+"""The share of an incident's queries for delaying its first alarm, the fewest for one round of
+that, and those of a round that go to scoring."""
 _PROBES = (1.0, 0.5, 0.25, 0.1)
 """Their sizes in turn, as shares of a full step. Large ones see past rounding and local peaks."""
 _SHARES = (1.0, 0.5, 0.25, 0.1)
@@ -77,6 +80,16 @@ class QuerySearch(Searcher):
         self._queries = settings.query_budget - min(kept, settings.query_budget / 4)
         if problem.threat.smallest:
             self._queries /= 2
+        self._each_round, self.for_the_delay = self._queries / MOST_ROUNDS, 0.0
+        if isinstance(problem, IncidentProblem) and not problem.goal.higher_is_worse:
+            self.for_the_delay = _FOR_THE_DELAY * self._queries
+            self._queries -= self.for_the_delay
+
+    def in_rounds(self, queries: float, most: int) -> tuple["QuerySearch", int]:
+        """Return a copy whose `carried_on` spends one of some equal shares, and their number."""
+        rounds, other = min(max(int(queries / _FOR_A_ROUND), 1), most), copy.copy(self)
+        other._each_round = max(queries / rounds - _AROUND_A_ROUND, 0)
+        return other, rounds
 
     def run(self, batch: Batch, known: Known | None = None, budget: int | None = None) -> Found:
         budget, nothing = budget or self.settings.budget, torch.zeros_like(batch.region.low)
@@ -103,7 +116,7 @@ class QuerySearch(Searcher):
     def carried_on(self, batch: Batch, start: Tensor, steps: int, width: float = 1.0) -> Found:
         start = batch.region.legal(start)
         leader = Leader(Best(start, batch.judge(start)))
-        self._spend(batch, leader, self._queries / MOST_ROUNDS)
+        self._spend(batch, leader, self._each_round)
         return Found(leader.best.delta.contiguous(), [ESTIMATED] * len(start))
 
     def _transferred(self, batch: Batch, rows: Tensor) -> Tensor | None:
@@ -124,10 +137,17 @@ class QuerySearch(Searcher):
             for_swaps = int(_FOR_SWAPS * tries)
             screen, tries = SwapScreen(batch, max(for_swaps // _SCREENS, 1)), tries - for_swaps
         movable = (batch.region.box[1] > batch.region.box[0]).any(0).cpu()
-        most = _most_cells(int(movable.sum()), tries)
+        values = int(movable.sum())
+        asker: Asker | None = None
+        most = _most_cells(values, tries)
+        if isinstance(batch, IncidentBatch) and batch.sliding.starts.shape[1] > 1:
+            table = batch.sliding.table
+            in_a_window = (table.window or 1) * len(table.names)
+            if in_a_window + _BESIDE_THE_CELLS <= (1 - _FOR_RANDOM_SEARCH) * tries:
+                values, most, asker = in_a_window, in_a_window, WindowAsker(batch)
         each = most + _BESIDE_THE_CELLS
         rounds = int((1 - _FOR_RANDOM_SEARCH) * tries / each) if most else 0
-        asker = asker_for(batch, _MOST_SLOPES // max(most, 1))
+        asker = asker or asker_for(batch, _MOST_SLOPES // max(most, 1))
         at_once = max(_MOST_SLOPES // max(most * asker.width, 1), 1)
         early, current = _swapped(screen, leader).gain, leader.best
         for number in range(rounds):
@@ -139,7 +159,7 @@ class QuerySearch(Searcher):
                 point = current.select(rows)
                 found = self._round(asker.select(rows), point, movable, most, number)
                 leader.offer(rows, found, ESTIMATED)
-                if most == movable.sum():  # otherwise the next cells may still gain
+                if most == values:  # otherwise the next cells may still gain
                     found = _restarted(batch.select(rows), point, found, number)
                 current = Best(
                     current.delta.index_copy(0, rows, found.delta),
@@ -157,7 +177,7 @@ class QuerySearch(Searcher):
     def _round(self, asker: Asker, point: Best, movable: Tensor, most: int, number: int) -> Best:
         """Measure a linear model, find its best points from here and from elsewhere, and ask."""
         draws = generator_for(self.settings.seed, "probes", number)
-        cells, size = cells_of(movable, most, draws), _PROBES[number % len(_PROBES)]
+        cells, size = asker.cells(movable, most, draws), _PROBES[number % len(_PROBES)]
         linear = measured(asker, point.delta, cells, size, draws)
         batch, region, best = asker.batch, linear.region, point
         near = self._climbed(linear, point.delta, number)

@@ -8,7 +8,7 @@ import torch
 
 from alma.data import Samples, Table
 from alma.data.table.incidents import as_incidents
-from alma.errors import AlmaError
+from alma.errors import AlmaError, tolerating
 from alma.model import Tracer
 from alma.model.feeding import has_rows
 from alma.notes import Caution, Note
@@ -21,7 +21,10 @@ from alma.search.detector_scores import scores_on
 _TRIED_INCIDENTS = 32
 
 
-def incidents_of(windows: Samples, goal: Alarm, threat: Threat, tracer: Tracer) -> Samples:
+def incidents_of(
+    windows: Samples, goal: Alarm, threat: Threat, tracer: Tracer, is_compared: bool = False
+) -> Samples:
+    """A model that `is_compared` with another may raise no alarm, since that is then the news."""
     table, rule = windows.table, goal.rule
     assert table is not None
     _require_limits_by_column(threat, table)
@@ -41,6 +44,8 @@ def incidents_of(windows: Samples, goal: Alarm, threat: Threat, tracer: Tracer) 
     span = rule.span or int(series.isneginf().sum()) + 1
     if goal.higher_is_worse:
         incidents = _stretches(windows, span)
+    elif is_compared and goal.met(series).all():
+        incidents = _stretches(windows, span).subset([0])
     else:
         incidents = _runs_of_alarms(windows, (~goal.met(series)).numpy(), span)
     if rule.span is None:
@@ -53,7 +58,8 @@ def _groups(windows: Samples, rule: AlarmRule) -> Samples:
     groups, names = windows.table.groups, windows.table.group_names
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     own = np.stack([firsts, np.append(firsts[1:], len(groups)) - 1], 1)
-    own = own[own[:, 1] - own[:, 0] + 1 >= (rule.span or 1)]
+    counts = own[:, 1] - own[:, 0] + 1
+    own = own[counts >= (rule.span or _fewest_scores(rule, np.unique(counts).tolist()))]
     if not len(own):
         raise AlmaError(
             f"No group is long enough for an alarm, which takes {rule.words}. Check --group."
@@ -61,6 +67,15 @@ def _groups(windows: Samples, rule: AlarmRule) -> Samples:
     short = np.setdiff1d(np.arange(len(names)), groups[own[:, 0]])
     notes = Note(Caution.SHORT_GROUPS).about(names[number] for number in short)
     return as_incidents(replace(windows, notes=(*windows.notes, *notes)), own, own)
+
+
+def _fewest_scores(rule: AlarmRule, counts: list[int]) -> int:
+    """Return the least of these counts of scores from which a user's rule gives a value."""
+    for count in counts[:-1]:
+        with tolerating(AlmaError):
+            if not rule.series(torch.ones(1, count), torch.tensor([count])).isneginf().all():
+                return count
+    return counts[-1]
 
 
 def _stretches(windows: Samples, span: int) -> Samples:
