@@ -6,11 +6,12 @@ from torch import Tensor, nn
 
 import alma
 from alma import demo
-from benchmarks import bottlenecks, subjects, unseen
+from benchmarks import bottlenecks, residual, subjects, unseen
 
 MODELS = {
     "beta_vae": lambda: alma.load(demo.MODEL).module,
-    "residual": demo.shown_model,
+    "residual": residual.trained,
+    "tokeniser": demo.shown_model,
     "transformer": lambda: unseen.trained("transformer").requires_grad_(),
     "rounding": lambda: bottlenecks.Bottlenecked(bottlenecks.rounded),
     "codebook": lambda: bottlenecks.Bottlenecked(bottlenecks.nearest),

@@ -12,7 +12,7 @@ from torch import nn
 
 import alma
 from alma import demo
-from alma.auditing.audit_run import Audit
+from alma.auditing.baseline import Finished
 from alma.blame import attribution as blaming
 from alma.blame.attribution import blame
 from alma.model import traced
@@ -214,7 +214,9 @@ def test_torchscript_has_nothing_to_name_and_the_audit_says_so():
 
 
 def test_an_older_run_opens_with_no_blame():
-    result = Audit(ROOT / "tests/samples/released-bc4564c/audit-finished").results[0]
+    result = Finished.open(ROOT / "tests/samples/released-bc4564c/audit-finished").summary.results[
+        0
+    ]
     assert result.blame == () and "before alma assigned blame" in result.blame_note
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import alma
-from alma.auditing.audit_run import Audit
+from alma.auditing.baseline import Finished
 from alma.goals import FalseAlarm
 from alma.report.next_step import next_step
 from tests.support import Wrapped, summary_of, table_of
@@ -117,7 +117,7 @@ def test_the_first_screen_shows_a_proof_and_asks_only_about_what_is_open(audit, 
     audit("halves", "--prove", "--tolerance", 0.01)
     page = (tmp_path / "run/report.html").read_text()
     assert page.index("4 of 4 inputs are proved") < page.index('id="next"')
-    summary = Audit(tmp_path / "run").summary
+    summary = Finished.open(tmp_path / "run").summary
 
     def command(unsettled):
         shares = replace(summary.headline.shares, proved=1 - unsettled, open=unsettled)

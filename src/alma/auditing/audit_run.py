@@ -17,7 +17,7 @@ from alma.auditing.listing import write_attacked_tables, write_listing
 from alma.auditing.per_eps import SCORES_DIFFER, attack_remaining, still_holds, store_best_so_far
 from alma.auditing.side_budgets import SideBudgets
 from alma.auditing.store import contents, files
-from alma.auditing.store.run_store import Claim, RunStore
+from alma.auditing.store.run_store import RunStore
 from alma.auditing.store.shards import Shards
 from alma.auditing.summarising import summarise
 from alma.auditing.summary import BudgetResult, Summary
@@ -32,6 +32,7 @@ from alma.proofs.prover import Prover
 from alma.search.attack import Attack
 from alma.search.time_plan import TimePlan
 from alma.serialising import to_plain
+from alma.text import printable
 
 _NO_GATE = Gate()
 REPORTING = 3
@@ -49,14 +50,17 @@ class Interrupted(KeyboardInterrupt):
 class Audit:
     """A finished audit. `summary` holds what `summary.json` does."""
 
-    def __init__(
-        self,
-        folder: Path,
-        scratch: TemporaryDirectory[str] | None = None,
-        claim: Claim | None = None,
-    ) -> None:
-        self._store, self._scratch, self._claim = RunStore(folder), scratch, claim or Claim()
+    def __init__(self, folder: Path, scratch: TemporaryDirectory[str] | None, job: Job) -> None:
+        self._store, self._scratch = RunStore(folder), scratch
+        self._claim, self._reporter = job.claim(False), job.reporter
         self.summary = files.read_result(folder / contents.SUMMARY_FILE, Summary)
+
+    def __repr__(self) -> str:
+        doubt = "" if self.summary.trusted or self.summary.is_replay else " Not to be trusted."
+        return f"<Audit: {printable(self._reporter.verdict(self.summary))}{doubt}>"
+
+    def _repr_html_(self) -> str:
+        return self._reporter.first_screen(self._store, self.summary)
 
     @property
     def folder(self) -> Path:
@@ -132,7 +136,7 @@ def run_audit(
         if isinstance(stop, KeyboardInterrupt):
             raise Interrupted(summary)
         progress(1)
-        return Audit(folder, scratch, job.claim(False))
+        return Audit(folder, scratch, job)
 
 
 def _time_of_unfinished(folder: Path) -> float | None:

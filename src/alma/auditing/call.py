@@ -50,8 +50,20 @@ class Call:
 
 
 def _as_keyword(option: Option) -> str:
+    if option.name == "eps" and isinstance(option.value, list):
+        return f"eps=[{', '.join(_in_levels(eps) or repr(to_plain(eps)) for eps in option.value)}]"
+    if option.name == "eps" and (levels := _in_levels(option.value)):
+        return f"eps={levels}"
     text = option.name if option.value is None else repr(to_plain(option.value))
     return f"{option.name}={text}"
+
+
+def _in_levels(eps: Any) -> str:
+    """Return 8/255 for a float that is just that, and has no short form of its own."""
+    if not isinstance(eps, float) or len(repr(eps)) < 10 or not 0 < eps <= 1:
+        return ""
+    levels = round(eps * 255, 2)
+    return f"{levels:g}/255" if levels / 255 == eps else ""
 
 
 def _as_flags(option: Option) -> Iterator[str]:
@@ -61,4 +73,5 @@ def _as_flags(option: Option) -> Iterator[str]:
         return
     for value in option.value if isinstance(option.value, list) else [option.value]:
         yield f"--{name}"
-        yield str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        plain = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        yield (_in_levels(value) or plain) if option.name == "eps" else plain

@@ -49,7 +49,7 @@ def run_replay(
         summary = summarise(job, tracer, store, results, False, silent, with_kappa=False)
         beside = baseline.beside(job, store, earlier)
         finish(job, store, replace(summary, trusted=False, is_replay=True, baseline=beside))
-    return Audit(folder, scratch, job.claim(False))
+    return Audit(folder, scratch, job)
 
 
 def _require_the_same_question(job: Job, earlier: baseline.Finished, out: Path | None) -> None:

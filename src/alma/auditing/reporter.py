@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from alma.auditing.store.run_store import RunStore
-from alma.auditing.summary import Origin
+from alma.auditing.summary import Origin, Summary
 from alma.notes import Note
 
 
@@ -19,6 +19,11 @@ class Reporter(Protocol):
     def announce_duration(self, seconds: float, origin: Origin) -> None: ...
 
     def sentence(self, note: Note) -> str: ...
+
+    def verdict(self, summary: Summary) -> str: ...
+
+    def first_screen(self, store: RunStore, summary: Summary) -> str:
+        """Return the top of an audit's report, as HTML that may stand in another page."""
 
     def write_page(self, store: RunStore) -> None:
         """Build the report from a folder that has its summary."""

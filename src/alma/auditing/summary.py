@@ -16,6 +16,7 @@ from alma.problem.goals.words import GoalWords
 from alma.proofs.proof_results import Shares
 from alma.search.check_results import Check, Point
 from alma.search.time_plan import TimePlan
+from alma.text import number
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Series:
     """Where the model's own alarms decided them: the `own` and the `watched` windows of each."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class BudgetResult:
     """The findings at one eps. A mean is NaN if any image's value is."""
 
@@ -157,6 +158,13 @@ class BudgetResult:
     incidents: tuple[IncidentResult, ...] = ()
     """Up to 200, with those most at risk first."""
 
+    def __repr__(self) -> str:
+        said = [f"{self.goal} at eps {number(self.eps)}", f"{self.images:,} inputs"]
+        if self.succeeded is not None:
+            said.append(f"{self.succeeded:,} of {self.candidates:,} succeeded")
+        said.append(f"mean score {number(self.mean_clean_score)} → {number(self.mean_score)}")
+        return f"<BudgetResult: {', '.join(said)}>"
+
     @property
     def candidates(self) -> int:
         """How many inputs did not start on the attacker's side of the threshold."""
@@ -203,7 +211,7 @@ class Origin:
     """Whether the model's output is one score, and no reconstruction."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
     format: int
     trusted: bool
@@ -238,6 +246,9 @@ class Summary:
     series: Series | None = None
     is_replay: bool = False
     """Whether it scores the changes of the run in `baseline`, with no search and no checks."""
+
+    def __repr__(self) -> str:
+        return f"<Summary: trusted={self.trusted}, results={list(self.results)}>"
 
     @property
     def explains_too_little(self) -> bool:

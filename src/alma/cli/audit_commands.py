@@ -10,10 +10,12 @@ from typer import Context
 
 from alma import demo as bundled
 from alma.api.jobs import job_for
+from alma.atomic import write_bytes
 from alma.auditing.audit_run import Interrupted, run_audit
 from alma.auditing.gate import Gate
 from alma.auditing.job import Job, Labels
 from alma.auditing.rulings import exit_code
+from alma.auditing.store.run_store import RunStore
 from alma.auditing.summary import Summary
 from alma.cli import options as o
 from alma.cli import terminal
@@ -27,6 +29,7 @@ from alma.option_groups import pick, takes
 from alma.problem.goals.alarms import Hide
 from alma.problem.threats.threat import Threat
 from alma.proofs.proof_options import Proving
+from alma.report.next_step import DEMO_PHOTOGRAPHS
 from alma.search.settings import Settings
 from alma.search.workers import launched_workers
 
@@ -47,7 +50,16 @@ def demo(
     job = _detector_demo(device, command) if kind == "detector" else _picture_demo(device, command)
     with working("Auditing") as progress:
         done = run_audit(replace(job, call=o.call_of(context)), out, options["overwrite"], progress)
+    if kind == "pictures":
+        _copy_photographs(RunStore(out))
     show_audit(done.summary, out)
+
+
+def _copy_photographs(store: RunStore) -> None:
+    with store.locked():
+        for name in bundled.TRAINING_PHOTOGRAPHS:
+            photograph = (bundled.photograph_folder() / name).read_bytes()
+            write_bytes(store.output(f"{DEMO_PHOTOGRAPHS}/{name}"), photograph)
 
 
 def _detector_demo(device: torch.device, command: str) -> Job:
@@ -59,8 +71,8 @@ def _detector_demo(device: torch.device, command: str) -> Job:
 
 def _picture_demo(device: torch.device, command: str) -> Job:
     model = bundled.shown_model().to(device)
-    labels = Labels("the demo autoencoder", "scikit-image’s photographs", command)
-    job = job_for(model, bundled.shown_crops(), "2/255,4/255,8/255", {"steps": 150})
+    labels = Labels("the demo tokeniser", "scikit-image’s photographs", command)
+    job = job_for(model, bundled.shown_crops(), "2/255,8/255", {"steps": 200})
     return replace(job, labels=labels)
 
 

@@ -8,7 +8,7 @@ from torch import device, nn
 
 from alma.data import DataOptions, Samples
 from alma.data.image.pictures import open_pictures
-from alma.demo.networks import Detector, PictureAutoencoder, SlidingDetector
+from alma.demo.networks import Detector, SlidingDetector, Tokeniser
 from alma.progress import silent
 
 MODEL = Path(__file__).parent / "model"
@@ -38,13 +38,13 @@ def crops(count: int = 32) -> Samples:
 
 
 def shown_model() -> nn.Module:
-    """Return the picture model of `alma demo`. It reads sides that are multiples of 8."""
-    return _trained(PictureAutoencoder, "pictures.safetensors")
+    """Return the picture model of `alma demo`. It reads sides that are multiples of 4."""
+    return _trained(Tokeniser, "pictures.safetensors")
 
 
-def shown_crops(count: int = 12) -> Samples:
-    """Return 64×64 pictures for `shown_model`."""
-    return _unseen_squares(64, count)
+def shown_crops(count: int = 6) -> Samples:
+    """Return 128×128 pictures for `shown_model`."""
+    return _unseen_squares(128, count)
 
 
 def detector() -> nn.Module:

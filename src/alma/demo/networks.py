@@ -28,29 +28,29 @@ class SlidingDetector(nn.Module):
         return self.decoder(self.encoder(windows.mT).mT)
 
 
-class Residual(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm, self.first = nn.GroupNorm(4, width), nn.Conv2d(width, width, 3, padding=1)
-        self.act, self.second = nn.SiLU(), nn.Conv2d(width, width, 3, padding=1)
+class Bits(nn.Module):
+    """Keeps the sign of each value. In training, the gradient passes straight through."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        return features + self.second(self.act(self.first(self.norm(features))))
+    def forward(self, latent: Tensor) -> Tensor:
+        squashed = latent.tanh()
+        return squashed + (squashed.sign() - squashed).detach()
 
 
-class PictureAutoencoder(nn.Module):
-    """A small relative of latent diffusion's autoencoders: 32 values for each 8×8 pixels."""
+class Tokeniser(nn.Module):
+    """One token of 16 bits for each 4×4 pixels, with no codebook, as in MAGVIT-v2."""
 
-    def __init__(self) -> None:
+    def __init__(self, bits: int = 16) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
-            nn.Conv2d(3, 32, 8, 4, 2), Residual(32),
-            nn.Conv2d(32, 64, 4, 2, 1), Residual(64), nn.Conv2d(64, 32, 1),
+            nn.Conv2d(3, 32, 8, 4, 2), nn.SiLU(),
+            nn.Conv2d(32, 64, 3, padding=1), nn.SiLU(), nn.Conv2d(64, bits, 1),
         )  # fmt: skip
+        self.quantiser = Bits()
         self.decoder = nn.Sequential(
-            nn.Conv2d(32, 64, 1), Residual(64), nn.ConvTranspose2d(64, 32, 4, 2, 1),
-            Residual(32), nn.ConvTranspose2d(32, 3, 8, 4, 2),
+            nn.Conv2d(bits, 64, 3, padding=1), nn.SiLU(),
+            nn.Conv2d(64, 32, 3, padding=1), nn.SiLU(),
+            nn.Conv2d(32, 3 * 4 * 4, 3, padding=1), nn.PixelShuffle(4),
         )  # fmt: skip
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return (self.decoder(self.encoder(2 * pictures - 1)) + 1) / 2
+        return (self.decoder(self.quantiser(self.encoder(4 * pictures - 2))) + 2) / 4

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Proof:
     """Each input is broken, proved or open. Every tensor has one row per input."""
 
@@ -25,6 +25,10 @@ class Proof:
     clean_score: Tensor
     already: Tensor
     """Whether the input was on the attacker's side with no change. It then counts as broken."""
+
+    def __repr__(self) -> str:
+        counts = (int(flags.sum()) for flags in (self.broken, self.proved, self.open))
+        return "<Proof: {:,} broken, {:,} proved, {:,} open>".format(*counts)
 
     @property
     def open(self) -> Tensor:

@@ -27,30 +27,41 @@ from alma.tensor_files import read_tensors
 _MOST_LISTED_LAYERS = 1500
 
 
+def inline_page(store: RunStore, summary: Summary) -> str:
+    """Return the first screen and the worst case, for a notebook."""
+    return render("inline.html", summary, **_first_screen(store, summary, cases=1))
+
+
+def _first_screen(store: RunStore, summary: Summary, cases: int | None = None) -> dict[str, Any]:
+    examples = Examples.from_named(read_tensors(store.folder / contents.EXAMPLES_FILE))
+    return {
+        "result": summary.headline,
+        "verdict": verdict,
+        "incident_wording": incident_wording,
+        "second_model": second_model_wording.sentences(summary),
+        "step": next_step(summary),
+        "kind": summary.kind,
+        "proof": proof_chart.part(summary),
+        "worst": [_case(summary, examples, row) for row in range(len(summary.worst))[:cases]],
+    }
+
+
 def audit_page(store: RunStore, summary: Summary) -> str:
     result = summary.headline
     measured = summary.conditioning.layers if summary.conditioning.measured else ()
     scores = Shards.at(store, result.eps).scores()
-    examples = Examples.from_named(read_tensors(store.folder / contents.EXAMPLES_FILE))
     return render(
         "audit.html",
         summary,
-        result=result,
-        verdict=verdict,
-        incident_wording=incident_wording,
-        second_model=second_model_wording.sentences(summary),
-        step=next_step(summary),
+        **_first_screen(store, summary),
         unit=summary.kind.noun,
-        kind=summary.kind,
         most_drawn=threshold_charts.MOST_OF_EACH_KIND,
         goal=summary.origin.goal,
-        proof=proof_chart.part(summary),
         **_charts(summary, scores),
         blamed=drawing.embedded(layer_charts.blame_per_layer(result.blame)) if result.blame else "",
         kappas=drawing.embedded(layer_charts.kappa_per_layer(measured)) if measured else "",
         worst_layers=sorted((x for x in measured if x.kappa > 1), key=lambda x: -x.kappa)[:5],
         layers=measured[:_MOST_LISTED_LAYERS],
-        worst=[_case(summary, examples, row) for row in range(len(summary.worst))],
     )
 
 

@@ -23,6 +23,8 @@ FOR_DEFEND = (
     *("forecast", "stride", "group", "alarm"),
     *("labels", "only", "category", "constraints"),
 )
+DEMO_PHOTOGRAPHS = "photographs"
+"""In the demo's folder: those that its model was trained on."""
 _STANDARD, _THOROUGH = 300, 1200
 """From so many steps on, a search is as long as these efforts."""
 _FEWEST_TO_DEFEND, _FEWEST_INCIDENTS = 64, 8
@@ -37,6 +39,10 @@ class Step(NamedTuple):
 
 def next_step(summary: Summary) -> Step:
     call = summary.origin.call
+    if call.function == "demo" and summary.pictures:
+        return _step(
+            "Train a defence, and see what it gains and costs:", _of_demo(call), "defended"
+        )
     if call.function == "demo":
         return Step("Audit a model of your own. This shows how:", "alma audit --help")
     if call.function == "defend":  # one of a defence's own audits
@@ -52,6 +58,13 @@ def next_step(summary: Summary) -> Step:
         return Step("The run is unfinished. This carries on:", str(call.without("overwrite")))
     step = _to_resolve_doubt(summary, call.without("overwrite", "json"))
     return step or _to_act(summary, call.without("overwrite", "json"))
+
+
+def _of_demo(call: Call) -> Call:
+    out = call.value("out") or "alma-demo"
+    photographs = PurePath(out, DEMO_PHOTOGRAPHS).as_posix()
+    defence = Call("defend", ("alma.demo:shown_model", photographs))
+    return defence.given(size=32, serving_size=128, method="tune", time="90s", out=out)
 
 
 def _own_audit(summary: Summary) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from alma.auditing.store.run_store import RunStore
-from alma.auditing.summary import Origin
+from alma.auditing.summary import Origin, Summary
 from alma.durations import in_words
 from alma.notes import Note
-from alma.report import note_sentences
+from alma.report import note_sentences, verdict
 from alma.report.next_step import within_an_hour
 
 
@@ -24,6 +24,14 @@ class Speaker:
 
     def sentence(self, note: Note) -> str:
         return note_sentences.sentence(note)
+
+    def verdict(self, summary: Summary) -> str:
+        return verdict.sentence(summary)
+
+    def first_screen(self, store: RunStore, summary: Summary) -> str:
+        from alma.report.audit_page import inline_page  # Matplotlib is slow to import
+
+        return inline_page(store, summary)
 
     def write_page(self, store: RunStore) -> None:
         from alma.report.pages import write_page  # Matplotlib is slow to import

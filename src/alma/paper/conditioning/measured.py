@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from alma.text import number
+
 
 @dataclass(frozen=True)
 class LayerConditioning:
@@ -32,7 +34,7 @@ class Spectrum:
         return self.sigma_max / self.sigma_min if self.sigma_min != 0 else float("inf")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Conditioning:
     estimator: str
     layers: tuple[LayerConditioning, ...]
@@ -41,3 +43,10 @@ class Conditioning:
     decoder: Spectrum | None
     measured: bool = True
     """False where an audit has left the layers' κ out, since it would have cost too much."""
+
+    def __repr__(self) -> str:
+        said = f"{len(self.layers):,} layers"
+        if self.measured and self.layers:
+            worst = max(self.layers, key=lambda layer: layer.kappa)
+            said += f", largest κ {number(worst.kappa)} at {worst.name!r}"
+        return f"<Conditioning: {said}>"
