@@ -118,7 +118,7 @@ def test_the_second_model_comes_back_as_it_went_in_and_identifies_the_run(tmp_pa
     torch.testing.assert_close(classifier.state_dict(), before, rtol=0, atol=0)
     alma.audit(halving(), rows(), 0.3, **asked)
     classifier[2].bias.data += 1
-    with pytest.raises(alma.AlmaError, match="second.model"):
+    with pytest.raises(alma.AlmaError, match=r"second.model"):
         alma.audit(halving(), rows(), 0.3, **asked)
 
 

@@ -34,7 +34,8 @@ def test_crops_are_cut_from_the_served_pictures_and_not_shrunk():
 @pytest.mark.parametrize(
     ("side", "options", "served"),
     [(300, {}, (256, 256)), (100, {}, (96, 96)), (100, {"serving_size": (48, 64)}, (48, 64)),
-     (100, {"serving_size": 32}, None), (40, {}, None), (100, {"tolerance": torch.ones(32, 32)}, None)],
+     (100, {"serving_size": 32}, None), (40, {}, None),
+     (100, {"tolerance": torch.ones(32, 32)}, None)],
 )  # fmt: skip
 def test_the_size_of_serving(tmp_path, side, options, served):
     folder = save_pictures(pictures(2, side), tmp_path)

@@ -1,5 +1,6 @@
 """Settle the size at which a defended model will be served, and cut its training data from that."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,7 @@ _MULTIPLE = 32
 def at_serving_size(job: Job, data: Any, reading: DataOptions, asked: Any) -> Job:
     """Return the job as it is, unless the model is served at a larger size than its samples."""
     samples = job.samples
-    obstacle = _obstacle(job)
+    obstacle = _obstacle(job, data)
     sides = _own_sides(samples) if asked is None else DataOptions(size=asked).sides
     if asked is not None and (obstacle or sides is None):
         raise AlmaError(f"--serving-size {obstacle or 'needs one size for all'}. Omit it.")
@@ -51,12 +52,14 @@ def _own_sides(samples: Samples) -> tuple[int, int] | None:
     return (side, side) if side else None
 
 
-def _obstacle(job: Job) -> str:
+def _obstacle(job: Job, data: Any) -> str:
     """Say what ties the job to its samples as they are."""
     threat, goal = job.threats[0], job.goal
     limits = (threat.tolerance, threat.increment, threat.only, *(threat.bounds or ()))
     if not job.samples.are_pictures or job.samples.own_size:
         return "is for pictures of one --size"
+    if isinstance(data, Iterator):
+        return "reads the data twice, and so takes no iterator"
     if any(map(has_rows, job.model.arguments.values())) or goal.is_for_each_input:
         return "cannot crop inputs that have arguments, labels or targets of their own"
     if type(threat) is not Threat or any(_follows_pixels(limit) for limit in limits):

@@ -111,7 +111,7 @@ class Costs:
             costs["latent_drift"] = Cost(drift, 0, most, 0.9 * most, most)
             most = plan.max_latent_change
             for name, change in _changes(found["moments"], found["moments before"]).items():
-                costs[name] = Cost(change, 0, most, 0.5 * most, 4 * most)
+                costs[name] = Cost(*change, most, 0.5 * most, 4 * most)
         if "past" in found:
             costs |= self._nearness(found) if smooth else self._verdicts(found)
         return costs
@@ -229,15 +229,22 @@ def _moments(clean: Clean) -> Tensor:
     return torch.cat([torch.stack([z.mean(2), z.square().mean(2)], 1) for z in channels], 2)
 
 
-def _changes(moments: Tensor, before: Tensor) -> dict[str, Tensor]:
-    """Return how far the channels' means moved, and their spread changed, over that spread."""
-    (mean, square), (old_mean, old_square) = moments.mean(0), before.mean(0)
-    spread, old = (
-        (each - centre.square()).sum().clamp(min=1e-12).sqrt()
-        for centre, each in ((mean, square), (old_mean, old_square))
-    )
-    shift = ((mean - old_mean).square().sum() + 1e-24).sqrt()
-    return {"latent_shift": shift / old, "latent_spread": (spread / old - 1).abs()}
+def _changes(moments: Tensor, before: Tensor) -> dict[str, tuple[Tensor, float]]:
+    """Return how far the channels' means moved, and their spread changed, over that spread.
+
+    Each comes with its standard error, from leaving out one input at a time.
+    """
+    count = len(moments)
+
+    def pooled(each: Tensor) -> tuple[Tensor, Tensor]:
+        without_one = (each.sum(0) - each) / max(count - 1, 1)
+        mean, square = torch.cat([each.mean(0, keepdim=True), without_one]).unbind(1)
+        return mean, (square - mean.square()).sum(1).clamp(min=1e-12).sqrt()
+
+    (mean, spread), (old_mean, old) = pooled(moments), pooled(before)
+    shift = ((mean - old_mean).square().sum(1) + 1e-24).sqrt()
+    found = {"latent_shift": shift / old, "latent_spread": (spread / old - 1).abs()}
+    return {name: (each[0], _error(each[1:]) * (count - 1)) for name, each in found.items()}
 
 
 def _psnr_drop(after: Tensor, before: Tensor) -> tuple[Tensor, float]:

@@ -60,7 +60,7 @@ def failures_as_none(work: Callable[..., T], *args: Any) -> T | None:
 def _trial(run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, reference: Trace) -> Trial:
     images = noisy.clone().requires_grad_()
     trace = run(images)
-    ends = trace.ends + trace.readings, reference.ends + reference.readings
+    ends = [(() if t.ends_in_readings else t.ends) + t.readings for t in (trace, reference)]
     pairs = list(zip(*ends, strict=True))
     changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
     energies = torch.stack([_by_row(change.square(), len(clean)) for change in changes]).sum(0)

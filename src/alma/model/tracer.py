@@ -41,6 +41,7 @@ class Trace:
     """What `Wanted.read` computed from the other fields, such as a bit rate."""
     watched: tuple[Tensor, ...] = ()
     """What `Wanted.watch` saw inside the model."""
+    ends_in_readings: bool = False
 
     @property
     def output(self) -> Tensor:
@@ -64,6 +65,8 @@ class Wanted:
     watch: Callable[[nn.Module, list[Tensor], bool], AbstractContextManager[Any]] | None = None
     """Makes a context manager that surrounds the model's call, and collects tensors into the list.
     If its last argument is true, it ends the pass once it has them all."""
+    ends_in_readings: bool = False
+    """Whether the output matters only through what is `read`, so that a gradient must pass that."""
     depths: range | None = None
     """Which of the layers to keep, if not all."""
     share: float = 1.0
@@ -206,7 +209,17 @@ class Tracer:
                 )
             codes, taps = (tuple(kept[tap.name] for tap in part) for part in (latents, layers))
             ends = (codes or tuple(seen)) if output is None else (output,)
-            trace = Trace(images, received, ends, codes, taps, returned, watched=tuple(seen))
+            trace = Trace(
+                images,
+                received,
+                ends,
+                codes,
+                taps,
+                returned,
+                (),
+                tuple(seen),
+                wanted.ends_in_readings,
+            )
             return replace(trace, readings=wanted.read(trace)) if wanted.read else trace
 
     def reconstruct(self, images: Tensor, seeds: Sequence[int]) -> Tensor:

@@ -103,12 +103,13 @@ def open_rows(
     first = arranged([0])
     notes = [Note.of(Conversion.LAYOUT, layout=layout.upper())] if layout in ("nhwc", "nhw") else []
     shape = tuple(first.shape[1:])
+    shorter = min(shape[1:]) if size else None
     if size and size != shape[1:]:
         notes.append(fitting_note(size, [shape[1:]]))
         shape = (shape[0], *size)
     count = min(count, reading.limit or count)
     samples = Samples(count, shape, read, reading.bounded, name, tuple(notes), first.device)
-    return replace(samples, own_size=reading.size == OWN)
+    return replace(samples, own_size=reading.size == OWN, shorter_side=shorter)
 
 
 def channels_first(values: Tensor, layout: str) -> Tensor:

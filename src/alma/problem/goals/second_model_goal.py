@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from alma.data import Samples
 from alma.errors import AlmaError
-from alma.model import Trace, Tracer
+from alma.model import Trace, Tracer, Wanted
 from alma.model.second_model import SecondModel
 from alma.problem.goals.goal import Clean, Goal
 
 
 class SecondModelGoal(Goal):
     is_set_against_no_model = True
+    wanted = Wanted(ends_in_readings=True)
     reads_features = False
     """Whether a model from a hub is to give its inner layers, and not its answer."""
     second_model: str
