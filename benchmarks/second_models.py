@@ -47,14 +47,14 @@ def downstream(model: torch.nn.Module) -> bool:
 
 def distance(model: torch.nn.Module, name: str, read: Callable[[Tensor], Tensor], **hints) -> bool:
     images, eps, steps = photographs(8, 48), 8 / 255, 40
-    clean = read(images)
+    clean = read(images).detach()
 
     def moved(attacked: Tensor) -> Tensor:
         return (read(attacked) - clean).flatten(1).norm(dim=1)
 
     found = alma.attack(alma.Autoencoder(model, **hints), images, eps, goal=name, steps=steps)
-    best = max(float(each.mean()) for each in pgd(moved, images, eps, steps))
-    share = float(moved(found.adversarial).mean()) / best
+    best = max(float(each.detach().mean()) for each in pgd(moved, images, eps, steps))
+    share = float(moved(found.adversarial).detach().mean()) / best
     print(f"{name}: alma reaches {100 * share:.0f} % of PGD's distance", flush=True)
     return share >= 0.97
 

@@ -27,6 +27,16 @@ CURVES = [
     lambda z: z.clamp(-0.4, 0.7),
     lambda z: torch.maximum(z, 0.1 * z),
     lambda z: torch.where(z > 0, z, 0.2 * z),
+    F.gelu, F.silu, F.elu, F.selu, F.softplus, F.hardswish, torch.erf,
+    lambda z: F.gelu(z, approximate="tanh"),
+    lambda z: F.celu(z, 0.5),
+    lambda z: F.softplus(z, 2, 3),
+    lambda z: z * z.roll(1, 1).tanh(),
+    lambda z: z.tanh().square(),
+    lambda z: torch.minimum(z, z.flip(1) - 1),
+    lambda z: F.max_pool1d(z[:, None], 3, 1, 1)[:, 0],
+    lambda z: z.view(-1, 2, 2).max(2).values.repeat(1, 2),
+    lambda z: (z.tanh().view(-1, 2, 2) @ z.view(-1, 2, 2)).flatten(1),
 ]  # fmt: skip
 WRITES = [
     torch.relu_, torch.tanh_, torch.sigmoid_, torch.abs_,
@@ -67,9 +77,24 @@ class RandomNetwork(nn.Module):
         self.first = nn.Linear(self.size, WIDTH)
         self.layers, self.steps = nn.ModuleList(), []
         for _ in range(draws.randint(2, 6)):
-            kind = draws.choice(["linear", "norm", "curve", "residual", "write", "write", "assign"])
+            kind = draws.choice(
+                [
+                    "linear",
+                    "norm",
+                    "curve",
+                    "residual",
+                    "write",
+                    "write",
+                    "assign",
+                    "curve",
+                    "curve",
+                    "recurrent",
+                ]
+            )
             self.steps.append((kind, *(draws.randrange(1000) for _ in range(3))))
             self.layers.append(nn.BatchNorm1d(WIDTH) if kind == "norm" else nn.Linear(WIDTH, WIDTH))
+            if kind == "recurrent":
+                self.layers[-1] = draws.choice([nn.LSTM, nn.GRU, nn.RNN])(2, 2, batch_first=True)
             if kind == "norm":
                 self.layers[-1](2 * torch.randn(8, WIDTH) + 1)
         self.last = nn.Linear(WIDTH, self.size)
@@ -83,6 +108,8 @@ class RandomNetwork(nn.Module):
                 held.append(layer(z))
             elif kind == "curve":
                 held.append(CURVES[one % len(CURVES)](layer(z)))
+            elif kind == "recurrent":
+                held.append(3 * layer(z.reshape(-1, 2, 2))[0].flatten(1))
             elif kind == "residual":
                 held.append(z - held[other % len(held)].roll(1, 1))
             elif kind == "write":
@@ -94,34 +121,72 @@ class RandomNetwork(nn.Module):
         return self.last(sum(held))
 
 
-def scores_on_a_grid(model, centre, eps, goal):
-    steps = torch.linspace(-eps, eps, {1: 20_001, 2: 301, 3: 45}[len(centre)])
-    points = centre + torch.cartesian_prod(*[steps] * len(centre)).reshape(-1, len(centre))
+FORM = torch.tensor([[2.0, -1, 0.5], [-1, 1.5, 0], [0.5, 0, 1]])
+
+
+def quadratic(x, y, form=FORM):
+    residual = y - x - 0.3
+    return ((residual @ form[: x.shape[1], : x.shape[1]]) * residual).sum(1)
+
+
+ERRORS = [
+    (None, lambda r: r.square().mean(1)),
+    ("mae", lambda r: r.abs().mean(1)),
+    ("l2", lambda r: r.norm(dim=1)),
+    ("max", lambda r: r.abs().amax(1)),
+    (quadratic, lambda r: quadratic(0 * r, r)),
+    (lambda x, y: quadratic(x, y).sqrt(), lambda r: quadratic(0 * r, r).sqrt()),
+    (lambda x, y: quadratic(x, y, -FORM), lambda r: -quadratic(0 * r, r)),
+    (lambda x, y: (x - y).abs().amax(1), lambda r: r.abs().amax(1)),
+]
+"""As a goal is given it, and as a formula of the residual."""
+
+
+def legal_points(centre, threat):
+    """Return a dense grid of what the threat allows. A category is the first two of the values."""
+    swaps, free = bool(threat.category), len(centre) - 2 * bool(threat.category)
+    steps = torch.linspace(-threat.eps, threat.eps, {0: 1, 1: 20_001, 2: 301, 3: 45}[free])
+    changes = torch.cartesian_prod(*[steps] * free).reshape(-1, free) if free else torch.zeros(1, 0)
+    if threat.norm == "l2":  # which puts many on the sphere
+        changes = changes * (threat.eps / changes.norm(dim=1, keepdim=True)).clamp(max=1)
+    changes = changes if threat.only is None else changes.clamp(min=0)
+    rest = centre[len(centre) - free :] + changes
+    if not swaps:
+        return rest
+    members = [centre[:2]] if threat.only is not None else torch.eye(2)
+    return torch.cat([torch.cat([each.expand(len(rest), 2), rest], 1) for each in members])
+
+
+def scores_on_a_grid(model, centre, threat, goal, formula):
+    points = legal_points(centre, threat)
     if isinstance(goal, Damage):
         return (model(points) - model(centre[None])).norm(dim=1)
-    return (model(points) - points).square().mean(1)
+    return formula(model(points) - points)
 
 
 def check(seed):
     """Raise if a point of the grid passes a bound. Otherwise return what the proof came to."""
     model, draws = RandomNetwork(seed), random.Random(f"question {seed}")
     rows, eps = torch.randn(2, model.size), 400.0 if seed % 2 else draws.choice([0.1, 1.0, 5.0])
-    kind = draws.choice([Hide, FalseAlarm, Damage])
+    kind, (error, formula) = draws.choice([Hide, FalseAlarm, Damage]), draws.choice(ERRORS)
     # A threshold that nothing reaches leaves the bound to be tightened as far as it goes.
-    goal = kind(-1 if kind is Hide else 1e12)
-    threat, options = Threat(eps, bounded=False), Proving(True, splits=20, tighten=True)
+    goal = Damage(1e12) if kind is Damage else kind(-1e12 if kind is Hide else 1e12, error)
+    limits = {"norm": draws.choice(["linf", "l2"]), "only": draws.choice([None, None, "up"])}
+    if model.size > 1 and draws.random() < 0.3:
+        limits["category"], rows[:, :2] = ["k", "k", ""][: model.size], torch.eye(2)
+    threat, options = Threat(eps, bounded=False, **limits), Proving(True, splits=20, tighten=True)
     try:
         # With no attack beside it, which could expose a false bound and have it refused.
         with traced(alma.Autoencoder(model, value_range=None), rows) as tracer:
             prover = Prover(Problem(tracer, goal, threat), rows, len(rows), options)
-            bounds, _ = prover.bracket(threat, rows, range(len(rows)), rows)
+            bounds = prover.bracket(threat, rows, range(len(rows)), rows).bound
     except alma.AlmaError as refusal:
         # Any other refusal means that the graph was misread, and was caught only by luck.
         assert "writes in place to memory that unsafe_chunk shares" in str(refusal), refusal
         return "refused"
     tight = True
     for row, bound in zip(rows, bounds.tolist(), strict=True):
-        scores = scores_on_a_grid(model, row, eps, goal)
+        scores = scores_on_a_grid(model, row, threat, goal, formula)
         worst = float(scores.min() if kind is Hide else scores.max())
         assert goal.sign * (bound - worst) >= 0, f"seed {seed}: {worst} passes the bound {bound}"
         tight &= abs(bound - worst) <= 0.1 * abs(worst) + 1e-3

@@ -211,11 +211,6 @@ def test_the_command_reports_the_swaps_that_were_written(cli, tmp_path):
     assert cli("audit", *asked, *rules[:2])[0] == 2  # other rules are another run
 
 
-def test_a_proof_is_refused_where_a_swap_would_leave_its_box():
-    with pytest.raises(alma.AlmaError, match="swap categories"):
-        alma.prove(network(0), records(0), 0.1, columns=described(), goal=Hide(1))
-
-
 @pytest.mark.parametrize(
     ("options", "cell", "message"),
     [

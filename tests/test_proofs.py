@@ -102,7 +102,7 @@ def random_layers(depth, width):
     for number, curve in enumerate([*curves, Square()]):
         matrices = dict(enumerate(torch.randn(number + 1, width, width).double()))
         layers.append(Layer(Linear(matrices, torch.randn(width).double()), exact, curve))
-    return Network(tuple(layers), gain=1)
+    return Network(tuple(layers), gain=1, inputs=width)
 
 
 @settings(max_examples=20, phases=[Phase.generate])
@@ -111,7 +111,7 @@ def test_each_box_of_a_split_stays_above_its_floor_and_its_line(seed, depth, sig
     torch.manual_seed(seed)
     network, (low, aim) = random_layers(depth, 3), torch.randn(2, 20, 3).double()
     high = low + torch.rand(20, 3) * torch.logspace(-3, 1, 20)[:, None]
-    found = bound(network, sign, low, high, aim, 0 * aim, steps=30)
+    found = bound(Value(network, Squares(), sign), low, high, aim, 0 * aim, steps=30)
     points = low + (high - low) * points_of(torch.zeros(3), torch.ones(3), False)[:500, None]
     values = sign * (network(points.flatten(0, 1)).view_as(points) - aim).square().sum(2)
     line = found.line_floor + ((points - low.where(found.line > 0, high)) * found.line).sum(2)

@@ -23,7 +23,7 @@ def halves():
     return nn.Sequential(layer)
 
 def unsupported():
-    return halves().append(nn.GELU())
+    return halves().append(nn.Mish())
 """
 
 
@@ -62,7 +62,7 @@ def test_an_unsupported_model_is_named_and_audited_and_fails_a_demand_for_proof(
     summary = summary_of(tmp_path / "run")
     assert code == 3 and "--min-proved" in errors
     for text in (out, summary["proof_refusal"], (tmp_path / "run" / "report.html").read_text()):
-        assert "gelu in 1 (GELU)" in text
+        assert "mish in 1 (Mish)" in text
     assert all(r["proved"] is None and r["mean_damage"] > 0 for r in summary["results"])
 
 

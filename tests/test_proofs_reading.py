@@ -20,7 +20,7 @@ def raw(function, inner=None):
 
 
 def assert_read_as_it_runs(model, inputs):
-    network = read(model, inputs[:1])
+    network = read(model, inputs[:1]).network
     with torch.no_grad():
         expected = model(inputs).flatten(1).double()
     torch.testing.assert_close(network(inputs.flatten(1).double()), expected, rtol=1e-4, atol=1e-4)
@@ -193,8 +193,8 @@ def in_bfloat16(linear, x):
 
 # Most of these stray only on rare inputs, so that comparing outputs would not expose them.
 REFUSED = {
-    "gelu": lambda linear, x: F.gelu(linear(x)),
-    "mul with a factor": lambda linear, x: linear(x) * x,
+    "mish": lambda linear, x: F.mish(linear(x)),
+    "div with a factor": lambda linear, x: linear(x) / (x + 1e3),
     "div in a form": lambda linear, x: torch.div(linear(x), 1e-6, rounding_mode="floor"),
     "uses gt": lambda linear, x: torch.where(x > 1e6, x, linear(x)),
     "alma_tests::relu": lambda linear, x: not_relu(linear(x)),
@@ -270,9 +270,8 @@ class OwnThreat(alma.threats.Threat):
     [
         ({"goal": OwnGoal(0.1)}, "OwnGoal"),
         ({"goal": Damage()}, "no threshold"),
-        ({"goal": FalseAlarm(0.1, error=lambda x, y: (x - y).abs().amax(1))}, "error function"),
+        ({"goal": FalseAlarm(0.1, error=lambda x, y: (x - y).sin().amax(1))}, "uses sin"),
         ({"threat": OwnThreat}, "OwnThreat"),
-        ({"norm": "l2"}, "norm is l2"),
         ({"max_changed": 1}, "max_changed"),
         ({"through": torch.round}, "through"),
         ({"splits": -1}, "whole number"),

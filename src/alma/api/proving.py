@@ -2,8 +2,6 @@
 
 from typing import Any, Unpack
 
-from torch import nn
-
 from alma.api.bar import own_or_bar
 from alma.api.jobs import DATA_KEYWORDS, cautions, job_for, warn
 from alma.api.keywords import ProveKeywords
@@ -28,7 +26,7 @@ from alma.search.settings import Settings
 @takes(Question, "threshold", "error", "normal", "alarm")
 @takes(Proving, "splits", "tighten")
 def prove(
-    model: nn.Module,
+    model: Any,
     data: Any,
     eps: float | str = DEFAULT_EPS,
     *,
@@ -39,8 +37,9 @@ def prove(
 ) -> Proof:
     """Break each input with an attack, or prove that no legal change can, or leave it open.
 
-    It is for small networks of linear layers, convolutions, BatchNorm, sums, ReLU, LeakyReLU,
-    tanh and sigmoid. Any other model gets an `AlmaError` that names the operation.
+    It is for small networks of linear layers, convolutions, BatchNorm, sums, products, pooling,
+    LSTM, GRU and the usual activations. Any other model gets an `AlmaError` that names the
+    operation.
 
     Args:
         model, data, eps: See `attack`.

@@ -14,6 +14,7 @@ from alma.auditing.conclusion import conclude, conclude_unfinished
 from alma.auditing.gate import Gate
 from alma.auditing.job import PROVED_NETWORK, Job
 from alma.auditing.listing import write_attacked_tables, write_listing
+from alma.auditing.open_inputs import write_open_inputs
 from alma.auditing.per_eps import SCORES_DIFFER, attack_remaining, still_holds, store_best_so_far
 from alma.auditing.side_budgets import SideBudgets
 from alma.auditing.store import contents, files
@@ -110,7 +111,7 @@ def run_audit(
     with job.traced() as tracer, ExitStack() as held:
         prover, refusal = prover_or_refusal(job.attack(tracer), job.proving)
         # Scoring a stored attack again would not show that a stored proof still holds.
-        more = {PROVED_NETWORK: prover and prover.network.digest(), "plan": to_plain(job.plan)}
+        more = {PROVED_NETWORK: prover and prover.digest, "plan": to_plain(job.plan)}
         if job.settings.time and not overwrite:
             more["time"] = _time_of_unfinished(folder) or job.settings.time
         store = held.enter_context(
@@ -212,6 +213,7 @@ class _Run:
                 part = part_of(progress, begun + searching / self._work, concluding / self._work)
                 with ledger.reporting(part, concluding):
                     result = conclude(job, attack, shards, smaller)
+                write_open_inputs(job, attack, shards)
                 files.write_result(store.output(shards.result), result)
             self._clock.skip(concluding)
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "audit": ("audit_commands", "Attack a model, check the verdict, and write a report."),
     "attack": ("audit_commands", "Audit, and also write the attacked pictures."),
     "replay": ("replay_command", "Score one run's changes on another model."),
+    "prove": ("prove_command", "Settle a VNN-LIB property of an ONNX file."),
     "compare": ("compare_command", "Compare the paper's objectives and distances."),
     "conditioning": ("inspect_commands", "List each layer's condition number."),
     "defend": ("defend_command", "Toughen a model, and test it against a fresh attack."),

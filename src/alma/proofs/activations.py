@@ -1,5 +1,6 @@
 """Recognise an activation in the graph, however it is spelled."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,36 @@ from torch import Tensor
 from torch.fx import Node
 
 from alma.proofs.graph import Graph, filled, name_of
-from alma.proofs.relaxations import Activation, Clamp, Tanh
+from alma.proofs.relaxations import (
+    Activation,
+    Clamp,
+    Elu,
+    Erf,
+    Gelu,
+    Silu,
+    Softplus,
+    Square,
+    Tanh,
+    TanhGelu,
+)
 
 _SIGMOID = Tanh(0.5, 0.5, 0.5)
-_SMOOTH = {"tanh": Tanh(), "sigmoid": _SIGMOID, "special_expit": _SIGMOID}
+_SELU = 1.6732632423543772, 1.0507009873554805
+_SMOOTH: dict[str, Callable[..., Activation | None]] = {
+    "tanh": Tanh,
+    "sigmoid": lambda: _SIGMOID,
+    "special_expit": lambda: _SIGMOID,
+    "erf": Erf,
+    "gelu": lambda approximate="none": Gelu() if approximate == "none" else TanhGelu(),
+    "silu": Silu,
+    "elu": lambda alpha=1.0, scale=1.0, input_scale=1.0: Elu(alpha * scale, scale, input_scale),
+    "selu": lambda: Elu(_SELU[0] * _SELU[1], _SELU[1], 1.0),
+    "celu": lambda alpha=1.0: Elu(alpha, 1.0, 1 / alpha),
+    "softplus": lambda beta=1.0, threshold=20.0: Softplus(beta, threshold),
+    "square": Square,
+    "pow": lambda exponent: Square() if torch.as_tensor(exponent).eq(2).all() else None,
+}
+"""By operator: its curve, with the rounding margin, from its arguments after the first."""
 _LEAKY = {"relu", "leaky_relu", "prelu", "_prelu_kernel", "abs"}
 _CLAMPS = {"relu6", "hardtanh", "clamp", "clip", "clamp_min", "clamp_max"}
 _CLAMPS |= {"maximum", "minimum", "max", "min"}
@@ -32,12 +59,14 @@ def activation(graph: Graph, node: Node) -> tuple[Node, Activation] | None:
         given = graph.constants | {source: filled(source, value)}
         return _flat(graph.call(node, given.__getitem__), node)
 
-    if name in _SMOOTH:
-        return source, _SMOOTH[name]
+    if name in _SMOOTH and source is node.args[0]:
+        args, kwargs = torch.fx.map_arg((node.args[1:], node.kwargs), graph.constants.__getitem__)
+        curve = _SMOOTH[name](*args, **kwargs)
+        return None if curve is None else (source, curve)
     if name == "reciprocal" and (exponent := _exponent(source)):
         return exponent, Tanh(-0.5, 0.5, 0.5)
     if name in _LEAKY and source is node.args[0]:
-        return source, _leaky(-at(-1))
+        return source, leaky(-at(-1))
     if name in _CLAMPS:
         return source, Clamp(at(-torch.inf), at(torch.inf), _flat(0, node))
     return None
@@ -59,15 +88,15 @@ def _gated(graph: Graph, node: Node) -> tuple[Node, Activation] | None:
         above, below = args[1:] if above_zero else args[:0:-1]
         leak = _multiple(graph, below, source) if above is source else None
         if leak is not None and _shape(source) == _shape(node):
-            return source, _leaky(leak)
+            return source, leaky(leak)
     for first, second in (args, args[::-1]) if len(args) == 2 else ():
         if not isinstance(first, Node) or _shape(first) != _shape(node):
             continue
         if name == "mul" and _sign_test(second) == (first, True):
-            return first, _leaky(_flat(0, first))
+            return first, leaky(_flat(0, first))
         leak = _multiple(graph, second, first) if name in ("max", "maximum") else None
         if leak is not None and (leak <= 1).all():
-            return first, _leaky(leak)
+            return first, leaky(leak)
     return None
 
 
@@ -91,7 +120,7 @@ def _multiple(graph: Graph, node: Any, source: Node) -> Tensor | None:
     return _flat(graph.constants.get(factor, factor), source)
 
 
-def _leaky(leak: Tensor) -> Clamp:
+def leaky(leak: Tensor) -> Clamp:
     return Clamp(torch.zeros_like(leak), torch.full_like(leak, torch.inf), leak)
 
 

@@ -26,7 +26,8 @@ _MOVES = _names(
     flip gather hstack index index_select pad permute pixel_shuffle pixel_unshuffle
     reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d replication_pad2d
     roll select select_scatter slice slice_scatter split split_with_sizes squeeze stack t tile
-    transpose unbind unfold unsqueeze upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    transpose unbind unflatten flatten reshape movedim swapaxes narrow contiguous
+    atleast_1d atleast_2d unfold unsqueeze upsample_nearest1d upsample_nearest2d upsample_nearest3d
     view _to_copy _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d"""
 )
 _SUMS = _names(
@@ -56,6 +57,14 @@ class Affine:
     error: Any
     gain: float = 1.0
 
+    def rows(self, places: Any) -> "Affine":
+        return Affine(self.value[places], self.error[places], self.gain)
+
+    def plus(self, other: "Affine", factor: float = 1.0) -> "Affine":
+        """Return a sum that the model does not compute, and so does not round."""
+        gain = max(self.gain, other.gain)
+        return Affine(self.value + factor * other.value, self.error + other.error, gain)
+
 
 def producer(node: Node) -> Node:
     """An entry of a tuple is read as one operation with whatever made the tuple."""
@@ -84,8 +93,11 @@ def require_linear(graph: Graph, node: Node) -> None:
         )
 
 
-def through(graph: Graph, node: Node, known: dict[Node, Affine]) -> Affine:
-    """Apply a linear operation to what is `known` of its arguments."""
+def through(graph: Graph, node: Node, known: dict[Node, Affine], spare: int) -> Affine:
+    """Apply a linear operation to what is `known` of its arguments.
+
+    Each sum is taken to have `spare` more terms, for a kernel that adds it up with another.
+    """
     made = producer(node)
     name, sources = name_of(made), graph.varying(made)
     like = [source.meta["val"] for source in sources]
@@ -107,7 +119,7 @@ def through(graph: Graph, node: Node, known: dict[Node, Affine]) -> Affine:
     if name in _MOVES:
         matrix, bias = _moved(lambda flat: run(flat, False).cpu().double(), zeros)
         cast = any(val.dtype != node.meta["val"].dtype for val in like)
-        return _mapped(
+        return mapped(
             [known[s] for s in sources], matrix, bias, bias.abs(), np.full(len(bias), cast)
         )
     if name == _BATCH_NORM:
@@ -115,10 +127,10 @@ def through(graph: Graph, node: Node, known: dict[Node, Affine]) -> Affine:
         matrix = sparse.diags_array(((run(zeros + _HUGE, True) - bias) / _HUGE).numpy()).tocsr()
         operations = np.full(len(bias), 13)  # its root, division, products and sums, with room
     else:
-        matrix, bias = _probed(lambda flat: run(flat, True), zeros)
+        matrix, bias = probed(lambda flat: run(flat, True), zeros)
         # Beside the sum itself: a constant's cast, a factor and a bias.
-        size, operations = bias, np.diff(matrix.indptr) + 4
-    return _mapped([known[source] for source in sources], matrix, bias, size.abs(), operations)
+        size, operations = bias, np.diff(matrix.indptr) + 4 + spare
+    return mapped([known[source] for source in sources], matrix, bias, size.abs(), operations)
 
 
 def _moved(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]:
@@ -129,7 +141,7 @@ def _moved(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]
     return sparse.csr_array((np.ones(len(rows)), places), shape=(len(bias), len(zeros))), bias
 
 
-def _probed(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]:
+def probed(run: Callable[[Tensor], Tensor], zeros: Tensor) -> tuple[Any, Tensor]:
     bias, columns = run(zeros), []
     for chosen in torch.arange(len(zeros)).split(256):
         basis = zeros.new_zeros(len(chosen), len(zeros)).scatter_(1, chosen[:, None], _HUGE)
@@ -144,19 +156,26 @@ def _without_cancelling(graph: Graph, norm: Node) -> dict[Node, Any]:
     return constants | {mean: -constants[mean]}
 
 
-def _mapped(
+def mapped(
     parts: Sequence[Affine], matrix: Any, bias: Tensor, bias_size: Tensor, operations: Any
 ) -> Affine:
     """Return matrix @ parts + bias, where each row rounds that many `operations`."""
-    value, error = (
-        sparse.vstack(s) for s in zip(*((p.value, p.error) for p in parts), strict=True)
-    )
+    whole = stacked(parts)
+    value, error = whole.value, whole.error
     width, lengths = value.shape[1], abs(matrix)
     size = lengths @ (abs(value) + error) + constant(bias_size.numpy(), width)
     flushed = constant(UNDERFLOW * (operations + lengths.sum(1)), width)
     error = lengths @ error + sparse.diags_array(rounding_of(operations)) @ size + flushed
-    gain = max(size.sum(1).max(initial=0), *(part.gain for part in parts))
+    gain = max(size.sum(1).max(initial=0), whole.gain)
     return Affine(matrix @ value + constant(bias.numpy(), width), error, float(gain))
+
+
+def stacked(parts: Sequence[Affine]) -> Affine:
+    value, error = (
+        sparse.vstack(each, "csr")
+        for each in zip(*((p.value, p.error) for p in parts), strict=True)
+    )
+    return Affine(value, error, max(part.gain for part in parts))
 
 
 def constant(values: Any, width: int) -> Any:

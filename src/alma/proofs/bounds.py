@@ -2,18 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from alma.proofs.ball import Ball
 from alma.proofs.network import Network
-from alma.proofs.zonotopes import Span, enclose, farthest, nearest
+from alma.proofs.totals import Total
+from alma.proofs.zonotopes import Span, enclose
 
 _TUNING_STEPS = 12
 _RATE = 0.5
 """Adam's first step on a slope, as a share of that curve's `bend`."""
-_SQUARE_RATE = 0.1
-"""A factor on the step for the slopes of the final squaring, which start near their best values."""
+
+
+class Value(NamedTuple):
+    """sign × total(network(x) − aim), which a proof bounds from below."""
+
+    network: Network
+    total: Total
+    sign: int
 
 
 @dataclass(frozen=True)
@@ -31,42 +40,57 @@ class Bounds:
 
 
 def bound(
-    network: Network, sign: int, low: Tensor, high: Tensor, aim: Tensor, doubt: Tensor, steps: int
+    value: Value,
+    low: Tensor,
+    high: Tensor,
+    aim: Tensor,
+    doubt: Tensor,
+    steps: int,
+    ball: Ball | None = None,
 ) -> Bounds:
-    """Bound the value sign·‖output − aim‖² from below, over each box."""
-    found = enclose(network, low, high, aim, doubt)
-    spans, slopes = found.spans, [span.slope for span in found.spans]
-    if sign > 0:
-        residual, guess = nearest(found.centre, found.generators, steps)
-        floor, slopes[-1] = torch.zeros_like(low[:, 0]), 2 * residual
-    else:
-        length, guess = farthest(found.centre, found.generators, 20)
-        floor = -(length + spans[-1].error.norm(dim=1)).square()
-    slopes = _tuned(network, spans, slopes, sign, low, high)
-    line_floor, (line, *weights) = _backward(network, spans, slopes, sign, low, high)
+    found = enclose(value.network, low, high, aim, doubt, ball)
+    spans, inputs = found.spans, value.network.inputs
+    last, floor, guess = value.total.first_look(found, value.sign, steps)
+    slopes = _tuned(value, spans, [*(span.slope for span in spans[:-1]), last], low, high, ball)
+    offset, (line, *weights) = _backward(value, spans, slopes)
+    corner = torch.where(line > 0, low, high)
+    line_floor, points = offset + (line * corner).sum(1), [corner]
+    middle, half = (low + high) / 2, (high - low) / 2
+    if ball is not None:
+        least, points[0] = ball.least(line, low, high)
+        floor, middle, half = floor.fmax(offset + least), ball.centre, ball.scale
+    if guess is not None:
+        points.insert(0, middle + guess[:, :inputs].nan_to_num() * half)
+    rounding = value.total.doubt(found)
+    line_floor = line_floor - rounding
     line_floor = line_floor.where(found.finite & line_floor.isfinite(), -torch.inf)
-    floor = floor.where(line_floor > -torch.inf, -torch.inf).fmax(line_floor)
-    moves = torch.stack([guess[:, : network.width], -line.sign()], 1).nan_to_num()
-    points = (low + high)[:, None] / 2 + moves * (high - low)[:, None] / 2
-    # A tangent to the square loses nothing, so it counts only where no other curve is loose.
-    weights[-1] = weights[-1] * (1e-6 if sign > 0 else 1)
-    return Bounds(floor, line_floor, line, points, _blame(spans, weights))
+    floor = (floor - rounding).where(line_floor > -torch.inf, -torch.inf).fmax(line_floor)
+    weights.append(torch.full_like(last, value.total.looseness(value.sign)))
+    return Bounds(floor, line_floor, line, torch.stack(points, 1), _blame(spans, weights))
 
 
 def _tuned(
-    network: Network, spans: list[Span], slopes: list[Tensor], sign: int, low: Tensor, high: Tensor
+    value: Value,
+    spans: list[Span],
+    slopes: list[Tensor],
+    low: Tensor,
+    high: Tensor,
+    ball: Ball | None,
 ) -> list[Tensor]:
     """Return the slopes with the highest floor that a few steps of Adam come across."""
-    widths = [layer.width for layer in network.layers]
+    widths = [layer.width for layer in value.network.layers]
     start = best = torch.cat(slopes, 1)
-    scale = torch.cat([span.bend for span in spans], 1)
-    scale[:, -network.width :] *= _SQUARE_RATE
+    scale = torch.cat([*(span.bend for span in spans[:-1]), value.total.scale(spans[-1])], 1)
     tilt, highest = torch.zeros_like(start).requires_grad_(), torch.full_like(low[:, 0], -torch.inf)
     optimizer = torch.optim.Adam([tilt], betas=(0.6, 0.9), eps=1e-30)
     for step in range(_TUNING_STEPS):
         with torch.enable_grad():
             tried = start + tilt * scale
-            floor = _backward(network, spans, tried.split(widths, 1), sign, low, high)[0]
+            floor, (line, *_) = _backward(value, spans, tried.split(widths, 1))
+            if ball is None:
+                floor = floor + (line * torch.where(line > 0, low, high)).sum(1)
+            else:
+                floor = floor + ball.least(line, low, high)[0]
             (tilt.grad,) = torch.autograd.grad(-floor.sum(), tilt)
         best = torch.where((floor > highest)[:, None], tried.detach(), best)
         highest = highest.fmax(floor.detach())
@@ -76,25 +100,23 @@ def _tuned(
 
 
 def _backward(
-    network: Network,
-    spans: list[Span],
-    slopes: Sequence[Tensor],
-    sign: int,
-    low: Tensor,
-    high: Tensor,
+    value: Value, spans: list[Span], slopes: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Replace each curve by a line, last first. Return the floor, and each source's weight."""
-    weights = [torch.zeros_like(low), *(torch.zeros_like(slope) for slope in slopes)]
-    weights[-1], total = weights[-1] + sign, torch.zeros_like(low[:, 0])
+    """Replace each curve by a line, last first. Return the offset, and each source's weight."""
+    layers, blank = value.network.layers, slopes[0].new_zeros(len(slopes[0]), value.network.inputs)
+    weights = [blank, *(torch.zeros_like(slope) for slope in slopes[:-1])]
+    passed, total = value.total.line(slopes[-1], spans[-1], value.sign)
     for number in reversed(range(len(spans))):
-        layer, span, weight = network.layers[number], spans[number], weights[number + 1]
-        below, above = layer.curve.band(slopes[number], span.low, span.high)
-        passed = weight * slopes[number]
-        offset = weight * torch.where(weight > 0, below, above)
-        total = total + (offset + passed * span.bias - passed.abs() * span.error).sum(1)
+        layer, span = layers[number], spans[number]
+        if number < len(spans) - 1:
+            weight = weights[number + 1]
+            below, above = layer.curve.band(slopes[number], span.low, span.high)
+            passed = weight * slopes[number]
+            total = total + (weight * torch.where(weight > 0, below, above)).sum(1)
+        total = total + (passed * span.bias - passed.abs() * span.error).sum(1)
         for source, matrix in layer.linear.matrices.items():
             weights[source] = weights[source] + passed @ matrix.T
-    return total + (weights[0] * torch.where(weights[0] > 0, low, high)).sum(1), weights
+    return total, weights
 
 
 def _blame(spans: list[Span], weights: list[Tensor]) -> Tensor:

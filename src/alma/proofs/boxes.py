@@ -1,5 +1,6 @@
 """Boxes of changes, each of which belongs to one input."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,9 +25,15 @@ class Boxes:
     def __getitem__(self, chosen: Tensor | slice) -> "Boxes":
         return Boxes(*(part[chosen] for part in vars(self).values()))
 
-    def __add__(self, other: "Boxes") -> "Boxes":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Boxes(*(torch.cat(pair) for pair in pairs))
+    @classmethod
+    def whole(cls, low: Tensor, high: Tensor, increment: Tensor) -> "Boxes":
+        """Return one box for each input, of which nothing is known yet."""
+        rows, unknown = torch.arange(len(low)), torch.full_like(low[:, 0], -torch.inf)
+        return cls(rows, low, high, increment, unknown, torch.zeros_like(rows))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Boxes"]) -> "Boxes":
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def nearest(self, change: Tensor) -> Tensor:
         """Return the change in each box that is nearest to the one given."""
@@ -40,7 +47,7 @@ class Boxes:
         below = self._whole(middle, 0.25)
         above = self._whole(below + self.increment, 0.5)
         lower = replace(self, high=below.where(split, self.high))
-        return lower + replace(self, low=above.where(split, self.low))
+        return Boxes.joined([lower, replace(self, low=above.where(split, self.low))])
 
     def clipped(self, line: Tensor, room: Tensor) -> "Boxes":
         """Shrink each box to where a linear bound with slopes `line` may be within `room` of its

@@ -6,13 +6,15 @@ import itertools
 import logging
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._decomp import decomposition_table
 
 from alma.model import Autoencoder
 from alma.model.feeding import has_rows
@@ -21,24 +23,40 @@ from alma.proofs.aliasing import hidden_write, require_declared_views
 from alma.proofs.call_log import Calls
 from alma.proofs.refusals import refusal, refusing
 
+End = Callable[[Autoencoder, Tensor], Tensor]
+"""Runs a model on some inputs, and returns what is to be bounded."""
 
-def export(model: Autoencoder, inputs: Tensor) -> Any:
-    """Return the program of `model.run`, with hooks written out and nothing done in place."""
+aten = torch.ops.aten
+_WRITTEN_OUT = (
+    *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
+    *(aten.lstm_cell.default, aten.gru_cell.default, aten.hardsigmoid.default),
+    *(aten.hardswish.default, aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim),
+    *(aten.mse_loss.default, aten.l1_loss.default, aten.linalg_norm.default),
+    aten.einsum.default,  # which may add up its constant first, and so rounds unlike a product
+)
+
+
+def reconstruction(model: Autoencoder, inputs: Tensor) -> Tensor:
+    return model.run(inputs)[0]
+
+
+def export(model: Autoencoder, inputs: Tensor, end: End) -> Any:
+    """Return the program of `end`, with hooks written out and nothing done in place."""
     _require_plain(model)
     with borrowed(model.module, inputs.device), torch.no_grad():
-        model.run(inputs)  # the first pass may look at values, to find the reconstruction
-        real = _real_calls(model, inputs)
+        end(model, inputs)  # the first pass may look at values, to find the reconstruction
+        real = _real_calls(model, inputs, end)
         exported = Calls(real.passed_on)
         try:
             with refusing("torch.export cannot read the model"), _quiet():
                 program = torch.export.export(
-                    _Logged(model, exported), (inputs.clone(),), strict=False
+                    _Logged(model, end, exported), (inputs.clone(),), strict=False
                 )
                 require_declared_views(program.graph)
-                # An einsum may add up its constant first, which rounds unlike a plain product.
-                einsum = torch.ops.aten.einsum.default
-                table = {einsum: torch.export.default_decompositions()[einsum]}
-                program = program.run_decompositions(table)
+                known = decomposition_table | dict(torch.export.default_decompositions().items())
+                table = {each: known[each] for each in _WRITTEN_OUT if each in known}
+                with torch.backends.mkldnn.flags(enabled=False):  # or an LSTM stays one kernel
+                    program = program.run_decompositions(table)
         finally:  # also where the model caught the error itself, and took another path
             if exported.failed:
                 raise refusal(
@@ -59,21 +77,21 @@ def export(model: Autoencoder, inputs: Tensor) -> Any:
 
 
 class _Logged(nn.Module):
-    def __init__(self, model: Autoencoder, calls: Calls) -> None:
+    def __init__(self, model: Autoencoder, end: End, calls: Calls) -> None:
         super().__init__()
         # A copy, because the wrapper would keep the stand-in tensors of the export.
-        self.module, self.run, self.calls = model.module, copy.copy(model).run, calls
+        self.module, self.run, self.calls = model.module, partial(end, copy.copy(model)), calls
 
     def forward(self, inputs: Tensor) -> Tensor:
         with self.calls:
-            return self.run(inputs)[0]
+            return self.run(inputs)
 
 
-def _real_calls(model: Autoencoder, inputs: Tensor) -> Calls:
+def _real_calls(model: Autoencoder, inputs: Tensor, end: End) -> Calls:
     """Run the model, and refuse it if the pass leaves anything behind for the next one."""
     before = _state(model.module)
     with Calls() as calls:
-        model.run(inputs)
+        end(model, inputs)
     for name, now in _state(model.module).items():
         old = before.get(name)
         # A tensor that is only written, such as a kept latent, cannot reach a later pass.

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from alma.model import Autoencoder
-from alma.proofs.export import export
+from alma.proofs.export import End, export
 from alma.proofs.refusals import refusal, refusing
 
 _FROM_SHAPE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
 class Graph:
-    """The operations of `model.run` on a batch like `inputs`, conversions of units included."""
+    """The operations of a pass on a batch like `inputs`, conversions of units included."""
 
-    def __init__(self, model: Autoencoder, inputs: Tensor) -> None:
-        program = export(model, inputs)
+    def __init__(self, model: Autoencoder, inputs: Tensor, end: End) -> None:
+        program, self.batch = export(model, inputs, end), len(inputs)
         signature = program.graph_signature
         self.nodes: list[Node] = list(program.graph.nodes)
         named = {node.name: node for node in self.nodes}

@@ -47,11 +47,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Network:
-    """The last layer's linear part is the model's output, and its curve is the square."""
+    """The last layer's linear part is the model's output, and its curve that of the score."""
 
     layers: tuple[Layer, ...]
     gain: float
     """No value inside the model exceeds this multiple of the largest source, or of 1."""
+    inputs: int
 
     @property
     def width(self) -> int:
@@ -61,7 +62,7 @@ class Network:
     def size(self) -> int:
         """Return how many numbers the widest layer needs, to bound one box."""
         widths = [layer.width for layer in self.layers]
-        return max(widths) * sum(widths)
+        return max(widths) * (self.inputs + sum(widths[:-1]))
 
     def digest(self) -> str:
         """Identify the function, so that a stored proof is never kept for another."""
@@ -83,9 +84,16 @@ class Network:
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.layers[-1].linear(self.values(inputs))
 
-    def minus_input(self) -> "Network":
-        """Return the network whose output is the residual, Y(x) − x."""
+    def ending_in(self, matrix: Tensor, bias: Tensor, direct: Tensor | None = None) -> "Network":
+        """Return the network whose output is output @ matrix + bias + input @ direct, exactly."""
         *hidden, last = self.layers
-        direct = last.linear.matrices.get(0, 0) - torch.eye(self.width, dtype=torch.float64)
-        linear = replace(last.linear, matrices=last.linear.matrices | {0: direct})
-        return replace(self, layers=(*hidden, replace(last, linear=linear)))
+        matrices = {source: each @ matrix for source, each in last.linear.matrices.items()}
+        if direct is not None:
+            matrices[0] = matrices.get(0, 0) + direct
+        errors = {source: each @ matrix.abs() for source, each in last.error.matrices.items()}
+        linear = Linear(matrices, last.linear.bias @ matrix + bias)
+        error = Linear(errors, last.error.bias @ matrix.abs())
+        return replace(self, layers=(*hidden, Layer(linear, error, last.curve)))
+
+    def with_curve(self, curve: Activation) -> "Network":
+        return replace(self, layers=(*self.layers[:-1], replace(self.layers[-1], curve=curve)))

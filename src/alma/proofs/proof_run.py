@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from alma.problem.goals.goal import Goal
+from alma.problem.incident_problem import IncidentProblem
 from alma.problem.scores import Scores
 from alma.progress import Progress, part_of, silent
+from alma.proofs.incidents import IncidentBounds
 from alma.proofs.proof_options import Proving
 from alma.proofs.proof_results import Proof, Shares
 from alma.proofs.prover import Prover
 from alma.proofs.refusals import Refusal, refusal
+from alma.proofs.threat_boxes import covering
 from alma.rows import marked
 from alma.search.attack import Attack, Find
 from alma.search.outcome import Outcome
 
 METHOD = "proof"
 """The method of an input whose worst change came from the proof's splitting."""
-_ROWS_AT_ONCE = 128
-"""Each of them may hold as many boxes as it has splits."""
+_ROWS_AT_ONCE, _FEW_ROWS = 128, 8
+"""Each of them may hold as many boxes as it has splits, and as its categories have combinations."""
 
 
 def run_proof(attack: Attack, options: Proving, progress: Progress = silent) -> Proof:
@@ -32,12 +36,13 @@ def run_proof(attack: Attack, options: Proving, progress: Progress = silent) -> 
         attacked.append(outcome.examples.attacked.to(home))
     scores = Scores.joined(parts)
     assert scores.proved is not None and scores.bound is not None
+    listed: Any = [each for batch in attacked for each in batch] if attack.samples.mixed else []
     already = goal.met(scores.clean_score)
     return Proof(
         broken=already | goal.met(scores.score),
         proved=scores.proved,
         bound=scores.bound,
-        adversarial=torch.cat(attacked),
+        adversarial=listed if attack.samples.mixed else torch.cat(attacked),
         score=scores.score,
         clean_score=scores.clean_score,
         already=already,
@@ -55,12 +60,16 @@ def prover_or_refusal(attack: Attack, options: Proving) -> tuple[Prover | None, 
 def _prover_for(attack: Attack, options: Proving) -> Prover:
     if attack.settings.universal:
         raise refusal("the attack is universal", "Leave that out: a proof covers it too.")
-    if attack.samples.windows:
-        raise refusal("the inputs are incidents", "Prove single windows that do not overlap.")
-    if attack.samples.mixed:
+    problem, samples = attack.problem, attack.samples.for_model
+    if isinstance(problem, IncidentProblem) and problem.goal.rule.span is None:
+        raise refusal("the alarm rule is a function", "Give it as 3/5, or as mean:3.")
+    if samples.mixed:
         raise refusal("the pictures differ in size", "Give one size for all, such as --size 28.")
     batch = min(attack.batches.size, len(attack.samples))
-    return Prover(attack.problem, attack.samples.probe().to(attack.device), batch, options)
+    sample = samples.probe().to(attack.device)
+    prover = Prover(problem, sample, batch, options)
+    covering(problem.threat, sample, samples.probed)  # which may refuse too
+    return prover
 
 
 def settled(
@@ -96,19 +105,23 @@ def counted_proofs(goal: Goal, scores: Scores) -> tuple[int | None, Shares | Non
 
 
 def _settle(prover: Prover, attack: Attack, outcome: Outcome, progress: Progress) -> Outcome:
-    goal, threat, examples = attack.problem.goal, attack.problem.threat, outcome.examples
+    threat, examples = attack.problem.threat, outcome.examples
     inputs, tried = examples.original, examples.attacked.clone()
-    trivial = torch.inf if goal.higher_is_worse else 0.0
-    bound = torch.full((len(inputs),), trivial, dtype=torch.float64, device=inputs.device)
+    bound = torch.full((len(inputs),), prover.no_bound, dtype=torch.float64, device=inputs.device)
     left = ~_broken(attack, outcome) | prover.options.tighten
-    chunks = marked(left).split(_ROWS_AT_ONCE) if left.any() else ()
+    size = 1 if attack.samples.windows else _FEW_ROWS if threat.category else _ROWS_AT_ONCE
+    chunks = marked(left).split(size) if left.any() else ()
     for number, rows in enumerate(chunks, 1):
+        progress((number - 1) / len(chunks))
+        if isinstance(attack.problem, IncidentProblem):
+            index = outcome.indices[int(rows)]
+            bound[rows] = IncidentBounds(prover, attack.problem, index, inputs[rows]).peak()
+            continue
         prover.confirm(examples.original[rows], examples.original_output[rows])
         prover.confirm(examples.attacked[rows], examples.attacked_output[rows])
         indices = [outcome.indices[row] for row in rows.tolist()]
-        bound[rows], change = prover.bracket(threat, inputs[rows], indices, tried[rows])
+        bound[rows], _, change = prover.bracket(threat, inputs[rows], indices, tried[rows])
         tried[rows] = threat.apply(inputs[rows], indices, change)
-        progress(number / len(chunks))
     outcome = _worse_of(attack, outcome, attack.measure(inputs, outcome.indices, tried))
     _require_within(attack, outcome, bound)
     proved = prover.proves(bound) & left & ~_broken(attack, outcome)

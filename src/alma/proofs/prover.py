@@ -1,23 +1,27 @@
 """From a Problem to bounds on its score: what can be proved, and with which margins."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from alma.model import Autoencoder
 from alma.model.served import Served
 from alma.problem.goals.alarms import FalseAlarm, Hide
 from alma.problem.goals.damage import Damage
 from alma.problem.problem import Problem
 from alma.problem.threats.threat import Threat
-from alma.proofs.boxes import Boxes
-from alma.proofs.network import ROUNDING, UNDERFLOW, rounding_of
+from alma.proofs.agreement import require_agreement, rounding_at
+from alma.proofs.bounds import Value
+from alma.proofs.network import ROUNDING
 from alma.proofs.proof_options import Proving
 from alma.proofs.reader import read
-from alma.proofs.refusals import WITHOUT, refusal, refusing
+from alma.proofs.refusals import refusal, refusing
+from alma.proofs.scoring import scoring_for
 from alma.proofs.splitting import BoundQuestion, Splitting
-from alma.proofs.zonotopes import enclose
-from alma.rows import generator_for, marked
+from alma.proofs.threat_boxes import covering, flat
+from alma.rows import generator_for
 
 _SPLITS = 200
 _SMALL = 2**15
@@ -25,15 +29,25 @@ _SMALL = 2**15
 that it takes about the same time."""
 
 
+class Bracket(NamedTuple):
+    """Each input's true worst score lies between the first two."""
+
+    bound: Tensor
+    reached: Tensor
+    """About the score of `change`, the worst legal change that was seen."""
+    change: Tensor
+
+
 class Prover:
     """Bounds the score of one model and goal, at any eps, or refuses them when it is made."""
 
     def __init__(self, problem: Problem, sample: Tensor, batch: int, options: Proving) -> None:
         _require_provable(problem)
-        self.goal, self.options = problem.goal, options
+        self.goal, self.options, self._model = problem.goal, options, problem.tracer.model
         with refusing("the model's graph cannot be read"):
-            self.network = read(problem.tracer.model, sample[:1])
-        default = min(_SPLITS, _SPLITS * _SMALL // self.network.size)
+            self.network = read(self._model, sample[:1]).network
+            self.scoring = scoring_for(self.goal, self._model, self.network, sample[:1])
+        default = min(_SPLITS, _SPLITS * _SMALL // self.scoring.network.size)
         self.splits = default if options.splits is None else options.splits
         noise = torch.randn((64, *sample.shape[1:]), generator=generator_for("proof")).to(sample)
         # From slight to large, and past any threat's range, so that most paths carry a signal.
@@ -42,40 +56,52 @@ class Prover:
         for points in (sample[:1], nearby[-1:], nearby, nearby[torch.arange(batch) % len(nearby)]):
             self.confirm(points, problem.tracer.reconstruct(points, ()))
 
+    @property
+    def digest(self) -> str:
+        return (self.scoring.as_read or self.network).digest()
+
     @torch.no_grad()
     def confirm(self, inputs: Tensor, outputs: Tensor) -> None:
         """Refuse unless the network gives the real model's `outputs`, to within its margin."""
-        inputs, outputs = _flat(inputs), _flat(outputs)
-        values, last = self.network.values(inputs), self.network.layers[-1]
-        gaps = (outputs - last.linear(values)).abs()
-        # Try the last layer's own rounding bound first. It is cheap, and often explains the gap.
-        unsure = ~(gaps <= last.error([value.abs() for value in values])).all(1)
-        for row in marked(unsure).tolist():
-            doubt = self._doubt(inputs[row : row + 1])
-            if doubt.isfinite().all() and not (gaps[row] <= doubt).all():
-                raise refusal(
-                    f"the model's output differs from its graph's by {gaps[row].max():.2g}, which "
-                    "is more than float32 rounding explains",
-                    "Remove whatever depends on earlier calls, or on the batch's size.",
-                )
+        require_agreement(self.network, flat(inputs), flat(outputs))
+        error = getattr(self.goal, "error", None)
+        if self.scoring.as_read and callable(error):
+            scores = flat(error(self._model.reconstructed(inputs).clone(), outputs.clone()))
+            scores = scores.square() if self.scoring.is_root else scores
+            require_agreement(self.scoring.as_read, flat(inputs), scores, 8 * ROUNDING)
 
     @torch.no_grad()
     def bracket(
-        self, threat: Threat, inputs: Tensor, indices: Sequence[int], attacked: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return each input's bound on the score, and the worst change seen in its box."""
-        clean, goal = _flat(inputs), self.goal
-        boxes, margin = _boxes(threat, inputs, indices)
-        network, aim, doubt = self.network, torch.zeros_like(clean), torch.zeros_like(clean)
-        if isinstance(goal, Damage):
-            aim, doubt = network(clean), torch.cat([self._doubt(row) for row in clean.split(1)])
-        else:
-            network = network.minus_input()
-        question = BoundQuestion(network, -goal.sign, self._limit(), clean, margin, aim, doubt)
-        splitting = Splitting(question, _flat(attacked) - clean, self.options.tighten)
-        splitting.run(boxes, self.splits)
-        bound, change = self._score(splitting.floor), splitting.change.reshape(inputs.shape)
-        return bound.to(inputs.device), change.to(inputs.device)
+        self,
+        threat: Threat,
+        inputs: Tensor,
+        indices: Sequence[int],
+        attacked: Tensor,
+        splits: int | None = None,
+        tighten: bool = False,
+    ) -> Bracket:
+        clean, scoring, sign = flat(inputs), self.scoring, -self.goal.sign
+        boxes, margin, ball, legal = covering(threat, inputs, indices)
+        aim = doubt = clean.new_zeros(len(clean), scoring.network.width)
+        if isinstance(self.goal, Damage):
+            aim = self.network(clean)
+            doubt = torch.cat([rounding_at(self.network, row) for row in clean.split(1)])
+        assert self.goal.threshold is not None
+        value = Value(scoring.network, scoring.total, sign)
+        limit = scoring.limit(self.goal.threshold, sign)
+        question = BoundQuestion(value, limit, clean, margin, aim, doubt, ball, legal)
+        splitting = Splitting(question, flat(attacked) - clean, tighten or self.options.tighten)
+        splitting.run(boxes, self.splits if splits is None else splits)
+        bound, reached = (scoring.score(side, sign) for side in (splitting.floor, splitting.lowest))
+        parts = bound, reached, splitting.change.reshape(inputs.shape)
+        return Bracket(*(part.to(inputs.device) for part in parts))
+
+    @property
+    def no_bound(self) -> float:
+        """The bound that holds with no work."""
+        if self.goal.higher_is_worse:
+            return torch.inf
+        return -torch.inf if self.scoring.as_read else 0.0
 
     def proves(self, bound: Tensor) -> Tensor:
         """Tell which bounds clear the threshold, also once that is rounded to float32."""
@@ -83,46 +109,26 @@ class Prover:
         assert threshold is not None
         return self.goal.sign * (threshold - bound) > 2 * ROUNDING * abs(threshold)
 
-    def _doubt(self, point: Tensor) -> Tensor:
-        """Return how far the model's rounding can move its output at one point."""
-        found = enclose(self.network, point, point, self.network(point), torch.zeros_like(point))
-        last = found.spans[-1]
-        return torch.maximum(-last.low, last.high).where(found.finite[:, None], torch.inf)
 
-    @property
-    def _rounding(self) -> float:
-        """The relative error of a score's sum of squares, with its differences and its root."""
-        return rounding_of(self.network.width + 8)
-
-    def _score(self, floor: Tensor) -> Tensor:
-        """Turn a floor on ±(the exact sum of squares) into a bound on the score as computed."""
-        sign, width = self.goal.sign, self.network.width
-        squares = (-sign * floor * (1 + sign * self._rounding) + sign * UNDERFLOW * width).clamp(
-            min=0
+def require_a_graph(model: Autoencoder) -> None:
+    if model.is_closed:
+        raise refusal("the model can only be asked, and has no graph", "Give its float export.")
+    if isinstance(model.module, Served) and not model.module.is_exact:
+        raise refusal(
+            "the model is quantised, or rounds unlike its graph in float32",
+            "Give its float export. A proof of that says nothing of this build.",
         )
-        return squares.sqrt() if isinstance(self.goal, Damage) else squares / width
-
-    def _limit(self) -> float:
-        """Return a floor that is just high enough for a proof."""
-        sign, width, threshold = self.goal.sign, self.network.width, self.goal.threshold
-        assert threshold is not None
-        squares = threshold * (abs(threshold) if isinstance(self.goal, Damage) else width)
-        return -sign * squares + 4 * (self._rounding * abs(squares) + UNDERFLOW * width)
 
 
 def _require_provable(problem: Problem) -> None:
     goal, threat, tracer = problem.goal, problem.threat, problem.tracer
-    model = tracer.model
-    if model.is_closed:
-        raise refusal("the model can only be asked, and has no graph", "Give its float export.")
-    if isinstance(model.module, Served) and not model.module.is_exact:
-        raise refusal("the model rounds to integers", "Give its float export.")
+    require_a_graph(model := tracer.model)
     if model.hints.returns_score or (
         model.about.threshold is not None and not isinstance(goal, Damage)
     ):
         raise refusal(
             "the score is the model's own",
-            "Give the autoencoder alone, with its threshold as a mean squared error.",
+            "Give the autoencoder alone, with its threshold and its --error.",
         )
     if type(goal) not in (Hide, FalseAlarm, Damage):
         raise refusal(
@@ -131,48 +137,20 @@ def _require_provable(problem: Problem) -> None:
         )
     if goal.threshold is None:
         raise refusal("the goal has no threshold", "Give one: Damage(threshold=2), or --threshold.")
-    if getattr(goal, "error", None) is not None:
-        raise refusal("the goal has another error", "Use the mean squared error.")
     if type(threat) is not Threat:
         raise refusal(
             f"the threat is {type(threat).__name__}",
             "Leave it out: a proof for the plain threat covers any that allows less.",
-        )
-    if threat.norm != "linf":
-        raise refusal(
-            f"the norm is {threat.norm}", "Use linf: a proof for it covers L2 at the same eps."
         )
     if threat.max_changed is not None:
         raise refusal(
             "the threat has max_changed",
             "Leave it out, which covers any count, or freeze the other columns with tolerance.",
         )
-    if threat.category is not None:
-        raise refusal("the threat may swap categories", "Leave those out, with a tolerance of 0.")
     if threat.through is not None:
         raise refusal("the input goes `through` another step first", "Leave that out.")
-    if tracer.model.hints.row is not None:
-        raise refusal("the model returns one row of each window", WITHOUT)
     if tracer.random:
         raise refusal(
             f"the model draws random numbers ({tracer.draws[0]})",
             "Let it decode its mean in evaluation mode.",
         )
-
-
-def _boxes(threat: Threat, inputs: Tensor, indices: Sequence[int]) -> tuple[Boxes, Tensor]:
-    """Return a box around each input's legal changes, and how far rounding may leave it."""
-    region = threat.around(inputs.double(), indices)
-    given = (*region.box, torch.zeros(()) if region.increment is None else region.increment)
-    low, high, increment = (_flat(part.expand_as(inputs)) for part in given)
-    whole = [
-        (side / increment).round().mul(increment).where(increment > 0, side) for side in (low, high)
-    ]
-    margin = 4 * ROUNDING * (_flat(inputs).abs() + high - low) * (high > low)
-    margin += torch.maximum((whole[0] - low).abs(), (whole[1] - high).abs())
-    rows, unknown = torch.arange(len(low)), torch.full_like(low[:, 0], -torch.inf)
-    return Boxes(rows, whole[0], whole[1], increment, unknown, torch.zeros_like(rows)), margin
-
-
-def _flat(batch: Tensor) -> Tensor:
-    return batch.detach().cpu().double().reshape(len(batch), -1)

@@ -7,8 +7,8 @@ from alma.errors import AlmaError, first_line, raise_if_out_of_memory
 
 WITHOUT = "Audit this one without a proof."
 _SUPPORTED = (
-    "Proofs cover small networks of linear layers, convolutions, BatchNorm, sums, ReLU, "
-    f"LeakyReLU, tanh and sigmoid. {WITHOUT}"
+    "Proofs cover small networks of linear layers, convolutions, BatchNorm, sums, products, "
+    f"pooling, LSTM, GRU and the usual activations. {WITHOUT}"
 )
 
 

@@ -1,6 +1,8 @@
 """The non-linear steps, and how far each strays from a straight line."""
 
+import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,6 +10,11 @@ from torch import Tensor
 
 class Activation:
     """A continuous function of each value by itself."""
+
+    slack = 0.0
+    """How far `band` may miss an extreme, where `turns` are found only roughly."""
+    rounding = 0.0
+    """The most by which a float32 kernel may miss, in units of 2⁻²⁴, beside 8 of its value."""
 
     def __call__(self, z: Tensor) -> Tensor:
         raise NotImplementedError
@@ -24,7 +31,7 @@ class Activation:
         inside = (turn.clamp(low, high) for turn in self.turns(slope.detach()))
         points = torch.stack([low, high, *inside])
         gaps = self(points) - slope * points
-        return gaps.amin(0), gaps.amax(0)
+        return gaps.amin(0) - self.slack, gaps.amax(0) + self.slack
 
     def chord(self, low: Tensor, high: Tensor) -> Tensor:
         """Return the slope between the ends, which gives about the narrowest band."""
@@ -53,6 +60,7 @@ class Tanh(Activation):
     height: float = 1.0
     scale: float = 1.0
     shift: float = 0.0
+    rounding = 32.0
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.height * torch.tanh(self.scale * z) + self.shift
@@ -70,3 +78,92 @@ class Square(Activation):
 
     def turns(self, slope: Tensor) -> tuple[Tensor, ...]:
         return (slope / 2,)
+
+
+class Erf(Activation):
+    rounding = 32.0
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return z.erf()
+
+    def turns(self, slope: Tensor) -> tuple[Tensor, ...]:
+        turn = (-(slope * math.sqrt(math.pi) / 2).clamp(1e-300, 1).log()).sqrt()
+        return turn, -turn
+
+
+class Elu(Activation):
+    """scale·z above 0, and depth·(exp(rate·z) − 1) below. SELU and CELU are such too."""
+
+    def __init__(self, depth: float, scale: float, rate: float) -> None:
+        self.depth, self.scale, self.rate = depth, scale, rate
+        self.rounding = 32 * abs(depth)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.scale * z.clamp(min=0) + self.depth * (self.rate * z.clamp(max=0)).expm1()
+
+    def turns(self, slope: Tensor) -> tuple[Tensor, ...]:
+        share = (slope / (self.depth * self.rate or 1)).clamp(min=1e-300)
+        return torch.zeros_like(slope), share.log() / self.rate
+
+
+class Softplus(Activation):
+    def __init__(self, beta: float, threshold: float) -> None:
+        self.beta = beta
+        # Past its threshold, PyTorch returns z itself.
+        self.rounding = (32 + 2**24 * math.exp(-threshold)) / abs(beta)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return torch.logaddexp(self.beta * z, torch.zeros_like(z)) / self.beta
+
+    def turns(self, slope: Tensor) -> tuple[Tensor, ...]:
+        return (slope.clamp(1e-300, 1 - 1e-16).logit() / self.beta,)
+
+
+class Gated(Activation):
+    """z·gate(z), such as GELU or SiLU. Its slope falls, then rises, and then falls again.
+
+    So it takes any one slope at most once in each stretch, and a table says about where.
+    """
+
+    rounding = 64.0
+    slack = 1e-7
+    """A turn lies between two points of the table, 40 / 2¹⁶ apart, and the curvature is below 1."""
+
+    def gate(self, z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return z * self.gate(z)
+
+    def turns(self, slope: Tensor) -> tuple[Tensor, ...]:
+        found = []
+        for points, slopes in self._stretches():
+            after = torch.searchsorted(slopes, slope.contiguous()).clamp(1, len(points) - 1)
+            found += [points[after - 1], points[after]]
+        return tuple(found)
+
+    @classmethod
+    @cache
+    def _stretches(cls) -> list[tuple[Tensor, Tensor]]:
+        """Return the points of each, in the order of their slopes. Past ±40, it is straight."""
+        with torch.inference_mode(False), torch.enable_grad():
+            grid = torch.linspace(-40, 40, 2**17 + 1, dtype=torch.float64, device="cpu")
+            (slopes,) = torch.autograd.grad(cls()(grid.requires_grad_()).sum(), grid)
+        least, most, places = int(slopes.argmin()), int(slopes.argmax()), torch.arange(len(grid))
+        parts = places[: least + 1].flip(0), places[least : most + 1], places[most:].flip(0)
+        return [(grid.detach()[part], slopes[part].cummax(0).values) for part in parts]
+
+
+class Gelu(Gated):
+    def gate(self, z: Tensor) -> Tensor:
+        return torch.special.ndtr(z)
+
+
+class TanhGelu(Gated):
+    def gate(self, z: Tensor) -> Tensor:
+        return (math.sqrt(8 / math.pi) * (z + 0.044715 * z**3)).sigmoid()
+
+
+class Silu(Gated):
+    def gate(self, z: Tensor) -> Tensor:
+        return z.sigmoid()

@@ -1,13 +1,14 @@
 """Branch and bound: split each input's box of changes until the question is settled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from alma.proofs.bounds import bound
+from alma.proofs.ball import Ball
+from alma.proofs.bounds import Value, bound
 from alma.proofs.boxes import Boxes
-from alma.proofs.network import Network
 
 _AT_ONCE = 2**20
 """The most numbers in one layer's zonotopes, over the boxes that are bounded together."""
@@ -21,10 +22,9 @@ _CLEARLY = 1e-4
 
 @dataclass(frozen=True)
 class BoundQuestion:
-    """Does sign·‖network(clean + change) − aim‖² stay above `limit`, for each row of `clean`?"""
+    """Does the value at clean + change stay above `limit`, for each row of `clean`?"""
 
-    network: Network
-    sign: int
+    asked: Value
     limit: float
     clean: Tensor
     margin: Tensor
@@ -32,10 +32,14 @@ class BoundQuestion:
     aim: Tensor
     doubt: Tensor
     """How far the real `aim` may lie from this one."""
+    ball: Ball | None = None
+    legal: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Makes some rows' changes legal, where not every point of a box is."""
 
     def value(self, rows: Tensor, change: Tensor) -> Tensor:
-        residual = self.network(self.clean[rows] + change) - self.aim[rows]
-        return (self.sign * residual.square().sum(1)).nan_to_num(torch.inf, torch.inf)
+        network, total, sign = self.asked
+        residual = network(self.clean[rows] + change) - self.aim[rows]
+        return (sign * total(residual)).nan_to_num(torch.inf, torch.inf)
 
 
 class Splitting:
@@ -60,7 +64,7 @@ class Splitting:
             boxes = boxes[~done]
             chosen = boxes.ranks() < left[boxes.row].clamp(max=_PER_ROUND)
             left -= boxes.row[chosen].bincount(minlength=len(left))
-            boxes = boxes[~chosen] + self._bounded(boxes[chosen].halves())
+            boxes = Boxes.joined([boxes[~chosen], self._bounded(boxes[chosen].halves())])
 
     def _enough(self) -> Tensor:
         """Return the floor at which a box needs no more work, for each row."""
@@ -74,17 +78,17 @@ class Splitting:
         self.floor.scatter_reduce_(0, rows, floors, "amin")
 
     def _bounded(self, boxes: Boxes) -> Boxes:
-        size, done = max(_AT_ONCE // self.question.network.size, 1), boxes[:0]
-        for first in range(0, len(boxes), size):
-            done += self._bound(boxes[first : first + size])
-        return done
+        size = max(_AT_ONCE // self.question.asked.network.size, 1)
+        parts = (self._bound(boxes[first : first + size]) for first in range(0, len(boxes), size))
+        return Boxes.joined([boxes[:0], *parts])
 
     def _bound(self, boxes: Boxes) -> Boxes:
         question, rows = self.question, boxes.row
         clean, margin = question.clean[rows], question.margin[rows]
         low, high = clean + boxes.low - margin, clean + boxes.high + margin
         aim, doubt, steps = question.aim[rows], question.doubt[rows], 300 if self.tighten else 30
-        found = bound(question.network, question.sign, low, high, aim, doubt, steps)
+        ball = question.ball and question.ball[rows]
+        found = bound(question.asked, low, high, aim, doubt, steps, ball)
         for point in found.points.unbind(1):
             self._try(rows, boxes.nearest(point - clean))
         floor, enough = found.floor.maximum(boxes.floor), self._enough()[rows]
@@ -96,10 +100,12 @@ class Splitting:
         # bound counts as looseness that a split would remove.
         width = kept.high - kept.low
         blame = found.blame * width / (high - low) + boxes.increment * found.line.abs().nan_to_num()
+        blame = blame + 1e-30 * width  # where no curve is loose, as for the largest output
         axis = blame.where(width > 0, -1).argmax(1).where((boxes.high > boxes.low).any(1), -1)
         return replace(kept, floor=floor, axis=axis)
 
     def _try(self, rows: Tensor, change: Tensor) -> None:
+        change = self.question.legal(rows, change) if self.question.legal else change
         value = self.question.value(rows, change)
         order = value.argsort(stable=True)
         for row in rows[value < self.lowest[rows]].unique().tolist():

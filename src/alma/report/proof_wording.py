@@ -9,10 +9,13 @@ from alma.text import percent
 
 def sentence(summary: Summary) -> str:
     result = summary.headline
+    is_deployed = not summary.origin.is_trainable
+    noun = summary.candidates if summary.series else "inputs"
     left = result.candidates - (result.proved or 0) - (result.succeeded or 0)
     return (
-        f"At {budget(summary, result.eps)}, {result.proved:,} of {result.candidates:,} inputs are "
+        f"At {budget(summary, result.eps)}, {result.proved:,} of {result.candidates:,} {noun} are "
         "proved: no legal change takes any of those across the threshold. "
+        + "That is of the graph in float32, and not of a quantised build. " * is_deployed
         + (f"For {left:,}, the question is open; more --splits may settle it." if left else "")
     ).strip()
 

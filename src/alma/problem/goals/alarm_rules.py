@@ -27,6 +27,8 @@ class AlarmRule:
     span: int | None = 1
     """How many scores in a row one alarm reads, if that is known."""
     words = "one score"
+    adds_up = False
+    """Whether a score counts by its size, and not just by its side of the threshold."""
 
     def series(self, scores: Tensor, counts: Tensor) -> Tensor:
         assert self.span is not None
@@ -47,6 +49,7 @@ class AlarmRule:
 @dataclass(frozen=True)
 class Mean(AlarmRule):
     span: int
+    adds_up = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "words", f"the mean of {self.span} scores in a row")

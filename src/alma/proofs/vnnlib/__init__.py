@@ -1,0 +1,1 @@
+"""VNN-LIB, the format in which verifiers of neural networks exchange their questions."""
