@@ -12,10 +12,11 @@ from torch import nn
 
 import alma
 from alma.goals import Damage, FalseAlarm, Hide
-from alma.proofs.bounds import bound
+from alma.proofs.bounds import Value, bound
 from alma.proofs.network import Layer, Linear, Network
 from alma.proofs.reader import read
 from alma.proofs.relaxations import Clamp, Square, Tanh
+from alma.proofs.totals import Squares
 from benchmarks.proofs import case
 from tests.support import Wrapped, shared
 

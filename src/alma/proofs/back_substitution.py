@@ -54,7 +54,9 @@ def span_of(
     for number, lines in reversed(list(enumerate(earlier, 1))):
         if (weight := weights.pop(number, None)) is None:
             continue
-        passed = weight * torch.where(weight > 0, *(slope[:, None] for slope in lines.slopes))
+        passed = weight * torch.where(
+            weight > 0, lines.slopes[0][:, None], lines.slopes[1][:, None]
+        )
         bias = lines.layer.linear.bias
         floor = floor + least(weight, *lines.offsets)
         floor = floor + least(passed, bias - lines.error, bias + lines.error)
