@@ -10,7 +10,6 @@ NAMES = (
     "stabilityai/sd-vae-ft-mse",
     "stabilityai/sdxl-vae",
     "stabilityai/sd-vae-ft-ema",
-    "madebyollin/taesd",
     "alma.demo:shown_model",
 )
 SIDE, EPS, STEPS = 64, 8 / 255, 40

@@ -80,6 +80,8 @@ def after_defence(summary: DefenceSummary) -> Step:
     defended = "defended" if call.in_python else call.value("out") or "defended"
     audit = replace(call, function="audit", arguments=(defended, call.arguments[1]))
     audit = audit.only([*FOR_DEFEND, "out"]).without("base", "crops").given(eps=eps)
+    if summary.served:  # the size at which the defence reads pictures by itself
+        audit = audit.without("size")
     if ":q" not in str(call.value("goal")):  # an audit reads normal data only for a quantile
         audit = audit.without("normal")
     if call.has("base", "run_code"):  # its base is a defence, with a base of its own
