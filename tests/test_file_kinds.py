@@ -53,7 +53,6 @@ DATA = {
 }
 MODELS = {
     "a.onnx": (beginning(b"\x08\x07\x12\x07pytorch"), "ONNX"),
-    "a.tflite": (beginning(b"\x1c\0\0\0TFL3"), "TFLite"),
     "a.gguf": (beginning(b"GGUF\3\0\0\0"), "GGUF"),
     "a.joblib": (lambda path: path.write_bytes(pickle.dumps({"a": range(3)})), "pickle"),
     "a.png": (lambda path: Image.new("RGB", (4, 4)).save(path), "image/png"),

@@ -65,7 +65,7 @@ def test_blame_names_the_node_that_amplifies(tmp_path):
     model = graph(nodes, [1, 6], same=np.eye(6, dtype=np.float32), stretch=stretch)
     inputs = torch.randn(16, 6) / torch.from_numpy(stretch.diagonal().copy())
     audit = alma.audit(alma.load(saved(model, tmp_path)), inputs, eps=0.05, effort="quick")
-    worst = audit.summary.blame[0]
+    worst = audit.results[0].blame[0]
     assert (worst.name, worst.kind) == ("culprit", "MatMul")
 
 

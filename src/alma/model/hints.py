@@ -63,6 +63,8 @@ class About:
     """What the data passes before it is an input. An eps is in its units."""
     threshold: float | None = None
     """A detector's own, for the entry "score" of what it returns."""
+    had_own_call: bool = False
+    """Whether the wrapper that this one was made from has a hook, or a forward of its own."""
     is_detector: bool = False
     """Whether the question is about alarms, so that one number for each input may be a score."""
 

@@ -149,10 +149,17 @@ class Autoencoder(nn.Module):
         kept: dict[str, Any] = vars(self.hints) | {"arguments": self.arguments}
         changed = Autoencoder(self.module if module is None else module, **kept | hints)
         restated = {"value_range", "mean", "std"} & hints.keys()
-        changed.about = self.about
+        changed.about = replace(self.about, had_own_call=self.has_own_call)
         if restated:
             changed.described(units="stated", range_is_named=True, range_doubt="")
         return changed
+
+    @property
+    def has_own_call(self) -> bool:
+        """Whether the user's wrapper does more in a call than `run` does."""
+        own_forward = getattr(self.forward, "__func__", None) is not Autoencoder.forward
+        hooks = self._forward_hooks or self._forward_pre_hooks
+        return bool(own_forward or hooks or self.about.had_own_call)
 
     def described(self, *notes: str, **about: Any) -> "Autoencoder":
         """Add to what is known `about` this model."""

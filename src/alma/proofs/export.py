@@ -130,8 +130,7 @@ def _require_plain(model: Autoencoder) -> None:
     shared = torch.nn.modules.module
     if shared._global_forward_hooks or shared._global_forward_pre_hooks:
         raise refusal("a global forward hook is registered", "Remove it for the proof.")
-    own_forward = getattr(model.forward, "__func__", None) is not Autoencoder.forward
-    if model._forward_hooks or model._forward_pre_hooks or own_forward:
+    if model.has_own_call:
         raise refusal(
             "the Autoencoder wrapper has a hook or a forward of its own",
             "Move that into the module that it wraps.",

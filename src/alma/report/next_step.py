@@ -64,7 +64,7 @@ def _of_demo(call: Call) -> Call:
     out = call.value("out") or "alma-demo"
     photographs = PurePath(out, DEMO_PHOTOGRAPHS).as_posix()
     defence = Call("defend", ("alma.demo:shown_model", photographs))
-    return defence.given(size=32, serving_size=128, method="tune", time="90s", out=out)
+    return defence.given(size=32, serving_size=128, time="2m", out=out)
 
 
 def _own_audit(summary: Summary) -> str:

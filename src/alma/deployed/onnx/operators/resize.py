@@ -153,7 +153,7 @@ def _places(change: _Axis, mode: str) -> np.ndarray:
         case "half_pixel_symmetric":
             old, new = np.float32(change.old), np.float32(change.new)
             offset = old / 2 * (1 - new / (scale * old))
-            return offset + (steps + 0.5) / scale - 0.5
+            return (offset + (steps.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
         case "align_corners":
             return steps * (change.old - 1) / max(change.new - 1, 1)
         case "tf_crop_and_resize":
