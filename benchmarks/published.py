@@ -17,7 +17,7 @@ SIDE, EPS, STEPS = 64, 8 / 255, 40
 
 def main(names: list[str]) -> None:
     warnings.simplefilter("ignore")
-    pictures = demo.shown_crops(4).resized((SIDE, SIDE))
+    pictures = demo.shown_crops(2).resized((SIDE, SIDE))
     print("| Model | Clean, dB | Attacked, dB | Amplification | Most to blame | Trusted |")
     print("|---|---|---|---|---|---|")
     for name in names or NAMES:

@@ -56,17 +56,19 @@ def test_an_audit_reaches_a_linear_graphs_optimum(cli, tmp_path, batch):
 @pytest.mark.slow
 def test_blame_names_the_node_that_amplifies(tmp_path):
     # The data hardly varies along the one direction that the second node stretches.
-    stretch = np.diag(np.float32([50, 1, 1, 1, 1, 1]))
+    stretch = np.eye(6, dtype=np.float32)
+    stretch[:2, 0] = 50, -50
     nodes = [
         node("MatMul", "x,same", "a", name="first"),
         node("MatMul", "a,stretch", "b", name="culprit"),
         node("MatMul", "b,same", name="last"),
     ]
     model = graph(nodes, [1, 6], same=np.eye(6, dtype=np.float32), stretch=stretch)
-    inputs = torch.randn(16, 6) / torch.from_numpy(stretch.diagonal().copy())
+    inputs = torch.randn(16, 6)
+    inputs[:, 0] = inputs[:, 1] + inputs[:, 0] / 50
     audit = alma.audit(alma.load(saved(model, tmp_path)), inputs, eps=0.05, effort="quick")
     worst = audit.results[0].blame[0]
-    assert (worst.name, worst.kind) == ("culprit", "MatMul")
+    assert (worst.name, worst.kind) == ("culprit", "MatMul") and worst.confirmed
 
 
 @pytest.mark.slow

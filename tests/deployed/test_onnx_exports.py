@@ -127,11 +127,12 @@ def quantised(path, inputs, way):
     # Its first warning would give the root logger a handler.
     logging.root.addHandler(quiet := logging.NullHandler())
     try:
+        # Weights of seven bits, since some processors saturate on eight.
         if way == "dynamic":
-            quantization.quantize_dynamic(path, target, weight_type=quantization.QuantType.QUInt8)
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_dynamic(path, target, weight_type=unsigned, reduce_range=True)
         else:
             style = quantization.QuantFormat[way]
-            # Weights of seven bits, since some processors saturate on eight.
             options = {"per_channel": True, "reduce_range": True}
             options["activation_type"] = quantization.QuantType.QUInt8
             quantization.quantize_static(path, target, Calibration(inputs), style, **options)
