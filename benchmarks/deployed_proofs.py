@@ -48,8 +48,9 @@ def holds(model, data, eps: float, asked: dict) -> bool:
     score = alma.attack(model, data, eps, effort="thorough", seed=1, **asked).score
     past = proof.proved & (asked["goal"].sign * (score - proof.bound) > 0)
     print(
-        f"of {counted.sum()}: {(proof.broken & counted).sum()} broken, {proof.proved.sum()} proved, "
-        f"{proof.open.sum()} open, in {seconds:.0f} CPU-seconds. {past.sum()} passed their bound.",
+        f"of {counted.sum()}: {(proof.broken & counted).sum()} broken, "
+        f"{proof.proved.sum()} proved, {proof.open.sum()} open, in {seconds:.0f} CPU-seconds. "
+        f"{past.sum()} passed their bound.",
         flush=True,
     )
     return not past.any()

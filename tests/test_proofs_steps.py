@@ -27,6 +27,7 @@ CURVES = {
     "gelu": (relaxations.Gelu(), F.gelu),
     "tanh gelu": (relaxations.TanhGelu(), lambda z: F.gelu(z, approximate="tanh")),
     "silu": (relaxations.Silu(), F.silu),
+    "tanh": (relaxations.Tanh(), torch.tanh),
     "erf": (relaxations.Erf(), torch.erf),
     "elu": (relaxations.Elu(1.7, 1, 1), lambda z: F.elu(z, 1.7)),
     "softplus": (relaxations.Softplus(2, 20), lambda z: F.softplus(z, 2)),
@@ -49,7 +50,9 @@ def test_a_kernel_stays_within_its_margin(name):
     curve, real = CURVES[name]
     points = torch.cat([torch.linspace(-30, 30, 400_001), torch.logspace(-20, 8, 999)])
     exact = curve(points.double())
-    assert ((real(points) - exact).abs() <= 2**-24 * (8 * exact.abs() + curve.rounding)).all()
+    assert (
+        (real(points) - exact).abs() <= 2**-24 * (curve.relative * exact.abs() + curve.rounding)
+    ).all()
 
 
 def linear_detector():

@@ -15,17 +15,21 @@ from alma.proofs.relaxations import Activation, Square
 
 
 class Layering:
-    """`total` is the count of the inputs and of all the activations to come."""
+    """`total` is the count of the inputs and of all the activations to come.
 
-    def __init__(self, inputs: int, total: int) -> None:
+    `coarseness` is a factor on the margins of the curves.
+    """
+
+    def __init__(self, inputs: int, total: int, coarseness: float) -> None:
+        self._unit = coarseness * ROUNDING
         self.layers: list[Layer] = []
         self._edges, self._columns = [1], 1 + total
         self.inputs = self._source(inputs, 0, 0)
 
     def curved(self, given: Affine, curve: Activation) -> Affine:
         self.layers.append(self.layer(given, curve))
-        absolute = curve.rounding * ROUNDING + UNDERFLOW
-        return self._source(given.value.shape[0], 8 * ROUNDING, absolute)
+        absolute = curve.rounding * self._unit + UNDERFLOW
+        return self._source(given.value.shape[0], curve.relative * self._unit, absolute)
 
     def multiplied(self, step: Product, left: Affine, right: Affine) -> Affine:
         """a·b = ((a + b)² − (a − b)²) / 4."""

@@ -21,6 +21,8 @@ from alma.rows import generator_for
 
 MOST = 2**24
 """The largest product of the widest tensor and the count of all activations."""
+_OTHER_KERNELS = 4
+"""How much coarser than PyTorch's the curves may be in ONNX Runtime, or in a recurrent kernel."""
 
 Step = tuple[Node, Activation] | Product | Maximum | None
 """An activation is its source and its curve. None is a linear step."""
@@ -34,13 +36,16 @@ class Reading(NamedTuple):
 
 def read(model: Autoencoder, sample: Tensor, end: End = reconstruction) -> Reading:
     """Return what `end` makes of one input shaped like `sample`, which is a batch of one."""
-    single, pair = (_read(Graph(model, x, end), end) for x in (sample, torch.cat([sample, sample])))
+    single, pair = (
+        _read(Graph(model, x, end), end, model.is_served)
+        for x in (sample, torch.cat([sample, sample]))
+    )
     if not _treats_rows_alike(single.network, pair.network):
         raise refusal("the model's output for one input depends on the rest of its batch")
     return single
 
 
-def _read(graph: Graph, end: End) -> Reading:
+def _read(graph: Graph, end: End, is_served: bool) -> Reading:
     output = graph.output
     is_root = end is not reconstruction and _is_root(output) and output not in graph.constants
     output = output.all_input_nodes[0] if is_root else output
@@ -48,10 +53,11 @@ def _read(graph: Graph, end: End) -> Reading:
     sizes = [_size(graph.input), *(_activations(node, step) for node, step in steps.items())]
     widest, total = max(*sizes, *map(_size, steps)), sum(sizes)
     _require_small(widest, total, graph.batch)
-    layering = Layering(sizes[0], total)
+    has_products = any(isinstance(step, Product) for step in steps.values())
+    layering = Layering(sizes[0], total, _OTHER_KERNELS if is_served or has_products else 1)
     known = {graph.input: layering.inputs}
     # A recurrent kernel adds its input's products and its state's in one sum.
-    spare = widest // graph.batch * any(isinstance(step, Product) for step in steps.values())
+    spare = widest // graph.batch * has_products
     for node, step in steps.items():
         if isinstance(step, Product):
             known[node] = layering.multiplied(step, *(known[each] for each in step.factors))

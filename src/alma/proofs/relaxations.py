@@ -13,8 +13,8 @@ class Activation:
 
     slack = 0.0
     """How far `band` may miss an extreme, where `turns` are found only roughly."""
-    rounding = 0.0
-    """The most by which a float32 kernel may miss, in units of 2⁻²⁴, beside 8 of its value."""
+    rounding, relative = 0.0, 4.0
+    """The most by which PyTorch's kernel may miss, in units of 2⁻²⁴: plainly, and of its value."""
 
     def __call__(self, z: Tensor) -> Tensor:
         raise NotImplementedError
@@ -60,7 +60,7 @@ class Tanh(Activation):
     height: float = 1.0
     scale: float = 1.0
     shift: float = 0.0
-    rounding = 32.0
+    rounding = 8.0
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.height * torch.tanh(self.scale * z) + self.shift
@@ -125,7 +125,7 @@ class Gated(Activation):
     So it takes any one slope at most once in each stretch, and a table says about where.
     """
 
-    rounding = 64.0
+    rounding, relative = 64.0, 8.0
     slack = 1e-7
     """A turn lies between two points of the table, 40 / 2¹⁶ apart, and the curvature is below 1."""
 
