@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install the wheel, and the last commit by its git URL, outside the checkout, and run the demo.
+# Install the wheel, and the last commit by its git URL, outside the checkout, and run the demo
+# and the notebook.
 # Usage: installed-demo.sh PYTHON, a Python that has the `build` package.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -17,3 +18,6 @@ for source in dist/*.whl "git+file://$checkout"; do
   rm -r demo
   env/bin/pip uninstall --quiet --yes alma-audit
 done
+env/bin/pip install --quiet -c "$checkout/constraints.txt" dist/*.whl nbclient ipykernel
+sed 's/steps=[0-9]*/steps=12/' "$checkout/examples/first_audit.ipynb" >example.ipynb
+PATH="$PWD/env/bin:$PATH" env/bin/jupyter execute example.ipynb

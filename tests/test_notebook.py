@@ -18,6 +18,8 @@ def test_the_example_runs_and_shows_its_audits(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.data for output in outputs if output.output_type == "execute_result"]
     assert len(shown) == 4 and all(len(each["text/plain"]) < 300 for each in shown)
+    assert not any("Warning" in output.get("text", "") for output in notebook.cells[1].outputs)
+    assert "&amp;" not in shown[0]["text/html"].partition("</style>")[0]
     for audit in (shown[0], shown[3]):
         assert "A change of 8/255 takes the output" in audit["text/html"]
         assert audit["text/html"].count("<img") == 6 and "0.0313" not in audit["text/html"]

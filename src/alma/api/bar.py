@@ -3,8 +3,9 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 
 from rich import progress
 from rich.console import Console
@@ -12,6 +13,9 @@ from rich.console import Console
 from alma.durations import in_words
 from alma.progress import Progress, silent
 from alma.text import printable
+
+Show = Callable[[float, str], None]
+"""Is given the share that is done, and the time that is left in words."""
 
 _WINDOW = 512
 """The estimate follows the pace of so many updates, which are at least `_APART` seconds apart."""
@@ -37,20 +41,9 @@ def bar(label: str, shown: bool = True) -> Iterator[Progress]:
     if not (shown and is_watched()):
         yield silent
         return
-    columns = (
-        progress.SpinnerColumn("line"),
-        progress.TextColumn(label),
-        progress.BarColumn(),
-        progress.TextColumn("{task.percentage:5.1f} %"),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[left]}"),
-    )
     seen = deque[tuple[float, float]](maxlen=_WINDOW)
     console = Console(stderr=True)
-    with progress.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False
-    ) as live:
-        task = live.add_task(label, total=1, left="")
+    with _in_a_notebook(label) if console.is_jupyter else _on_a_terminal(label, console) as show:
 
         def update(done: float) -> None:
             now = time.monotonic()
@@ -61,7 +54,41 @@ def bar(label: str, shown: bool = True) -> Iterator[Progress]:
             left = ""
             if before < done < 1 and now - then > 2:
                 left = f"about {in_words((now - then) * (1 - done) / (done - before))} left"
-            # A notebook's bar is not refreshed by itself.
-            live.update(task, completed=done, left=left, refresh=console.is_jupyter)
+            show(done, left)
 
         yield update
+
+
+@contextmanager
+def _on_a_terminal(label: str, console: Console) -> Iterator[Show]:
+    columns = (
+        progress.SpinnerColumn("line"),
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.TextColumn("{task.percentage:5.1f} %"),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[left]}"),
+    )
+    with progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False
+    ) as live:
+        task = live.add_task(label, total=1, left="")
+        yield lambda done, left: live.update(task, completed=done, left=left)
+
+
+@contextmanager
+def _in_a_notebook(label: str) -> Iterator[Show]:
+    """Rich's own bar needs ipywidgets there, and without it warns at every update."""
+    line = import_module("IPython.display").display(
+        {"text/plain": label}, raw=True, display_id=True
+    )
+
+    def show(done: float, left: str) -> None:
+        text = f"{label} {100 * done:.0f} % {left}"
+        drawn = f'<progress value="{done:.3f}"></progress> {text}'
+        line.update({"text/plain": text, "text/html": drawn}, raw=True)
+
+    try:
+        yield show
+    finally:
+        line.update({"text/plain": ""}, raw=True)
