@@ -194,4 +194,7 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    print(Counter(map(check, range(int(sys.argv[1]), int(sys.argv[2])))))
+    found = Counter()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        found[check(seed)] += 1
+        print(f"up to seed {seed}: {dict(found)}", flush=True)
