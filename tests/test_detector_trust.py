@@ -89,7 +89,8 @@ def test_a_defence_holds_its_limit_on_the_inputs_of_its_own_report(method, tmp_p
     halves = nn.Linear(4, 1, bias=False), nn.Linear(1, 4, bias=False)
     nn.init.constant_(halves[0].weight, 0.25), nn.init.ones_(halves[1].weight)
     model = alma.Autoencoder(*halves, value_range=None)
-    alma.defend(model, rows, 0.3, method=method, steps=30, effort="quick", out=tmp_path)
+    asked = {"method": method, "max_latent_change": 50}  # so that the limit on PSNR is what binds
+    alma.defend(model, rows, 0.3, steps=30, effort="quick", out=tmp_path, **asked)
     summary, defended = summary_of(tmp_path), alma.load(tmp_path, base=model)
     assert summary["cost"]["strength"] < 1 and summary["cost"]["psnr_drop"] <= 0.5
     assert summary["clean_psnr"][0] - summary["clean_psnr"][1] <= 0.5

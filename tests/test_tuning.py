@@ -19,7 +19,7 @@ from tests.support import MODELS
 pytestmark = pytest.mark.filterwarnings("ignore:The defence")
 
 EPS = 8 / 255
-FREE = {"method": "tune", "max_psnr_drop": 50, "max_latent_drift": 50}
+FREE = {"method": "tune", "max_psnr_drop": 50, "max_latent_drift": 50, "max_latent_change": 50}
 
 
 class Tokeniser(nn.Module):
@@ -76,10 +76,19 @@ def test_only_the_named_part_changes_in_a_copy_of_the_users_class(small, part, n
 @pytest.mark.slow
 def test_tuning_lowers_the_damage_within_the_limits_on_unseen_images(vae, crops):
     unseen, squares = crops[1::8], demo.crops(320).take(range(320))
-    tuned = alma.defend(vae, squares, EPS, method="tune", steps=40)
+    tuned = alma.defend(vae, squares, EPS, method="tune", steps=40, max_latent_change=50)
     before, after = (alma.attack(m, unseen, EPS, steps=20).mean_damage for m in (vae, tuned.module))
     errors = [(m(unseen) - unseen).square().mean() for m in (vae, tuned.module)]
     assert after < 0.85 * before and 10 * (errors[1] / errors[0]).log10() <= 0.5
+
+
+@pytest.mark.slow
+def test_by_default_tuning_gains_without_shrinking_the_latents(vae, crops):
+    unseen, squares = crops[1::8], demo.crops(320).take(range(320))
+    tuned = alma.defend(vae, squares, EPS, method="tune", steps=40)
+    before, after = (alma.attack(m, unseen, EPS, steps=20).mean_damage for m in (vae, tuned.module))
+    assert after < 0.95 * before
+    assert max(tuned.cost.latent_spread, tuned.cost.latent_shift) <= 0.03
 
 
 def test_weights_go_back_until_the_latents_stay_as_close_as_asked_and_python_warns():

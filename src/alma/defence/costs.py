@@ -79,6 +79,8 @@ class Costs:
         if self.holds_latents:
             new, old = (flattened(side.latents) for side in (after, before))
             found |= {"drift": squares(new, old), "latent": squares(old, torch.zeros_like(old))}
+        # A codec's latents are held by its rate, and nothing but its decoder reads a detector's.
+        if self.holds_latents and not (self._rate or self.after.goal.stops_at_threshold):
             found["moments"], found["moments before"] = (_moments(s) for s in (after, before))
         if (goal := self.after.goal).stops_at_threshold:
             found["past"] = past_threshold(goal, goal.score(after, after))
@@ -109,6 +111,7 @@ class Costs:
                 plan.max_latent_drift,
             )
             costs["latent_drift"] = Cost(drift, 0, most, 0.9 * most, most)
+        if "moments" in found:
             most = plan.max_latent_change
             for name, change in _changes(found["moments"], found["moments before"]).items():
                 costs[name] = Cost(*change, most, 0.5 * most, 4 * most)
