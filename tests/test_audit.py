@@ -129,6 +129,7 @@ def test_a_model_that_mixes_its_batch_is_doubted_and_a_mask_read_as_black_gets_a
     assert "others in its batch" in " ".join(failed) and "almost black" in summary.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_universal_audit_reports_only_held_out_images(vae, crops, tmp_path):
     alma.audit(vae, crops[:12], EPS, universal=True, effort="quick", out=tmp_path)
     stored = load_file(tmp_path / "perturbations/00-universal.safetensors")

@@ -104,6 +104,7 @@ def test_a_closed_detector_gets_its_swaps_too():
     assert found.score.tolist() == pytest.approx(exact, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("relation", ["<=", "=="])
 def test_constraints_leave_the_optimum_of_a_linear_program(relation):
     """The score is linear, and a gains far more than b, for which it must be traded."""

@@ -166,6 +166,7 @@ def test_the_interval_is_students_against_a_constant_and_covers_the_truth():
     assert 930 < sum(covered) < 970
 
 
+@pytest.mark.slow
 def test_a_broken_copy_of_a_trained_model_fails_against_it(cli, tmp_path):
     source = shared("arena/models.py")
     (tmp_path / "broken.py").write_text(

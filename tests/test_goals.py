@@ -140,6 +140,7 @@ def test_a_goal_from_a_file_gets_a_threshold_and_a_comparison(cli, photos, tmp_p
     assert latent["mean_score"] < default["mean_score"]
 
 
+@pytest.mark.slow
 def test_protected_copies_keep_their_size_and_their_score_after_jpeg(cli, crops, tmp_path):
     sizes = {"wide.png": (37, 61), "tall.jpg": (50, 33), "square.png": (32, 32)}
     pictures = [fit(crops[[9 * n]], size)[0] for n, size in enumerate(sizes.values())]
@@ -172,6 +173,7 @@ def test_pictures_of_mixed_sizes_come_back_as_a_list(crops, tmp_path):
     assert result.damage.tolist() == pytest.approx(brightening, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_function_is_not_taken_for_the_goal_whose_name_it_has():
     def hide(model, attacked, clean):
         return -(model(attacked) - attacked).square().mean(1)

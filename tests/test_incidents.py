@@ -200,6 +200,7 @@ def test_windows_with_time_last_give_the_same():
     assert [part.shape[::-1] for part in first.adversarial] == [p.shape for p in last.adversarial]
 
 
+@pytest.mark.slow
 def test_no_pass_is_larger_than_the_batch_however_long_the_incident():
     model, sizes = halving(), []
     model.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
@@ -211,6 +212,7 @@ def test_no_pass_is_larger_than_the_batch_however_long_the_incident():
     assert audit.results[0].incidents[0].delay == whole.delay.item() > 100
 
 
+@pytest.mark.slow
 def test_a_closed_detector_is_searched_through_its_scores():
     log, asked = log_with_faults(3), {"goal": Hide(0.15), "alarm": "2/3", **SLIDING}
     closed = alma.Autoencoder(lambda windows: windows / 2, value_range=None)
@@ -219,6 +221,7 @@ def test_a_closed_detector_is_searched_through_its_scores():
     assert by_queries.queries <= 800 * len(by_queries.delay)
 
 
+@pytest.mark.slow
 def test_a_detector_that_rounds_or_samples_is_still_attacked():
     log, asked = log_with_faults(3), {"goal": Hide(0.15), "alarm": "2/3", "steps": 60, **SLIDING}
     plain = alma.attack(halving(), log, 0.5, **asked).succeeded.tolist()

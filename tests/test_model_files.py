@@ -130,6 +130,7 @@ _PLAIN = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(extra=_PLAIN, protocol=st.integers(2, 5), zipped=st.booleans())
 def test_any_pickle_protocol_gives_back_what_was_saved(tmp_path_factory, extra, protocol, zipped):
     path, state = tmp_path_factory.getbasetemp() / "any.pt", nn.BatchNorm1d(2).state_dict()

@@ -37,6 +37,7 @@ def threat_of(columns):
     return FirstColumns
 
 
+@pytest.mark.slow
 def test_a_threat_that_reads_a_changed_variable_is_another_run(tmp_path):
     def damage(columns, **options):
         asked = {"threat": threat_of(columns), "steps": 8, "out": tmp_path}

@@ -25,6 +25,7 @@ def test_the_example_runs_and_shows_its_audits(tmp_path):
         assert audit["text/html"].count("<img") == 6 and "0.0313" not in audit["text/html"]
 
 
+@pytest.mark.slow
 def test_each_result_is_short_and_says_eps_in_grey_levels(vae, images):
     audit = alma.audit(vae, images[:2], [2 / 255, 8 / 255], steps=2)
     goal = alma.goals.Hide(0.5)

@@ -41,6 +41,7 @@ def audit(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_an_audit_shows_stores_and_gates_the_three_shares(audit, tmp_path):
     code, out, errors = audit("halves", "--prove", "--min-proved", 0.7)
     wide, narrow = summary_of(tmp_path / "run")["results"]
@@ -57,6 +58,7 @@ def test_an_audit_shows_stores_and_gates_the_three_shares(audit, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_unsupported_model_is_named_and_audited_and_fails_a_demand_for_proof(audit, tmp_path):
     code, out, errors = audit("unsupported", "--prove", "--min-proved", 0.1)
     summary = summary_of(tmp_path / "run")
@@ -79,6 +81,7 @@ def test_options_that_would_do_nothing_are_refused(audit, flags, remedy):
     assert code == 2 and remedy in errors
 
 
+@pytest.mark.slow
 def test_a_splits_counterexample_is_stored_and_no_proof_outlives_its_model(tmp_path):
     def run(place):
         model = raw(Wrapped(nn.Identity(), lambda _, x: spike(x, place)))
@@ -93,6 +96,7 @@ def test_a_splits_counterexample_is_stored_and_no_proof_outlives_its_model(tmp_p
         run([5.03, 5.06])
 
 
+@pytest.mark.slow
 def test_no_proof_is_kept_for_a_model_that_is_now_refused(tmp_path):
     def run(function):
         model, rows = raw(Wrapped(nn.Identity(), function)), torch.tensor([[2.0, 2.1], [3, -2]])
@@ -103,6 +107,7 @@ def test_no_proof_is_kept_for_a_model_that_is_now_refused(tmp_path):
         run(lambda _, x: x.where((x - 2.03).abs().amax(1, True) < 0.01, x / 2))
 
 
+@pytest.mark.slow
 def test_proved_audits_of_different_models_can_be_compared(audit, cli, tmp_path):
     audit("halves", "--prove")
     old = (tmp_path / "run").rename(tmp_path / "old")
@@ -113,6 +118,7 @@ def test_proved_audits_of_different_models_can_be_compared(audit, cli, tmp_path)
     assert cli("report", old, tmp_path / "run", "--out", tmp_path / "ranking.html")[0] == 0
 
 
+@pytest.mark.slow
 def test_the_first_screen_shows_a_proof_and_asks_only_about_what_is_open(audit, tmp_path):
     audit("halves", "--prove", "--tolerance", 0.01)
     page = (tmp_path / "run/report.html").read_text()

@@ -191,6 +191,7 @@ def scripted_rounding(z):
     return (torch.stack(rows) - 100) / 2
 
 
+@pytest.mark.slow
 def test_a_cast_in_a_loop_over_the_rows_is_attacked_as_hard_as_one_of_the_batch():
     steps = scripted_rounding, lambda z: ((2 * z + 100.5).long() - 100) / 2
     looped, whole = (alma.attack(Bottlenecked(step), IMAGES, EPS, steps=60) for step in steps)

@@ -86,6 +86,7 @@ def test_a_whole_audit_keeps_to_its_queries(faults, more):
     assert function.queries <= 600 * len(faults)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 120), st.integers(1, 40), st.sampled_from(["linf", "l2"]))
 def test_any_budget_gives_a_legal_change(queries, width, norm):
     layer, rows = rank_one(width)[0], torch.rand(2, width)
@@ -111,12 +112,14 @@ def test_transfer_does_what_few_queries_cannot(vae, images):
     assert all(method.startswith("transfer") for method in helped.methods)
 
 
+@pytest.mark.slow
 def test_a_function_of_tensors_is_taken():
     layer, most = rank_one()
     result = alma.attack(closed(lambda rows: layer(rows.float())), torch.randn(2, 12), eps=1)
     assert result.mean_damage == pytest.approx(most, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_function_that_gives_only_a_score(faults, tmp_path):
     model = closed(lambda rows: error_of(torch.from_numpy(rows)).numpy())
     goal = Hide(demo.DETECTOR_THRESHOLD)
@@ -176,6 +179,7 @@ def test_a_time_decides_the_queries():
     assert result.mean_damage == pytest.approx(most, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_runs_by_queries_are_not_ranked_against_those_with_gradients(cli, tmp_path):
     layer, rows = rank_one()[0], torch.randn(4, 12)
     alma.audit(closed(layer), rows, eps=1, steps=10, out=tmp_path / "open")
