@@ -25,6 +25,8 @@ _DECIBELS = 10 / math.log(10)
 _NEARNESS = 0.5
 """The target for a detector's soft count of clean inputs near the threshold, as a share of that
 count without the defence."""
+_FEWEST_FOR_A_SPREAD = 4
+"""A latent channel with fewer values has no spread to speak of, and only its drift is held."""
 _MOST_KEPT_VALUES = 2**22
 _SHARPNESS = 12
 """The β of `hinge`'s softplus, which is almost flat or linear at twice or half the threshold."""
@@ -82,6 +84,8 @@ class Costs:
         # A codec's latents are held by its rate, and nothing but its decoder reads a detector's.
         if self.holds_latents and not (self._rate or self.after.goal.stops_at_threshold):
             found["moments"], found["moments before"] = (_moments(s) for s in (after, before))
+            positions = math.prod(after.latents[0].shape[2:])
+            found["positions"] = torch.full_like(found["drift"], positions).detach()
         if (goal := self.after.goal).stops_at_threshold:
             found["past"] = past_threshold(goal, goal.score(after, after))
             found["past before"] = past_threshold(goal, before.score)
@@ -111,7 +115,7 @@ class Costs:
                 plan.max_latent_drift,
             )
             costs["latent_drift"] = Cost(drift, 0, most, 0.9 * most, most)
-        if "moments" in found:
+        if "moments" in found and found["positions"].sum() >= _FEWEST_FOR_A_SPREAD:
             most = plan.max_latent_change
             for name, change in _changes(found["moments"], found["moments before"]).items():
                 costs[name] = Cost(*change, most, 0.5 * most, 4 * most)
