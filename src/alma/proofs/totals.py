@@ -22,8 +22,7 @@ class Total:
         self, found: Enclosure, sign: int, steps: int
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return slopes to tune, a floor that needs none, and perhaps the ε of a low point."""
-        slopes = found.spans[-1].slope
-        return slopes, torch.full_like(slopes[:, 0], -torch.inf), None
+        raise NotImplementedError
 
     def line(self, slopes: Tensor, span: Span, sign: int) -> tuple[Tensor, Tensor]:
         """Return the weights and the offset of a line below sign × the total. Any slopes do."""
