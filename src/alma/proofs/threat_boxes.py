@@ -55,8 +55,8 @@ def _for_each_choice(
     boxes: Boxes, margin: Tensor, swaps: Swaps, clean: Tensor
 ) -> tuple[Boxes, Tensor]:
     """Split each input's box by the members of its categories."""
-    counts, parts = swaps.allowed.sum(-1).flatten(1).double(), []
-    combinations, digits = counts.prod(1), (counts.cumprod(1) / counts).long()
+    combinations, place_values = swaps.numbering()
+    digits, parts = place_values.long(), []
     if combinations.max() > MOST_COMBINATIONS:
         raise refusal(
             f"an input's categories have over {MOST_COMBINATIONS:,} combinations",

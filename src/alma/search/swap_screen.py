@@ -39,11 +39,10 @@ class SwapScreen:
         region = batch.region
         assert isinstance(region, FeasibleRegion) and region.swaps is not None
         self._batch, self._tries, self.swaps = batch, tries, region.swaps
-        counts = self.swaps.allowed.sum(-1).flatten(1).double()
-        self._combinations = counts.prod(1)
+        self._combinations, place_values = self.swaps.numbering()
         self._is_small = self._combinations <= tries
         # A combination's number has a digit for each choice, and these are the digits' values.
-        self._digits = (counts.cumprod(1) / counts).clamp(max=tries).long()
+        self._digits = place_values.clamp(max=tries).long()
         sizes = [len(set(members)) for members in self.swaps.members.tolist()]
         moves = list(itertools.islice(_moves(self.swaps.clean.shape[1], sizes), 16 * tries))
         self._each_run, self._moves = min(len(moves), tries), itertools.cycle(moves)

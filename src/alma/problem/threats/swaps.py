@@ -55,6 +55,14 @@ class Swaps:
     def holding(self, choices: Tensor) -> "Swaps":
         return replace(self, allowed=one_hot(choices, self.members.shape[1]).bool(), is_held=True)
 
+    def numbering(self) -> tuple[Tensor, Tensor]:
+        """Count each input's combinations, and give each choice's place value in their numbers.
+
+        Both are floats, since they can be too large for an integer.
+        """
+        counts = self.allowed.sum(-1).flatten(1).double()
+        return counts.prod(1), counts.cumprod(1) / counts
+
     def chosen(self, delta: Tensor) -> Tensor:
         """Return the allowed choices that are nearest to a change. A tie keeps the clean one."""
         moves = (as_rows(delta, self.axis) / (self.on - self.off))[..., self.members]
