@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
+from alma.errors import AlmaError
 from alma.model.restore import seeded
 from alma.paper.zoo.families import build
 from alma.paper.zoo.gaussians import Gaussian, total_correlation
@@ -63,6 +64,35 @@ def test_paper_loss_is_proportional_to_summed_error_plus_beta_times_mean_kl():
         loss = model.training_loss(images, 0.0)
     authors = (images - 0.5).square().sum() + 5 * 10**2 / 2
     assert loss.item() == pytest.approx(authors.item() / 2, rel=1e-5)
+
+
+def test_the_authors_loss_sets_the_summed_error_against_the_mean_kl():
+    model, images = build("beta-vae", "small", (3, 8, 8), loss="authors"), pictures(3, side=8)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.fc1.bias.fill_(10.0)
+        loss = model.training_loss(images, 0.0)
+    error = (images - 0.5).square().sum().item()
+    assert 3 * loss.item() == pytest.approx(error + 5 * 10**2 / 2, rel=1e-5)
+
+
+def test_the_authors_tc_loss_where_each_code_identifies_its_image():
+    # The information is then log N, and the total correlation (d − 1) log N.
+    model = build("tc-vae", "small", (1, 4, 4), latent=3, loss="authors")
+    means, images = torch.tensor([[10.0] * 3, [-10.0] * 3]), torch.rand(2, 1, 4, 4)
+    posterior = Gaussian(means, torch.ones(2, 3))
+    loss = model.authors_loss(images, torch.full_like(images, 0.5), posterior, means)
+    assert loss.item() == pytest.approx((32 + 1 + 10 * 2) * math.log(2) + 10**2 / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "remedy"),
+    [("vq-vae", {}, "Omit --loss"), ("tc-vae", {"beta": 2.0}, "Omit --beta")],
+)
+def test_the_authors_loss_is_refused_where_they_have_none(family, options, remedy):
+    with pytest.raises(AlmaError, match=remedy):
+        build(family, "small", (3, 8, 8), loss="authors", **options)
 
 
 def test_codebook_gives_the_nearest_code_and_passes_the_gradient_through():

@@ -31,6 +31,7 @@ def build(
     *,
     latent: int | None = None,
     beta: float | None = None,
+    loss: str = "standard",
 ) -> ZooModel:
     """Return an untrained model. `latent` and `beta` replace the architecture's own values."""
     config = find_architecture(family, architecture)[0](_image_shape(input_shape))
@@ -44,6 +45,13 @@ def build(
         if not 0 <= beta < math.inf:
             raise AlmaError(f"beta is a weight and cannot be {beta}. Give 0 or more.")
         config = replace(config, beta=beta)
+    choose("loss", loss, vae.LOSSES)
+    if loss != "standard":
+        if not isinstance(config, vae.VAEConfig):
+            raise AlmaError(f"The ALMA authors trained no {family} model. Omit --loss.")
+        if family == "tc-vae" and beta is not None:
+            raise AlmaError("The authors' loss for a TC-VAE has fixed weights. Omit --beta.")
+        config = replace(config, loss=loss)
     return _FAMILIES[family][0](config)
 
 

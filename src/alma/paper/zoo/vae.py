@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from alma.paper.zoo.base import Shape, ZooModel, require_paper_shape, require_sides_divisible
 from alma.paper.zoo.gaussians import Gaussian, standard_normal_like, total_correlation
 
+LOSSES = ("standard", "authors")
 PAPER_SHAPE = (3, 64, 64)
 PIXEL_VARIANCE = 0.005
 """The variance of the small architecture's Gaussian likelihood, which gives β its scale."""
+AUTHORS_CORRELATION_WEIGHT = 10
+"""The ALMA authors' TC-VAE has this in place of β, whatever β it is given."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class VAEConfig:
     architecture: str
     latent: int
     beta: float = 5.0
+    loss: str = "standard"
 
 
 def small_config(shape: Shape) -> VAEConfig:
@@ -70,7 +74,10 @@ class BetaVAE(ZooModel):
     def training_loss(self, images: Tensor, done: float) -> Tensor:
         posterior = self.posterior(images)
         codes = posterior.draw()
-        error = (self.decode(codes) - images).square().sum() / len(images)
+        output = self.decode(codes)
+        if self.config.loss == "authors":
+            return self.authors_loss(images, output, posterior, codes) / len(images)
+        error = (output - images).square().sum() / len(images)
         # The authors set the error summed over the batch against the *mean* KL element.
         paper = self.config.architecture == "paper"
         scale = 1 / codes.numel() if paper else 2 * PIXEL_VARIANCE
@@ -79,6 +86,16 @@ class BetaVAE(ZooModel):
     def penalty(self, posterior: Gaussian, codes: Tensor) -> Tensor:
         """Return the latent's cost in nats per image."""
         return self.config.beta * _kl_per_image(posterior)
+
+    def authors_loss(
+        self, images: Tensor, output: Tensor, posterior: Gaussian, codes: Tensor
+    ) -> Tensor:
+        """Return the loss of a whole batch as the ALMA authors' code has it.
+
+        The error is a sum and the KL term a mean, so β is in effect divided by the batch's size
+        and by the latent's: 5 becomes 0.0003 at their 64 and 256.
+        """
+        return (output - images).square().sum() + self.config.beta * _mean_kl(posterior)
 
 
 class TCVAE(BetaVAE):
@@ -89,6 +106,26 @@ class TCVAE(BetaVAE):
     def penalty(self, posterior: Gaussian, codes: Tensor) -> Tensor:
         correlation = total_correlation(posterior, codes, self.training_set_size)
         return _kl_per_image(posterior) + (self.config.beta - 1) * correlation
+
+    def authors_loss(
+        self, images: Tensor, output: Tensor, posterior: Gaussian, codes: Tensor
+    ) -> Tensor:
+        """Summed cross-entropy, mutual information, total correlation and the mean KL element.
+
+        The two in the middle are estimated within the batch. The authors average each posterior's
+        density over the codes there, where Chen et al. average each code's over the posteriors.
+        """
+        densities = posterior.log_density(codes[:, None])  # code × image × dimension
+        joint = densities.sum(2).logsumexp(0) - math.log(len(codes))
+        marginals = densities.logsumexp(0) - math.log(len(codes))
+        information = (posterior.log_density(codes).sum(1) - joint).mean()
+        correlation = (joint - marginals.sum(1)).mean()
+        error = nn.functional.binary_cross_entropy(output, images, reduction="sum")
+        return error + information + AUTHORS_CORRELATION_WEIGHT * correlation + _mean_kl(posterior)
+
+
+def _mean_kl(posterior: Gaussian) -> Tensor:
+    return _kl_per_image(posterior) / posterior.mean.shape[1]
 
 
 def _kl_per_image(posterior: Gaussian) -> Tensor:

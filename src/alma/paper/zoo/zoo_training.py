@@ -43,6 +43,7 @@ class Recipe:
     latent: Annotated[int | None, "The latent's width, if not the family's."] = None
     beta: Annotated[float | None, "The regulariser's weight, if not the family's."] = None
     seed: int = 0
+    loss: Annotated[str, "standard, or authors for that of the ALMA authors' VAEs."] = "standard"
 
     def __post_init__(self) -> None:
         find_architecture(self.family, self.architecture)
@@ -57,9 +58,8 @@ class Recipe:
             raise AlmaError(f"The learning rate cannot be {self.learning_rate}. Try 0.001.")
 
     def build(self, shape: Sequence[int]) -> ZooModel:
-        return build(
-            self.family, self.architecture, tuple(shape), latent=self.latent, beta=self.beta
-        )
+        sizes = self.family, self.architecture, tuple(shape)
+        return build(*sizes, latent=self.latent, beta=self.beta, loss=self.loss)
 
     def rate_at(self, step: int) -> float:
         """Return the learning rate: a linear rise, and a cosine decay to zero."""
