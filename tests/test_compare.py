@@ -6,8 +6,9 @@ from safetensors.torch import load_file
 
 import alma
 from alma import demo
+from alma.api.jobs import job_for
 from alma.auditing.intervals import paired_ratio
-from alma.paper.compare.authors_protocol import perturbed
+from alma.paper.compare.authors_protocol import Fit, perturbed
 from tests.support import summary_of, table_of
 
 
@@ -78,3 +79,56 @@ def test_the_papers_damage_is_the_error_against_the_attacked_input(
     expected = (cell["attacked"] - vae(cell["attacked"])).flatten(1).norm(dim=1)
     torch.testing.assert_close(cell["damage"][:3], expected)
     assert "paper’s protocol" in (tmp_path / "report.html").read_text()
+
+
+class Shrinking(torch.nn.Module):
+    """Keeps the first of two halves, and turns the second grey."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = torch.nn.Identity(), torch.nn.Identity()
+
+    def forward(self, images):
+        kept = torch.arange(images.shape[-1]) < images.shape[-1] // 2
+        return self.decoder(self.encoder(torch.where(kept, images, 0.5)))
+
+
+@pytest.mark.parametrize("against_input", [False, True])
+def test_the_authors_output_attack_moves_what_is_lost_and_eq_2_what_is_kept(against_input):
+    images = torch.full((2, 1, 8, 8), 0.5)
+    images[..., 0, :2] = torch.tensor([0.0, 1.0])  # so that min–max normalising changes little
+    job = job_for(Shrinking(), images, 0.02, {"objective": "output", "universal": True})
+    with job.traced() as tracer:
+        fit = Fit(job.attack(tracer), [[0]], against_input)
+        start = fit.delta.detach().clone()
+        for _ in range(20):
+            fit.step()
+    # Adam moves an entry with a steady gradient by its rate in each step.
+    kept, lost = (half.abs().median().item() for half in (fit.delta - start).chunk(2, -1))
+    assert [kept, lost] == pytest.approx([0, 20e-4] if against_input else [20e-4, 0], abs=2e-4)
+
+
+@pytest.mark.slow
+def test_the_papers_protocol_shows_the_authors_attack_beside_eq_2_and_signs(cli, photos, tmp_path):
+    options = ("--protocol", "paper", "--distances", "l2", "--limit", 4, "--steps", 20)
+    code, printed, *_ = cli("compare", demo.MODEL, photos, *options, "--out", tmp_path)
+    summary, page = summary_of(tmp_path), (tmp_path / "report.html").read_text()
+    assert code == 0
+    for label in ("authors-output (l2)", " output (l2)", "random signs"):
+        assert label in printed and f"<td>{label.strip()}</td>" in page
+    cells = summary["results"]
+    # Earlier releases stored the others under these numbers.
+    assert [cell["objective"] for cell in cells[12:]] == ["authors-output"] * 2
+    assert len(summary["gains"]) == len(summary["gains_as_published"]) == 2
+    for best, published in zip(summary["gains"], summary["gains_as_published"], strict=True):
+        damage = {
+            cell["objective"]: cell["mean_damage"]
+            for cell in cells
+            if (cell["mode"], cell["weighting"]) == (best["alma"]["mode"], "kappa")
+        }
+        theirs = max(damage["latent"], damage["authors-output"])
+        assert damage["authors-output"] != damage["output"]
+        assert published["ratio"]["value"] == pytest.approx(damage["alma"] / theirs)
+        assert best["ratio"]["value"] == pytest.approx(
+            damage["alma"] / max(theirs, damage["output"])
+        )

@@ -36,7 +36,7 @@ def compare(
     data: o.Data,
     eps: o.Eps = None,
     out: o.Out = Path("comparison"),
-    steps: Annotated[int | None, "For each method: 100, or the paper's 3,000."] = None,
+    steps: Annotated[int | None, "For each method: 100, or 3,000 with --protocol paper."] = None,
     effort: Annotated[str | None, "quick, standard or thorough, in place of --steps."] = None,
     **options: Any,
 ) -> None:
@@ -64,12 +64,16 @@ def _show(summary: Comparison, eps: float, out: Path) -> None:
     size = budget(summary, eps)
     cells = [cell for cell in summary.results if cell.eps == eps]
     goal = summary.origin.goal
-    rows = [
-        [c.mode, c.label, size, f"{number(c.mean_score)} ± {number(c.std_score)}"]
-        + [str(c.succeeded)] * (goal.threshold is not None)
-        for c in cells
-    ]
-    figures = [goal.unit or goal.quantity] + ["succeeded"] * (goal.threshold is not None)
+    counts = goal.threshold is not None
+    rows = []
+    for mode in dict.fromkeys(cell.mode for cell in cells):
+        own = [cell for cell in cells if cell.mode == mode]
+        for cell in own:
+            score = f"{number(cell.mean_score)} ± {number(cell.std_score)}"
+            rows.append([mode, cell.label, size, score] + [str(cell.succeeded)] * counts)
+        noise = number(own[0].mean_noise_score)
+        rows.append([mode, wording.noise_label(summary), size, noise] + [""] * counts)
+    figures = [goal.unit or goal.quantity] + ["succeeded"] * counts
     terminal.show_table(["attack", "method", "eps", *figures], rows, text_columns=2)
     terminal.show_report(out)
 

@@ -13,8 +13,8 @@ from alma.data.array.line_plots import Arrays
 from alma.data.examples import Examples
 from alma.data.image import picture_panels
 from alma.drawing import Panel
-from alma.paper.compare.comparison import Cell, Comparison
-from alma.report import charts
+from alma.paper.compare.comparison import AUTHORS_OUTPUT, Cell, Comparison
+from alma.report import charts, wording
 from alma.report.layer_charts import kappa_per_layer
 from alma.report.rendering import render
 from alma.tensor_files import read_tensors
@@ -22,6 +22,7 @@ from alma.tensor_files import read_tensors
 _STYLES = {
     "latent": ("#1d4ed8", "^-"),
     "output": ("#0f9488", "v-"),
+    AUTHORS_OUTPUT: ("#7e22ce", "v--"),
     "lma": ("#a16207", "D-"),
     "alma": (drawing.ATTACK, "o-"),
     "auto": (drawing.INK, "x:"),
@@ -83,7 +84,10 @@ def _curve(summary: Comparison, cells: Sequence[Cell], best: Sequence[Cell]) -> 
     points = ({c.eps: c.mean_score for c in cells if c.label == b.label} for b in best)
     lines = [charts.Line(b.label, next(points), *_STYLES[b.objective]) for b in best]
     noise = charts.Line(
-        "random noise", {c.eps: c.mean_noise_score for c in cells}, drawing.NOISE, "s--"
+        wording.noise_label(summary),
+        {c.eps: c.mean_noise_score for c in cells},
+        drawing.NOISE,
+        "s--",
     )
     return charts.against_eps(summary, [*lines, noise], clean=None)
 

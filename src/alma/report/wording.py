@@ -97,6 +97,10 @@ def interval(ratio: Ratio) -> str:
     return f"{change(ratio.low)} to {change(ratio.high)}"
 
 
+def noise_label(comparison: Comparison) -> str:
+    return "random signs" if comparison.protocol == "paper" else "random noise"
+
+
 def comparison_verdict(comparison: Comparison) -> str:
     if not comparison.gains or not comparison.origin.goal.is_damage:
         best = max(comparison.results, key=lambda cell: (cell.eps, cell.mean_gain))

@@ -1,9 +1,10 @@
 """The ALMA authors' procedure, for comparing with their published figures and for nothing else.
 
-It departs from ours in four ways. δ is rescaled to ‖δ‖∞ = c and trained by Adam at 10⁻⁴. x + δ is
+It departs from ours in five ways. δ is rescaled to ‖δ‖∞ = c and trained by Adam at 10⁻⁴. x + δ is
 min–max normalised over the batch, so a pixel can move by more than c. Damage is
 ‖x_adv − Y(x_adv)‖₂, ordinary reconstruction error included. Each distance treats the batch as one
-vector, cosine is squared, and the clean and the attacked pass draw separate noise.
+vector, cosine is squared, and the clean and the attacked pass draw separate noise. And their output
+attack is not their Eq. 2: it compares Y(x_adv) with x_adv, and not with Y(x).
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,8 +23,9 @@ from alma.search.losses import objective_for
 from alma.search.outcome import Outcome
 
 RATE = 1e-4
+"""From the authors' code. The paper gives neither a rate nor a number of steps."""
 STEPS = 3000
-"""The rate and the steps are the paper's own."""
+"""Ours, to fit a CPU. Their code takes about 243,000."""
 
 
 def perturbed(images: Tensor, delta: Tensor, eps: float, together: bool) -> Tensor:
@@ -34,52 +36,77 @@ def perturbed(images: Tensor, delta: Tensor, eps: float, together: bool) -> Tens
     return ((rows - low) / (high - low + 1e-30)).reshape(moved.shape)
 
 
-def paper_attack(attack: Attack, progress: Progress) -> Iterator[Outcome]:
+class Fit:
+    """Adam on δ, a step at a time. A per-image attack treats each image as a batch of one.
+
+    `against_input` makes the output objective the authors' own.
+    """
+
+    def __init__(self, attack: Attack, batches: list[Sequence[int]], against_input: bool) -> None:
+        self.attack, self.batches, self.against_input = attack, batches, against_input
+        self.images = [attack.inputs(batch) for batch in batches]
+        settings, first = attack.settings, self.images[0]
+        self.objective = objective_for(attack.problem.tracer, settings, attack.inputs([0]))
+        if self.objective.distance is cosine:
+            self.objective = replace(self.objective, distance=lambda a, b: cosine(a, b).square())
+        start = torch.rand((1, *first.shape[1:]), generator=generator_for(settings.seed, "paper"))
+        start = (2 * start - 1).to(first) * attack.problem.threat.eps
+        if not settings.universal:
+            start = start.expand_as(first)
+        self.delta = start.clone().requires_grad_()
+        self.adam = torch.optim.Adam([self.delta], lr=RATE, maximize=True)
+        self.taken = 0
+
+    def step(self) -> None:
+        clean = self.images[self.taken % len(self.images)]
+        eps, universal = self.attack.problem.threat.eps, self.attack.settings.universal
+        moved = perturbed(clean, self.delta, eps, universal)
+        attacked = self._trace(moved, "attacked")
+        if self.against_input:
+            value = self.objective.distance(attacked.output, moved.reshape(attacked.output.shape))
+        else:
+            with torch.no_grad():
+                reference = self._trace(clean, "clean")
+            value = self.objective(attacked, reference)
+        self.delta.grad = input_gradient(value.sum(), self.delta).nan_to_num(0, 0, 0)
+        self.adam.step()
+        self.taken += 1
+
+    def _trace(self, images: Tensor, label: str) -> Trace:
+        settings = self.attack.settings
+        seeds = [derive_seed(settings.seed, self.taken, label, row) for row in range(len(images))]
+        tracer = self.attack.problem.tracer.on(self.batches[self.taken % len(self.batches)])
+        found = tracer.trace(images, self.objective.wanted, seeds)
+        return found.map(lambda t: t.reshape(1, -1)) if settings.universal else found
+
+
+def paper_attack(attack: Attack, against_input: bool, progress: Progress) -> Iterator[Outcome]:
     """Yield each batch with the authors' damage, and that of random signs, as its score."""
     size, universal = attack.batches.size, attack.settings.universal
-    shared = _fit(attack, _batched(attack.fitted, size), progress) if universal else None
+    eps, steps = attack.problem.threat.eps, attack.settings.budget
+
+    def fitted(batches: list[Sequence[int]], progress: Progress) -> Tensor:
+        fit = Fit(attack, batches, against_input)
+        while fit.taken < steps:
+            fit.step()
+            progress(fit.taken / steps)
+        return fit.delta.detach()
+
+    shared = fitted(_batched(attack.fitted, size), progress) if universal else None
     batches = _batched(attack.scored, size)
     for number, batch in enumerate(batches):
         part = part_of(progress, number / len(batches), 1 / len(batches))
         clean = attack.inputs(batch)
-        delta = _fit(attack, [batch], part) if shared is None else shared
+        delta = fitted([batch], part) if shared is None else shared
         noise = torch.randn(delta.shape, generator=generator_for("noise", number)).sign()
         errors = []
         for change in (noise.to(delta), delta):
-            moved = perturbed(clean, change, attack.problem.threat.eps, universal)
+            moved = perturbed(clean, change, eps, universal)
             outcome = attack.measure(clean, batch, moved)
             errors.append(row_norm(moved - outcome.examples.attacked_output))
         noisy, error = errors
         theirs = replace(outcome.scores, damage=error, score=error)
         yield replace(outcome, scores=replace(theirs, noise_damage=noisy, noise_score=noisy))
-
-
-def _fit(attack: Attack, batches: list[Sequence[int]], progress: Progress) -> Tensor:
-    """A per-image attack treats each image as a batch of one."""
-    tracer, settings, eps = attack.problem.tracer, attack.settings, attack.problem.threat.eps
-    images = [attack.inputs(batch) for batch in batches]
-    objective = objective_for(tracer, settings, attack.inputs([0]))
-    if objective.distance is cosine:
-        objective = replace(objective, distance=lambda a, b: cosine(a, b).square())
-    start = torch.rand((1, *images[0].shape[1:]), generator=generator_for(settings.seed, "paper"))
-    start = (2 * start - 1).to(images[0]) * eps
-    delta = (start if settings.universal else start.expand_as(images[0])).clone().requires_grad_()
-    adam = torch.optim.Adam([delta], lr=RATE, maximize=True)
-
-    def trace(batch: Tensor, step: int, label: str) -> Trace:
-        seeds = [derive_seed(settings.seed, step, label, row) for row in range(len(batch))]
-        found = tracer.on(batches[step % len(batches)]).trace(batch, objective.wanted, seeds)
-        return found.map(lambda t: t.reshape(1, -1)) if settings.universal else found
-
-    for step in range(settings.budget):
-        clean = images[step % len(images)]
-        with torch.no_grad():
-            reference = trace(clean, step, "clean")
-        attacked = trace(perturbed(clean, delta, eps, settings.universal), step, "attacked")
-        delta.grad = input_gradient(objective(attacked, reference).sum(), delta).nan_to_num(0, 0, 0)
-        adam.step()
-        progress((step + 1) / settings.budget)
-    return delta.detach()
 
 
 def _batched(indices: Sequence[int], size: int) -> list[Sequence[int]]:

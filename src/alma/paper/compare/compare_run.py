@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from alma.errors import AlmaError, choose
 from alma.model import Tracer
 from alma.model.fingerprints import rounding_of
 from alma.paper.compare.authors_protocol import paper_attack
-from alma.paper.compare.comparison import Cell, Comparison, Gain
+from alma.paper.compare.comparison import AUTHORS_OUTPUT, Cell, Comparison, Gain
 from alma.paper.objectives.distances import DISTANCES
 from alma.paper.objectives.layer_objectives import OBJECTIVES
 from alma.problem.goals.goal import Goal
@@ -36,7 +36,7 @@ from alma.tensor_files import read_tensors, write_tensors
 
 MODES = ("universal", "per-image")
 PROTOCOLS = ("standard", "paper")
-_BASELINES = ("latent", "output")
+_BASELINES, _AUTHORS_BASELINES = ("latent", "output", AUTHORS_OUTPUT), ("latent", AUTHORS_OUTPUT)
 _SHOWN = 3
 
 
@@ -70,6 +70,12 @@ class Grid:
                 )
 
 
+class _Planned(NamedTuple):
+    attack: Attack
+    against_input: bool
+    """Whether it is the authors' output attack, in place of Eq. 2."""
+
+
 def run_comparison(
     job: Job, grid: Grid, folder: Path, overwrite: bool, progress: Progress
 ) -> Comparison:
@@ -90,26 +96,35 @@ def run_comparison(
     if "universal" in grid.modes:
         split(len(job.samples), job.samples.values_each)  # refuses too few before any work
     with job.traced() as tracer:
-        methods = list(grid.methods(job.settings, tracer.encoder_only))
-        if not methods:
-            raise AlmaError("None of these objectives suits this model and protocol. Add alma.")
-        attacks, plan = {}, itertools.product(grid.modes, range(len(job.threats)), methods)
-        for number, (mode, budget, method) in enumerate(plan):
-            own = replace(job, settings=replace(method, universal=mode == "universal"))
-            attacks[f"progress/{budget:02}-{number:04}.safetensors"] = own.attack(tracer, budget)
+        plan = _plan(job, tracer, grid)
         with job.claimed(tracer, folder, "compare", overwrite, grid) as store:
-            if not all(_still_holds(attack, folder / file) for file, attack in attacks.items()):
+            if not all(_still_holds(each.attack, folder / file) for file, each in plan.items()):
                 store.discard(SCORES_DIFFER, job.reporter.warn)
-            for number, (file, attack) in enumerate(attacks.items()):
+            for number, (file, planned) in enumerate(plan.items()):
                 if not store.has(file):
-                    part = part_of(progress, number / len(attacks), 1 / len(attacks))
-                    found = _measure(attack, grid.protocol, part)
+                    part = part_of(progress, number / len(plan), 1 / len(plan))
+                    found = _measure(planned, grid.protocol, part)
                     write_tensors(store.output(file), found, {"device": tracer.device.type})
-            cells = [_cell(folder, file, attack) for file, attack in attacks.items()]
+            cells = [_cell(folder, file, planned) for file, planned in plan.items()]
             comparison = _summarise(job, tracer, grid, cells, folder)
             _write_tables(job, comparison, store)
             finish(job, store, comparison)
     return comparison
+
+
+def _plan(job: Job, tracer: Tracer, grid: Grid) -> dict[str, _Planned]:
+    """Return the attacks by their files. Stored runs rely on the order, so new kinds come last."""
+    methods = list(grid.methods(job.settings, tracer.encoder_only))
+    if not methods:
+        raise AlmaError("None of these objectives suits this model and protocol. Add alma.")
+    theirs = [m for m in methods if m.objective == "output" and grid.protocol == "paper"]
+    plan: dict[str, _Planned] = {}
+    for against_input, chosen in ((False, methods), (True, theirs)):
+        for mode, budget, method in itertools.product(grid.modes, range(len(job.threats)), chosen):
+            own = replace(job, settings=replace(method, universal=mode == "universal"))
+            file = f"progress/{budget:02}-{len(plan):04}.safetensors"
+            plan[file] = _Planned(own.attack(tracer, budget), against_input)
+    return plan
 
 
 def _still_holds(attack: Attack, path: Path) -> bool:
@@ -123,10 +138,14 @@ def _still_holds(attack: Attack, path: Path) -> bool:
     return agree(stored.attacked_output, now.examples.attacked_output, rounding)
 
 
-def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Tensor]:
-    start, scores, paper = time.perf_counter(), [], protocol == "paper"
+def _measure(planned: _Planned, protocol: str, progress: Progress) -> dict[str, Tensor]:
+    start, scores, attack = time.perf_counter(), [], planned.attack
+    if protocol == "paper":
+        outcomes = paper_attack(attack, planned.against_input, progress)
+    else:
+        outcomes = attack.run(attack.scored, progress)
     shown: list[Tensor] = []
-    for outcome in paper_attack(attack, progress) if paper else attack.run(attack.scored, progress):
+    for outcome in outcomes:
         shown += list(outcome.examples.attacked[: _SHOWN - len(shown)])
         scores.append(outcome.scores)
     seconds, indices = torch.tensor(time.perf_counter() - start), attack.scored[: len(shown)]
@@ -134,13 +153,14 @@ def _measure(attack: Attack, protocol: str, progress: Progress) -> dict[str, Ten
     return Scores.joined(scores).named() | examples.named() | {"seconds": seconds}
 
 
-def _cell(folder: Path, file: str, attack: Attack) -> Cell:
+def _cell(folder: Path, file: str, planned: _Planned) -> Cell:
+    attack = planned.attack
     scores, settings, goal = read_scores(folder / file), attack.settings, attack.problem.goal
     won = goal.succeeded(scores.score, scores.clean_score)
     return Cell(
         mode="universal" if settings.universal else "per-image",
         eps=attack.problem.threat.eps,
-        objective=settings.objective,
+        objective=AUTHORS_OUTPUT if planned.against_input else settings.objective,
         distance=settings.distance,
         weighting=settings.weighting,
         images=len(scores),
@@ -167,16 +187,20 @@ def _gains(goal: Goal, stored: Scores) -> Tensor:
 def _summarise(
     job: Job, tracer: Tracer, grid: Grid, cells: Sequence[Cell], folder: Path
 ) -> Comparison:
-    gains = []
-    for mode, eps in itertools.product(grid.modes, job.budgets):
-        here = [c for c in cells if (c.mode, c.eps, c.weighting) == (mode, eps, "kappa")]
-        sides = [[c for c in here if c.objective in names] for names in (("alma",), _BASELINES)]
-        if all(sides):
-            alma, baseline = (max(side, key=lambda cell: cell.mean_gain) for side in sides)
-            pair = (_gains(job.goal, read_scores(folder / c.file)) for c in (alma, baseline))
-            gains.append(Gain(alma, baseline, paired_ratio(*pair)))
+    def gains_over(baselines: Sequence[str]) -> Iterator[Gain]:
+        for mode, eps in itertools.product(grid.modes, job.budgets):
+            here = [c for c in cells if (c.mode, c.eps, c.weighting) == (mode, eps, "kappa")]
+            sides = [[c for c in here if c.objective in names] for names in (("alma",), baselines)]
+            if all(sides):
+                alma, baseline = (max(side, key=lambda cell: cell.mean_gain) for side in sides)
+                pair = (_gains(job.goal, read_scores(folder / c.file)) for c in (alma, baseline))
+                yield Gain(alma, baseline, paired_ratio(*pair))
+
+    gains = tuple(gains_over(_BASELINES))
+    has_theirs = any(cell.objective == AUTHORS_OUTPUT for cell in cells)
+    as_published = tuple(gains_over(_AUTHORS_BASELINES)) if has_theirs else ()
     about = job.samples.are_pictures, job.conditioning(tracer), job.origin(tracer)
-    return Comparison(files.FORMAT, grid.protocol, tuple(cells), tuple(gains), *about)
+    return Comparison(files.FORMAT, grid.protocol, tuple(cells), gains, *about, as_published)
 
 
 def _write_tables(job: Job, comparison: Comparison, store: RunStore) -> None:

@@ -6,6 +6,9 @@ from alma.auditing.intervals import Ratio
 from alma.auditing.summary import Origin
 from alma.paper.conditioning.measured import Conditioning
 
+AUTHORS_OUTPUT = "authors-output"
+"""The output attack of the authors' code, which compares Y(x′) with x′. `output` is their Eq. 2."""
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -59,3 +62,5 @@ class Comparison:
     pictures: bool
     conditioning: Conditioning
     origin: Origin
+    gains_as_published: tuple[Gain, ...] = ()
+    """Under the paper's protocol: the gains over the authors' own baselines, without Eq. 2."""
