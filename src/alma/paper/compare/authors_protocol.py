@@ -65,12 +65,14 @@ class Fit:
         if self.against_input:
             value = self.objective.distance(attacked.output, moved.reshape(attacked.output.shape))
         else:
-            with torch.no_grad():
-                reference = self._trace(clean, "clean")
-            value = self.objective(attacked, reference)
+            value = self.objective(attacked, self.reference(clean))
         self.delta.grad = input_gradient(value.sum(), self.delta).nan_to_num(0, 0, 0)
         self.adam.step()
         self.taken += 1
+
+    def reference(self, clean: Tensor) -> Trace:
+        with torch.no_grad():
+            return self._trace(clean, "clean")
 
     def _trace(self, images: Tensor, label: str) -> Trace:
         settings = self.attack.settings
