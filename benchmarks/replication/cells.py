@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from alma.atomic import write_bytes
 
 FOLDER = Path("runs/replication")
 SEEDS = (0, 1, 2)
+BySeed = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,8 @@ class Cell:
         if not self.path.exists():
             write_bytes(self.path, json.dumps(self.function(*self.arguments)).encode())
         return json.loads(self.path.read_text())
+
+
+def by_seed(figure: str, function: Callable[..., Any], *arguments: str | int) -> BySeed:
+    """Return one figure of the cells whose last argument is the seed."""
+    return np.array([Cell(function, (*arguments, seed)).result()[figure] for seed in SEEDS])

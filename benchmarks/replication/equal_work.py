@@ -17,6 +17,7 @@ DISTANCES = ("l2", "cosine", "wasserstein")
 WHOLE = ("output l2", "authors-output l2", "lma l2", "alma l2", "alma cosine", "auto l2")
 ENCODER = (*(f"{name} {d}" for name in ("latent", "alma") for d in DISTANCES), "auto l2")
 _CROPS = 240
+_TOLERANCE, _TRIES = 0.03, 4
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,22 @@ class Subject:
     fitted: int = 0
     """The pictures that a universal δ is fitted to. It is scored on as many others."""
     side: int = material.SIDE
+    wasserstein: tuple[str, ...] = MODES
+    """The modes that have time for it. On wide layers, sorting takes longer than the model."""
 
     @property
     def modes(self) -> tuple[str, ...]:
         return MODES if self.fitted else MODES[:1]
 
+    def methods(self, mode: str) -> list[tuple[str, str]]:
+        whole = [("whole", method) for method in WHOLE if self.has_gradient]
+        sorts = mode in self.wasserstein
+        return whole + [("encoder", m) for m in ENCODER if sorts or "wasserstein" not in m]
+
     @property
-    def methods(self) -> list[tuple[str, str]]:
-        """A DiffAE's decoder is a diffusion, with no gradient."""
-        whole = [("whole", method) for method in WHOLE if self.model != "diffae"]
-        return whole + [("encoder", method) for method in ENCODER]
+    def has_gradient(self) -> bool:
+        """Whether the decoder has. A DiffAE's is a diffusion."""
+        return self.model != "diffae"
 
     def load(self, seed: int) -> nn.Module:
         if self.model in material.VAES:
@@ -50,9 +57,9 @@ class Subject:
 
 
 SUBJECTS = {
-    "sd-vae": Subject("SD VAE", "sd-vae-ft-mse", 8 / 255, 24, 2, 4, side=24),
-    "taef2": Subject("TAEF2", "taef2", 8 / 255, 40, 4, 10),
-    "taef2-long": Subject("TAEF2, longer", "taef2", 8 / 255, 200, 2),
+    "sd-vae": Subject("SD VAE", "sd-vae-ft-mse", 8 / 255, 24, 2, 4, 24, MODES[:1]),
+    "taef2": Subject("TAEF2", "taef2", 8 / 255, 40, 4, 10, wasserstein=MODES[:1]),
+    "taef2-long": Subject("TAEF2, longer", "taef2", 8 / 255, 200, 2, wasserstein=()),
     # The paper's largest budgets. Its 0.33 for DiffAE is in [-1, 1] units.
     "beta-vae": Subject("β-VAE", "beta-vae", 0.07, 40, 16, 32),
     "tc-vae": Subject("TC-VAE", "tc-vae", 0.07, 40, 16, 32),
@@ -68,35 +75,47 @@ def attack(name: str, mode: str, part: str, method: str, seed: int) -> dict[str,
     count = 2 * subject.fitted if universal else subject.pictures
     order = torch.randperm(_CROPS, generator=torch.Generator().manual_seed(seed))
     images = material.photographs("test", _CROPS, subject.side)[order[:count]]
-    share = Cell(encoder_share, (name,)).result() if part == "encoder" else 1
-    options = _options(part, method) | {"universal": universal, "seed": seed}
-    options |= {"steps": round(subject.work / share)}
+    steps = subject.work
+    if part == "encoder" and subject.has_gradient:
+        steps = _steps_for(name, mode, method).result()
+    options = _options(part, method) | {"universal": universal, "seed": seed, "steps": steps}
     result, work = _counted_attack(model, images, subject.eps, options)
     scored = result.held_out
     found = material.measures(model, images[scored], result.adversarial[scored])
     return found | {
         "work": work * (2 if universal else 1),
-        "steps": options["steps"],
+        "steps": steps,
         "noise_damage": float(result.noise_damage[scored].mean()),
     }
 
 
-def encoder_share(name: str) -> float:
-    """Return the counted work of one more step through the encoder, with the whole model's as 1."""
-    subject = SUBJECTS[name]
-    if not any(part == "whole" for part, _ in subject.methods):
-        return 1
-    model, images = subject.load(0), material.photographs("test", _CROPS, subject.side)[:1]
-    options, steps = _options("encoder", "latent l2"), subject.work
-    short, long = (
-        _counted_attack(model, images, subject.eps, options | {"steps": count})[1]
-        for count in (steps, 2 * steps)
-    )
-    return (long - short) / steps
+def encoder_steps(name: str, mode: str, method: str) -> int:
+    """Return the steps through the encoder that count as much as the whole model's attack."""
+    subject, universal = SUBJECTS[name], mode == "universal"
+    model = subject.load(0)
+    images = material.photographs("test", _CROPS, subject.side)[: 2 if universal else 1]
+
+    def work(part: str, method: str, steps: int) -> float:
+        options = _options(part, method) | {"universal": universal, "steps": steps}
+        return _counted_attack(model, images, subject.eps, options)[1]
+
+    allowed, steps = work("whole", "output l2", subject.work), 2 * subject.work
+    for _ in range(_TRIES):
+        ratio = allowed / work("encoder", method, steps)
+        steps = round(steps * ratio)
+        if abs(ratio - 1) < _TOLERANCE:
+            break
+    return steps
 
 
-def shares() -> list[Cell]:
-    return [Cell(encoder_share, (name,)) for name in SUBJECTS]
+def calibrations() -> list[Cell]:
+    return [
+        _steps_for(name, mode, method)
+        for name, subject in SUBJECTS.items()
+        for mode in subject.modes
+        for method in ("latent l2", "auto l2")
+        if subject.has_gradient
+    ]
 
 
 def cells() -> list[Cell]:
@@ -105,8 +124,13 @@ def cells() -> list[Cell]:
         for seed in SEEDS
         for name, subject in SUBJECTS.items()
         for mode in subject.modes
-        for method in subject.methods
+        for method in subject.methods(mode)
     ]
+
+
+def _steps_for(name: str, mode: str, method: str) -> Cell:
+    """The paper's objectives all make the same passes. The default judges more candidates."""
+    return Cell(encoder_steps, (name, mode, method if method == "auto l2" else "latent l2"))
 
 
 def _options(part: str, method: str) -> dict:

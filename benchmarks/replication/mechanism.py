@@ -1,4 +1,4 @@
-"""Lemma 4.1: as a decoder layer's σ_min falls, do the products beat the output attack?"""
+"""The paper's reasons for ALMA: an ill-conditioned decoder, and an encoder with no gradient."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+import alma
 from alma.api.jobs import job_for
 from alma.gradients.trials import input_gradient
 from alma.search.losses import objective_for
@@ -31,7 +32,7 @@ def ill_conditioned(weight: Tensor, spectrum: str, factor: float) -> Tensor:
 
 
 def climbs(spectrum: str, factor: int, seed: int) -> dict:
-    """Return κ, and each objective's damage with plain steps and with normalised ones.
+    """Lemma 4.1: return κ, and each objective's damage with plain steps and with normalised ones.
 
     The plain rate makes the first step on the unchanged model as long as a normalised one. Double
     precision keeps the smallest singular values from being lost to rounding.
@@ -57,8 +58,28 @@ def climbs(spectrum: str, factor: int, seed: int) -> dict:
     return found
 
 
+class Rounding(nn.Module):
+    """Rounds to a grid that is fine enough to keep the picture. Its derivative is zero."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values * 256).round() / 256
+
+
+def blocked(seed: int) -> dict[str, float]:
+    """Theorem 5.1: return each objective's damage where the encoder's last features are rounded."""
+    model = material.trained("beta-vae", "authors", seed)
+    model.encoder.append(Rounding())
+    images = material.photographs("test", 240)[seed :: 240 // PICTURES]
+    found = {}
+    for name in (*OBJECTIVES, "auto"):
+        options = {"objective": name, "repairs": name == "auto", "steps": STEPS, "seed": seed}
+        found[name] = alma.attack(model, images, EPS, **options).mean_damage
+    return found
+
+
 def cells() -> list[Cell]:
-    return [Cell(climbs, case) for case in itertools.product(SPECTRA, FACTORS, SEEDS)]
+    cases = itertools.product(SPECTRA, FACTORS, SEEDS)
+    return [Cell(climbs, case) for case in cases] + [Cell(blocked, (seed,)) for seed in SEEDS]
 
 
 @contextmanager

@@ -61,6 +61,10 @@ def fit(family: str, loss: str, seed: int, method: str, steps: int) -> dict[str,
     return _scored(model, images[attack.scored], fitting.delta.detach())
 
 
+def of_the_long_run(method: str, steps: int) -> dict[str, float]:
+    return Cell(fit, (*LONG_RUN, method, steps)).result()
+
+
 def random_signs(family: str, loss: str, seed: int) -> dict[str, float]:
     images = material.photographs("test", PICTURES)[1::2]
     signs = torch.randn(images[:1].shape, generator=torch.Generator().manual_seed(seed)).sign()
