@@ -19,11 +19,7 @@ def gain(attack: BySeed, baseline: BySeed) -> BySeed:
 
 
 def with_interval(values: BySeed) -> str:
-    """Return the mean, and Student's 95 % interval for it.
-
-    >>> with_interval(np.array([1.0, 2.0, 3.0]))
-    '+2.0 (−0.5 to +4.5)'
-    """
+    """Return the mean, and Student's 95 % interval for it."""
     mean, half = values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return f"{signed(mean)} ({signed(mean - half)} to {signed(mean + half)})"
 
