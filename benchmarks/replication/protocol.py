@@ -19,19 +19,28 @@ FEW, MORE, AUTHORS = 600, 6000, 243_000
 MARKS = (FEW, 2000, MORE, 20_000, 60_000, 120_000, AUTHORS)
 """The steps after which δ is scored."""
 LONG_RUN = ("beta-vae", "authors", 0)
-PICTURES, BATCH = 2048, 2
+PICTURES, BATCH = 2040, 2
 _BETWEEN_SAVES = 2000
 
 
-class KeptReferences(Fit):
-    """The study's models draw no noise, so a batch's clean pass is the same in every epoch."""
+class QuickFit(Fit):
+    """Takes small batches, so that the authors' number of steps fits a CPU."""
 
     def __init__(self, attack: Attack, against_input: bool) -> None:
         starts = range(0, len(attack.fitted), BATCH)
         super().__init__(attack, [attack.fitted[at : at + BATCH] for at in starts], against_input)
+        self._extremes = torch.stack(torch.cat(self.images).aminmax(dim=0))
         self._kept: dict[int, Trace] = {}
 
+    def moved(self, clean: Tensor) -> Tensor:
+        """Normalise as if all the pictures were one batch, as in scoring.
+
+        A batch of the authors' 50 spans about the whole range. A small one would be stretched.
+        """
+        return super().moved(torch.cat([clean, self._extremes]))[: len(clean)]
+
     def reference(self, clean: Tensor) -> Trace:
+        """The study's models draw no noise, so a batch's clean pass is the same in every epoch."""
         number = self.taken % len(self.batches)
         if number not in self._kept:
             self._kept[number] = super().reference(clean)
@@ -39,15 +48,15 @@ class KeptReferences(Fit):
 
 
 def fit(family: str, loss: str, seed: int, method: str, steps: int) -> dict[str, float]:
-    """Carry a universal δ on from the mark before, and score it on the other half of the crops."""
-    model, images = material.trained(family, loss, seed), material.photographs("test", PICTURES)
+    """Carry a universal δ on from the mark before, and score it on crops of other photographs."""
+    model, images = material.trained(family, loss, seed), _pictures()
     options = {"objective": method.removeprefix("authors-"), "universal": True, "seed": seed}
     job = job_for(model, images, EPS, options)
     state = FOLDER / f"states/{family}_{loss}_{seed}_{method}_{steps}.safetensors"
     # oneDNN takes longer to set up than to run on batches this small.
     with job.traced() as tracer, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         attack = job.attack(tracer)
-        fitting = KeptReferences(attack, against_input=method == "authors-output")
+        fitting = QuickFit(attack, against_input=method == "authors-output")
         if state.exists():
             _restore(fitting, state)
         elif earlier := [mark for mark in MARKS if mark < steps]:
@@ -66,7 +75,7 @@ def of_the_long_run(method: str, steps: int) -> dict[str, float]:
 
 
 def random_signs(family: str, loss: str, seed: int) -> dict[str, float]:
-    images = material.photographs("test", PICTURES)[1::2]
+    images = _pictures()[1::2]
     signs = torch.randn(images[:1].shape, generator=torch.Generator().manual_seed(seed)).sign()
     return _scored(material.trained(family, loss, seed), images, signs)
 
@@ -76,6 +85,13 @@ def cells() -> list[Cell]:
     short = [Cell(fit, (*model, m, MORE)) for model in models if model != LONG_RUN for m in METHODS]
     long = [Cell(fit, (*LONG_RUN, method, AUTHORS)) for method in METHODS]
     return long + short + [Cell(random_signs, model) for model in models]
+
+
+def _pictures() -> Tensor:
+    """Return shuffled crops. The even ones, which are fitted, share no photograph with the odd."""
+    halves = material.photographs("test", PICTURES).unflatten(0, (2, -1))
+    order = torch.randperm(halves.shape[1], generator=torch.Generator().manual_seed(0))
+    return halves[:, order].transpose(0, 1).flatten(0, 1)
 
 
 def _restore(fitting: Fit, state: Path) -> None:

@@ -51,7 +51,7 @@ def over_their_baselines() -> Rows:
 
 
 def default_search() -> Rows:
-    """Each method's damage, as a share of the best of the paper's objectives on that side."""
+    """Each method's damage, as a share of the best single objective on that side."""
     yield "Model", "Attack", "Whole: default", *(f"Encoder: {m}" for m in equal_work.ENCODER)
     for name, mode in _cases():
         methods = SUBJECTS[name].methods(mode)
@@ -87,7 +87,7 @@ def differences() -> Rows:
 
 
 def long_run() -> Rows:
-    yield "Steps", *protocol.METHODS, *(f"ALMA over {label}, %" for label in BASELINES)
+    yield "Steps (their measure / damage)", *protocol.METHODS, *(f"ALMA over {label}, %" for label in BASELINES)
     for steps in protocol.MARKS:
         found = {m: protocol.of_the_long_run(m, steps) for m in protocol.METHODS}
         gains = [
@@ -132,7 +132,8 @@ def work() -> Rows:
         counts = [by_seed("work", equal_work.attack, name, mode, *m) for m in subject.methods(mode)]
         steps = Cell(equal_work.attack, (name, mode, "encoder", "latent l2", 0)).result()["steps"]
         extremes = f"{np.min(counts):.1f}", f"{np.max(counts):.1f}"
-        yield subject.title, mode, str(subject.work), str(steps), *extremes
+        whole = str(subject.work) if subject.has_gradient else ""
+        yield subject.title, mode, whole, str(steps), *extremes
 
 
 TABLES = (

@@ -124,7 +124,7 @@ def _grid(folder: Path, cells: Sequence[Cell]) -> Figure:
     figure = Figure(figsize=(0.3 + 1.2 * len(columns), 0.3 + 1.2 * rows), layout="constrained")
     grid = figure.subplots(rows, len(columns), squeeze=False)
     for column, (label, *images) in enumerate(columns):
-        grid[0, column].set_title(label, fontsize=8)
+        grid[0, column].set_title(label.replace(" (", "\n("), fontsize=8)
         for row in range(rows):
             shown = picture_panels.as_picture(images[row % 2][row // 2])
             grid[row, column].imshow(shown.convert("RGB"), interpolation="none")

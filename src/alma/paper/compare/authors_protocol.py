@@ -59,8 +59,7 @@ class Fit:
 
     def step(self) -> None:
         clean = self.images[self.taken % len(self.images)]
-        eps, universal = self.attack.problem.threat.eps, self.attack.settings.universal
-        moved = perturbed(clean, self.delta, eps, universal)
+        moved = self.moved(clean)
         attacked = self._trace(moved, "attacked")
         if self.against_input:
             value = self.objective.distance(attacked.output, moved.reshape(attacked.output.shape))
@@ -69,6 +68,10 @@ class Fit:
         self.delta.grad = input_gradient(value.sum(), self.delta).nan_to_num(0, 0, 0)
         self.adam.step()
         self.taken += 1
+
+    def moved(self, clean: Tensor) -> Tensor:
+        eps, universal = self.attack.problem.threat.eps, self.attack.settings.universal
+        return perturbed(clean, self.delta, eps, universal)
 
     def reference(self, clean: Tensor) -> Trace:
         with torch.no_grad():
