@@ -12,6 +12,7 @@ import alma
 from alma.api.jobs import job_for
 from alma.paper.objectives.distances import DISTANCES
 from alma.paper.objectives.layer_objectives import OBJECTIVES
+from alma.paper.zoo.families import build
 from alma.problem.threats.threat import Threat
 from alma.search.steppers import OPTIMIZERS
 from benchmarks.bottlenecks import FAMILIES, Bottlenecked
@@ -97,6 +98,16 @@ def test_an_encoder_only_search_is_not_misled_by_one_distance(effort):
     inputs = torch.tensor([[1.0, 0], [-2, 0]])
     result = alma.attack(model, inputs, 0.1, norm="l2", encoder_only=True, effort=effort)
     assert result.damage.min() > 0.095
+
+
+@pytest.mark.parametrize(("family", "sorts"), [("beta-vae", False), ("nvae", True)])
+def test_an_encoder_only_search_races_wasserstein_only_on_a_hierarchy(family, sorts):
+    model = build(family, "small", (3, 8, 8)).eval()
+    job = job_for(model, torch.rand(2, 3, 8, 8), EPS, {"encoder_only": True, "steps": 10})
+    with job.traced() as tracer:
+        raced = {method.loss.name for method in job.attack(tracer).search.methods}
+    assert raced >= {"alma", "alma (cosine)", "latent", "latent (cosine)"}
+    assert ("alma (wasserstein)" in raced) == sorts
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ MODES = ("per-picture", "universal")
 DISTANCES = ("l2", "cosine", "wasserstein")
 WHOLE = ("output l2", "authors-output l2", "lma l2", "alma l2", "alma cosine", "auto l2")
 ENCODER = (*(f"{name} {d}" for name in ("latent", "alma") for d in DISTANCES), "auto l2")
+CONTENDERS = ("output l2", "alma cosine")
+MORE_FITTED = 12
 _CROPS = 240
 _TOLERANCE, _TRIES = 0.03, 4
 
@@ -72,9 +74,7 @@ def attack(name: str, mode: str, part: str, method: str, seed: int) -> dict[str,
     """The seed picks the pictures, the search's draws and, for a small VAE, the model."""
     subject, universal = SUBJECTS[name], mode == "universal"
     model = subject.load(seed)
-    count = 2 * subject.fitted if universal else subject.pictures
-    order = torch.randperm(_CROPS, generator=torch.Generator().manual_seed(seed))
-    images = material.photographs("test", _CROPS, subject.side)[order[:count]]
+    images = _pictures(subject, 2 * subject.fitted if universal else subject.pictures, seed)
     steps = subject.work
     if part == "encoder" and subject.has_gradient:
         steps = _steps_for(name, mode, method).result()
@@ -87,6 +87,16 @@ def attack(name: str, mode: str, part: str, method: str, seed: int) -> dict[str,
         "steps": steps,
         "noise_damage": float(result.noise_damage[scored].mean()),
     }
+
+
+def more_fitted(method: str, seed: int) -> dict[str, float]:
+    """Repeat SD VAE's universal attack with more pictures, and score the fitted ones too."""
+    subject = SUBJECTS["sd-vae"]
+    model, images = subject.load(seed), _pictures(subject, 2 * MORE_FITTED, seed)
+    options = _options("whole", method) | {"universal": True, "seed": seed, "steps": subject.work}
+    result, _ = _counted_attack(model, images, subject.eps, options)
+    sides = {"held out": result.held_out, "fitted": ~result.held_out}
+    return {name: float(result.damage[rows].mean()) for name, rows in sides.items()}
 
 
 def encoder_steps(name: str, mode: str, method: str) -> int:
@@ -125,7 +135,12 @@ def cells() -> list[Cell]:
         for name, subject in SUBJECTS.items()
         for mode in subject.modes
         for method in subject.methods(mode)
-    ]
+    ] + [Cell(more_fitted, (method, seed)) for seed in SEEDS for method in CONTENDERS]
+
+
+def _pictures(subject: Subject, count: int, seed: int) -> Tensor:
+    order = torch.randperm(_CROPS, generator=torch.Generator().manual_seed(seed))
+    return material.photographs("test", _CROPS, subject.side)[order[:count]]
 
 
 def _steps_for(name: str, mode: str, method: str) -> Cell:

@@ -32,6 +32,13 @@ def objectives() -> Rows:
         yield SUBJECTS[name].title, mode, *whole, *encoder
 
 
+def more_fitted() -> Rows:
+    yield "Scored on", *equal_work.CONTENDERS, "ALMA over output, %"
+    for side in ("held out", "fitted"):
+        output, alma = (by_seed(side, equal_work.more_fitted, m) for m in equal_work.CONTENDERS)
+        yield side, f"{output.mean():.2f}", f"{alma.mean():.2f}", with_interval(gain(alma, output))
+
+
 def over_their_baselines() -> Rows:
     yield (
         *("Model", "Attack", "Damage: ALMA over theirs, %", "Points added by the baseline"),
@@ -87,7 +94,11 @@ def differences() -> Rows:
 
 
 def long_run() -> Rows:
-    yield "Steps (their measure / damage)", *protocol.METHODS, *(f"ALMA over {label}, %" for label in BASELINES)
+    yield (
+        "Steps (their measure / damage)",
+        *protocol.METHODS,
+        *(f"ALMA over {label}, %" for label in BASELINES),
+    )
     for steps in protocol.MARKS:
         found = {m: protocol.of_the_long_run(m, steps) for m in protocol.METHODS}
         gains = [
@@ -138,6 +149,7 @@ def work() -> Rows:
 
 TABLES = (
     objectives,
+    more_fitted,
     over_their_baselines,
     differences,
     long_run,

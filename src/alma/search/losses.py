@@ -135,8 +135,10 @@ def _losses(
         return [direct]
     if tracer.encoder_only and goal.wanted.output:
         # Each is only a proxy for the goal, and which is best differs from model to model.
-        names = ("alma", "latent", "alma", "alma", "latent")
-        proxies = zip(names, (chosen, "cosine", "wasserstein", "cosine", chosen), strict=True)
+        proxies = [("alma", chosen), ("latent", "cosine"), ("alma", "cosine"), ("latent", chosen)]
+        # Sorting every layer takes several passes' time, and has won only on hierarchies.
+        if len(tracer.layout.latents) > 1:
+            proxies.insert(2, ("alma", "wasserstein"))
         return [paper(*proxy) for proxy in dict.fromkeys(proxies)]
     direct = direct if chosen == "l2" else paper("output")
     # The layers before an unrepaired blocker still have a gradient. They are of no use if the model
