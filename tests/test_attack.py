@@ -110,6 +110,19 @@ def test_an_encoder_only_search_races_wasserstein_only_on_a_hierarchy(family, so
     assert ("alma (wasserstein)" in raced) == sorts
 
 
+@pytest.mark.parametrize(
+    ("universal", "effort", "races"),
+    [(True, "standard", True), (True, "quick", False), (False, "standard", False)],
+)
+def test_through_the_whole_model_only_a_long_universal_search_races_alma(
+    vae, images, universal, effort, races
+):
+    job = job_for(vae, images, EPS, {"universal": universal, "effort": effort})
+    with job.traced() as tracer:
+        raced = [method.loss.name for method in job.attack(tracer).search.methods]
+    assert raced == ["output", "alma (cosine)"][: 1 + races]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [16, 80])
 def test_a_universal_perturbation_beats_noise_on_images_it_never_saw(vae, crops, count):

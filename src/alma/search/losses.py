@@ -24,6 +24,9 @@ ROUGH, UNKNOWN_STEADINESS, ALMOST_LINEAR = 0.3, 0.5, 0.7
 second stands in where none was measured; above the third, a very short climb says enough."""
 _WIDTHS = (1.0, 0.5, 2.0)
 """Factors on the surrogates' width. Which is best differs from model to model."""
+_FOR_LAYERS = 100
+"""The steps from which a universal search also races ALMA. With fewer, a mirrored start is the
+better use of a second candidate."""
 
 
 @dataclass(frozen=True)
@@ -143,10 +146,14 @@ def _losses(
     direct = direct if chosen == "l2" else paper("output")
     # The layers before an unrepaired blocker still have a gradient. They are of no use if the model
     # branches, since they may not run for every input.
-    if diagnosis.blind and tracer.layout.layers and not diagnosis.measured.irregular:
+    has_layers = tracer.layout.layers and not diagnosis.measured.irregular
+    if diagnosis.blind and has_layers:
         inner = [paper("alma"), paper("latent")]
         # Twice, for a start and its mirror image.
         return [direct, direct, *inner] if diagnosis.own_gradient_flows else [*inner, direct]
+    # On a deep model, a change that moves every layer can carry over better to other inputs.
+    if settings.universal and goal.is_damage and has_layers and settings.budget >= _FOR_LAYERS:
+        return [direct, paper("alma", "cosine")]
     return [direct]
 
 
