@@ -11,7 +11,7 @@ from benchmarks.replication.equal_work import SUBJECTS
 from benchmarks.replication.gains import best, gain, signed, with_interval
 
 Rows = Iterator[Sequence[str]]
-MEASURES = {"error": "the authors' measure", "damage": "damage"}
+MEASURES = {"error": "their measure", "damage": "damage"}
 BASELINES = {"Eq. 2": ("latent", "output"), "theirs": ("latent", "authors-output")}
 
 
@@ -59,7 +59,8 @@ def over_their_baselines() -> Rows:
 
 def default_search() -> Rows:
     """Each method's damage, as a share of the best single objective on that side."""
-    yield "Model", "Attack", "Whole: default", *(f"Encoder: {m}" for m in equal_work.ENCODER)
+    names = (method.replace("auto l2", "default") for method in equal_work.ENCODER)
+    yield "Model", "Attack", "Whole: default", *(f"Encoder: {m}" for m in names)
     for name, mode in _cases():
         methods = SUBJECTS[name].methods(mode)
         means = {m: by_seed("damage", equal_work.attack, name, mode, *m).mean() for m in methods}
