@@ -34,7 +34,7 @@ class Subject:
     """The pictures that a universal δ is fitted to. It is scored on as many others."""
     side: int = material.SIDE
     wasserstein: tuple[str, ...] = MODES
-    """The modes that have time for it. On wide layers, sorting takes longer than the model."""
+    """The modes that also run the Wasserstein distance, whose sorts are slow on wide layers."""
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -47,7 +47,7 @@ class Subject:
 
     @property
     def has_gradient(self) -> bool:
-        """Whether the decoder has. A DiffAE's is a diffusion."""
+        """Whether an attack can differentiate the decoder, which in a DiffAE is a sampler."""
         return self.model != "diffae"
 
     def load(self, seed: int) -> nn.Module:
@@ -85,7 +85,6 @@ def attack(name: str, mode: str, part: str, method: str, seed: int) -> dict[str,
     return found | {
         "work": work * (2 if universal else 1),
         "steps": steps,
-        "noise_damage": float(result.noise_damage[scored].mean()),
     }
 
 

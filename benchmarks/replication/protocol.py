@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alma.api.jobs import job_for
 from alma.model import Trace
-from alma.paper.compare.authors_protocol import Fit, perturbed
+from alma.paper.compare.authors_protocol import Fit, batched, perturbed
 from alma.search.attack import Attack
 from alma.tensor_files import read_tensors, write_tensors
 from benchmarks.replication import material
@@ -27,8 +27,7 @@ class QuickFit(Fit):
     """Takes small batches, so that the authors' number of steps fits a CPU."""
 
     def __init__(self, attack: Attack, against_input: bool) -> None:
-        starts = range(0, len(attack.fitted), BATCH)
-        super().__init__(attack, [attack.fitted[at : at + BATCH] for at in starts], against_input)
+        super().__init__(attack, batched(attack.fitted, BATCH), against_input)
         self._extremes = torch.stack(torch.cat(self.images).aminmax(dim=0))
         self._kept: dict[int, Trace] = {}
 
@@ -84,7 +83,7 @@ def cells() -> list[Cell]:
     models = [(f, loss, s) for f in material.VAES for loss in material.LOSSES for s in SEEDS]
     short = [Cell(fit, (*model, m, MORE)) for model in models if model != LONG_RUN for m in METHODS]
     long = [Cell(fit, (*LONG_RUN, method, AUTHORS)) for method in METHODS]
-    return long + short + [Cell(random_signs, model) for model in models]
+    return long + short + [Cell(random_signs, LONG_RUN)]
 
 
 def _pictures() -> Tensor:

@@ -139,7 +139,8 @@ def _losses(
     if tracer.encoder_only and goal.wanted.output:
         # Each is only a proxy for the goal, and which is best differs from model to model.
         proxies = [("alma", chosen), ("latent", "cosine"), ("alma", "cosine"), ("latent", chosen)]
-        # Sorting every layer takes several passes' time, and has won only on hierarchies.
+        # The Wasserstein distance sorts every layer, which is slow. It has beaten the others only
+        # on a model with several latents: see docs/replication.md.
         if len(tracer.layout.latents) > 1:
             proxies.insert(2, ("alma", "wasserstein"))
         return [paper(*proxy) for proxy in dict.fromkeys(proxies)]

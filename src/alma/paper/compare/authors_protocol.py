@@ -97,8 +97,8 @@ def paper_attack(attack: Attack, against_input: bool, progress: Progress) -> Ite
             progress(fit.taken / steps)
         return fit.delta.detach()
 
-    shared = fitted(_batched(attack.fitted, size), progress) if universal else None
-    batches = _batched(attack.scored, size)
+    shared = fitted(batched(attack.fitted, size), progress) if universal else None
+    batches = batched(attack.scored, size)
     for number, batch in enumerate(batches):
         part = part_of(progress, number / len(batches), 1 / len(batches))
         clean = attack.inputs(batch)
@@ -114,5 +114,5 @@ def paper_attack(attack: Attack, against_input: bool, progress: Progress) -> Ite
         yield replace(outcome, scores=replace(theirs, noise_damage=noisy, noise_score=noisy))
 
 
-def _batched(indices: Sequence[int], size: int) -> list[Sequence[int]]:
+def batched(indices: Sequence[int], size: int) -> list[Sequence[int]]:
     return [indices[first : first + size] for first in range(0, len(indices), size)]
