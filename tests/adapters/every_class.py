@@ -54,6 +54,7 @@ PICTURES = {
         "layers_per_block": [1] * 5,
     },
     "AutoencoderKLPH3Image": _H3,
+    "AutoencoderKLPImageOSS": _H3,
     "AutoencoderKLQwenImage": _WAN,
     "AutoencoderKLQwenImage21": _WAN | {"decoder_base_dim": 4},
     "AutoencoderKLTemporalDecoder": {

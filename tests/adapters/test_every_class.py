@@ -18,6 +18,7 @@ _CENTRE_AND_WIDTH = {
     "AutoencoderKLMiniMaxH3": _IMAGENET,
     "AutoencoderKLMiniMaxH3Image": _IMAGENET,
     "AutoencoderKLPH3Image": _IMAGENET,
+    "AutoencoderKLPImageOSS": _IMAGENET,
     "AutoencoderRAE": (torch.zeros(1), torch.ones(1)),
 }
 _SIDES = dict.fromkeys(_CENTRE_AND_WIDTH, 32)
