@@ -275,3 +275,18 @@ def test_a_running_average_inside_forward_stays_out_of_the_graph():
     model.register_buffer("average", torch.zeros(64))
     assert alma.attack(model, IMAGES, EPS, steps=30).mean_damage > 0.9 * expert("rounding")
     assert not model.average.requires_grad and not model.average.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [4, 12, 64])
+@pytest.mark.parametrize(("level", "offset"), [(0, 0), (3, 0), (0, 10)])
+def test_noise_that_a_linear_model_cancels_shows_no_blocker(level, offset, width, dtype):
+    # The noise has no mean, so whatever the output does is rounding.
+    mean = nn.Linear(width, width, dtype=dtype)
+    nn.init.constant_(mean.weight, 1 / width), nn.init.constant_(mean.bias, offset)
+    model = alma.Autoencoder(nn.Sequential(mean), value_range=None)
+    noise = torch.tensor([-0.1, 0.1], dtype=dtype).repeat_interleave(width // 2)
+    for clean in level + torch.randn(30, 2, width, dtype=dtype):
+        with traced(model, clean) as tracer:
+            reference = tracer.trace(clean, Wanted(), [])
+            assert not diagnose(tracer, reference, clean + noise, Wanted()).blockers

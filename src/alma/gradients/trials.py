@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma.errors import AlmaError, is_out_of_memory
 from alma.model import Trace
-from alma.rows import generator_for, row_sum
+from alma.rows import generator_for, row_norm, row_sum
 
 T = TypeVar("T")
 
@@ -17,6 +17,8 @@ SOUND = 0.7
 """A gradient that predicts this share of the output's change under noise needs no help."""
 BLIND = 0.05
 """A gradient that predicts a smaller share of the output's change than this is of no use."""
+_LAST_PLACES = 4
+"""The rounding error that is allowed for in an input or an output, in units of its last place."""
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,31 @@ def _trial(run: Callable[[Tensor], Trace], clean: Tensor, noisy: Tensor, referen
     pairs = list(zip(*ends, strict=True))
     changes = [(now.detach() - before).nan_to_num(0, 0, 0) for now, before in pairs]
     energies = torch.stack([_by_row(change.square(), len(clean)) for change in changes]).sum(0)
-    energy = float(energies.sum())
-    if not energy:  # noise flipped nothing, so any direction will show whether a gradient flows
+    if (
+        not energies.any()
+    ):  # noise flipped nothing, so any direction will show whether a gradient flows
         draws = generator_for("direction")
         changes = [torch.randn(c.shape, generator=draws).to(c) for c in changes]
-    along = torch.stack([(now * c).sum() for (now, _), c in zip(pairs, changes, strict=True)])
+    terms = [now * c for (now, _), c in zip(pairs, changes, strict=True)]
+    along = torch.stack([term.sum() for term in terms])
     gradient = input_gradient(along.sum(), images).nan_to_num(0, 0, 0)
     promised = row_sum(gradient * (noisy - clean))
+    # A model can cancel the noise, as a mean does signs that balance. What is left is rounding,
+    # which no gradient predicts, so it counts as no change.
+    cancelled = torch.maximum(energies, promised.abs()) < _rounding(terms, gradient, noisy)
+    energies, promised = energies.masked_fill(cancelled, 0), promised.masked_fill(cancelled, 0)
+    energy = float(energies.sum())
     by_row = (promised / energies).where(energies > 0, torch.nan)
     predicted = float(promised.sum()) / energy if energy else BLIND
     return Trial(gradient, predicted, by_row, changes[0])
+
+
+def _rounding(terms: list[Tensor], gradient: Tensor, inputs: Tensor) -> Tensor:
+    """Return how far rounding could move each row's sum of `terms`, which has this `gradient`."""
+    last_place = torch.finfo(torch.promote_types(inputs.dtype, torch.float32)).eps
+    of_outputs = sum(_by_row(term.detach().abs(), len(inputs)) for term in terms)
+    of_inputs = row_norm(gradient * inputs)
+    return _LAST_PLACES * last_place * (of_inputs + of_outputs).nan_to_num(0, 0, 0)
 
 
 def _by_row(values: Tensor, rows: int) -> Tensor:
