@@ -149,3 +149,19 @@ def test_two_workers_fit_the_same_universal_perturbation(photos, tmp_path):
     torch.testing.assert_close(
         damages_in(tmp_path / "two"), damages_in(tmp_path / "one"), rtol=1e-3, atol=0
     )
+
+
+@pytest.mark.slow
+def test_the_workers_group_ends_with_the_job_even_if_it_trains(tmp_path):
+    # A group that lives on has threads, which can abort the process as Python exits.
+    (tmp_path / "job.py").write_text(
+        "import gc, weakref, torch\n"
+        "from alma.search.workers import launched_workers\n"
+        "with launched_workers(torch.device('cpu')):\n"
+        "    group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "    torch.optim.Adam([torch.zeros(1, requires_grad=True)])\n"
+        "gc.collect()\n"
+        "assert group() is None\n"
+    )
+    done = run([*TWO_WORKERS[:-2], str(tmp_path / "job.py")])
+    assert done.returncode == 0, done.stderr

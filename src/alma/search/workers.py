@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -73,6 +74,9 @@ def launched_workers(device: torch.device) -> Iterator[Workers]:
         yield Workers()
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # An optimiser imports this, and its default arguments keep any group that exists by then. The
+    # group's threads would outlive the job, and can abort the process as Python exits.
+    import_module("torch.distributed.nn")
     # A worker may wait hours for a slower one; torchrun ends them all when one dies.
     distributed.init_process_group(backend, timeout=timedelta(days=7))
     try:
