@@ -78,9 +78,12 @@ def from_hub(name: str, tuned: bool) -> Subject:
     return Subject(name, FromHub(f"stabilityai/{name}"), photographs(3, 32), 8 / 255, tuned=tuned)
 
 
+def load_taef2() -> nn.Module:
+    return runpy.run_path(str(SHARED / "real/models.py"))["taef2"]()
+
+
 def taef2() -> Subject:
-    model = runpy.run_path(str(SHARED / "real/models.py"))["taef2"]()
-    return Subject("taef2", model, photographs(8, 48), 8 / 255, tuned=True)
+    return Subject("taef2", load_taef2(), photographs(8, 48), 8 / 255, tuned=True)
 
 
 def racers(names: tuple[str, ...]) -> Iterator[Subject]:

@@ -18,7 +18,6 @@ WHOLE = ("output l2", "authors-output l2", "lma l2", "alma l2", "alma cosine", "
 ENCODER = (*(f"{name} {d}" for name in ("latent", "alma") for d in DISTANCES), "auto l2")
 CONTENDERS = ("output l2", "alma cosine")
 MORE_FITTED = 12
-_CROPS = 240
 _TOLERANCE, _TRIES = 0.03, 4
 
 
@@ -102,7 +101,9 @@ def encoder_steps(name: str, mode: str, method: str) -> int:
     """Return the steps through the encoder that count as much as the whole model's attack."""
     subject, universal = SUBJECTS[name], mode == "universal"
     model = subject.load(0)
-    images = material.photographs("test", _CROPS, subject.side)[: 2 if universal else 1]
+    images = material.photographs("test", material.ATTACKED_CROPS, subject.side)[
+        : 2 if universal else 1
+    ]
 
     def work(part: str, method: str, steps: int) -> float:
         options = _options(part, method) | {"universal": universal, "steps": steps}
@@ -138,8 +139,8 @@ def cells() -> list[Cell]:
 
 
 def _pictures(subject: Subject, count: int, seed: int) -> Tensor:
-    order = torch.randperm(_CROPS, generator=torch.Generator().manual_seed(seed))
-    return material.photographs("test", _CROPS, subject.side)[order[:count]]
+    order = torch.randperm(material.ATTACKED_CROPS, generator=torch.Generator().manual_seed(seed))
+    return material.photographs("test", material.ATTACKED_CROPS, subject.side)[order[:count]]
 
 
 def _steps_for(name: str, mode: str, method: str) -> Cell:

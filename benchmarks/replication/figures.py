@@ -3,15 +3,20 @@
 from matplotlib.figure import Figure
 
 from alma import drawing
+from alma.report import comparison_page
 from benchmarks.replication import mechanism, protocol
 from benchmarks.replication.cells import Cell, by_seed
 
+_MARKERS_AND_LABELS = {
+    "output": ("v", "output (Eq. 2)"),
+    "authors-output": ("s", "the authors' output attack"),
+    "latent": ("^", "latent"),
+    "lma": ("D", "LMA"),
+    "alma": ("o", "ALMA"),
+}
 _STYLES = {
-    "output": {"color": drawing.DECODER, "marker": "v", "label": "output (Eq. 2)"},
-    "authors-output": {"color": "#7e22ce", "marker": "s", "label": "the authors' output attack"},
-    "latent": {"color": drawing.ENCODER, "marker": "^", "label": "latent"},
-    "lma": {"color": "#a16207", "marker": "D", "label": "LMA"},
-    "alma": {"color": drawing.ATTACK, "marker": "o", "label": "ALMA"},
+    name: {"color": comparison_page.STYLES[name][0], "marker": marker, "label": label}
+    for name, (marker, label) in _MARKERS_AND_LABELS.items()
 }
 
 

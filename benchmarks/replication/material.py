@@ -1,6 +1,5 @@
 """The study's photographs, and its models: those that it trains, and the published ones."""
 
-import runpy
 from functools import cache
 
 import torch
@@ -10,13 +9,15 @@ from alma.data import DataOptions, open_samples
 from alma.paper.zoo.trained_folder import read_folder
 from alma.paper.zoo.zoo_training import Recipe, train
 from benchmarks.replication.cells import FOLDER, SEEDS, Cell
-from benchmarks.subjects import FromHub
+from benchmarks.subjects import FromHub, load_taef2
 from benchmarks.timing import SHARED
 
 VAES = ("beta-vae", "tc-vae")
 LOSSES = ("standard", "authors")
 SIDE = 32
 TRAINING_CROPS, TRAINING_STEPS = 20_000, 1500
+ATTACKED_CROPS = 240
+"""The test crops from which each seed picks the pictures that it attacks."""
 
 
 @cache
@@ -47,9 +48,7 @@ def trained(family: str, loss: str, seed: int) -> nn.Module:
 
 @cache
 def published(name: str) -> nn.Module:
-    if name == "taef2":
-        return _frozen(runpy.run_path(str(SHARED / "real/models.py"))["taef2"]())
-    return _frozen(FromHub(f"stabilityai/{name}"))
+    return _frozen(load_taef2() if name == "taef2" else FromHub(f"stabilityai/{name}"))
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def climbs(spectrum: str, factor: int, seed: int) -> dict:
     precision keeps the smallest singular values from being lost to rounding.
     """
     model = material.trained("beta-vae", "authors", seed).double()
-    images = material.photographs("test", 240)[seed :: 240 // PICTURES].double()
+    images = _pictures(seed).double()
     draws = torch.rand(images.shape, generator=torch.Generator().manual_seed(seed))
     start = (images + EPS * (2 * draws - 1)).clamp(0, 1)
     rates = {}
@@ -69,7 +69,7 @@ def blocked(seed: int) -> dict[str, float]:
     """Theorem 5.1: return each objective's damage where the encoder's last features are rounded."""
     model = material.trained("beta-vae", "authors", seed)
     model.encoder.append(Rounding())
-    images = material.photographs("test", 240)[seed :: 240 // PICTURES]
+    images = _pictures(seed)
     found = {}
     for name in (*OBJECTIVES, "auto"):
         options = {"objective": name, "repairs": name == "auto", "steps": STEPS, "seed": seed}
@@ -80,6 +80,11 @@ def blocked(seed: int) -> dict[str, float]:
 def cells() -> list[Cell]:
     cases = itertools.product(SPECTRA, FACTORS, SEEDS)
     return [Cell(climbs, case) for case in cases] + [Cell(blocked, (seed,)) for seed in SEEDS]
+
+
+def _pictures(seed: int) -> Tensor:
+    crops = material.photographs("test", material.ATTACKED_CROPS)
+    return crops[seed :: len(crops) // PICTURES]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from alma.report.layer_charts import kappa_per_layer
 from alma.report.rendering import render
 from alma.tensor_files import read_tensors
 
-_STYLES = {
+STYLES = {
     "latent": ("#1d4ed8", "^-"),
     "output": ("#0f9488", "v-"),
     AUTHORS_OUTPUT: ("#7e22ce", "v--"),
@@ -27,6 +27,7 @@ _STYLES = {
     "alma": (drawing.ATTACK, "o-"),
     "auto": (drawing.INK, "x:"),
 }
+"""Each objective's colour, and its marker and line."""
 
 
 def comparison_page(store: RunStore, summary: Comparison) -> str:
@@ -82,7 +83,7 @@ def _best_of_each_objective(cells: Sequence[Cell]) -> list[Cell]:
 
 def _curve(summary: Comparison, cells: Sequence[Cell], best: Sequence[Cell]) -> Figure:
     points = ({c.eps: c.mean_score for c in cells if c.label == b.label} for b in best)
-    lines = [charts.Line(b.label, next(points), *_STYLES[b.objective]) for b in best]
+    lines = [charts.Line(b.label, next(points), *STYLES[b.objective]) for b in best]
     noise = charts.Line(
         wording.noise_label(summary),
         {c.eps: c.mean_noise_score for c in cells},
@@ -104,7 +105,7 @@ def _boxes(summary: Comparison, folder: Path, cells: Sequence[Cell]) -> Figure:
         medianprops={"color": "white"},
     )
     for box, cell in zip(drawn["boxes"], cells, strict=True):
-        box.set_color(_STYLES[cell.objective][0])
+        box.set_color(STYLES[cell.objective][0])
     axes.set_yticks(range(1, len(cells) + 1), [cell.label for cell in cells], fontsize=8.5)
     axes.invert_yaxis()
     axes.set_xlabel(
